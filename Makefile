@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test lint examples
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp --out out/demo
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples: $(READY)
+	$(BIN)/circuitmatch train unique_copy --out examples/unique_copy.pt --seed 0
+	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt --seed 0
+	$(BIN)/circuitmatch train aastar --out examples/aastar.pt --seed 0

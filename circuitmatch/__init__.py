@@ -1,0 +1,51 @@
+"""Match trained transformers to C-RASP programs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from circuitmatch.batch import Batch, read_inputs
+from circuitmatch.crasp import Program, Trace, load_program, parse_program
+from circuitmatch.errors import CircuitMatchError
+from circuitmatch.sites import Site
+from circuitmatch.vocab import Vocab
+
+if TYPE_CHECKING:
+    from circuitmatch import tasks
+    from circuitmatch.alignment import Settings
+    from circuitmatch.models import Model, load_model
+    from circuitmatch.result import Alignment, analyze
+
+__all__ = [
+    "Alignment",
+    "Batch",
+    "CircuitMatchError",
+    "Model",
+    "Program",
+    "Settings",
+    "Site",
+    "Trace",
+    "Vocab",
+    "analyze",
+    "load_model",
+    "load_program",
+    "parse_program",
+    "read_inputs",
+    "tasks",
+]
+
+# torch and TransformerLens take seconds to import, and the interpreter needs neither.
+_LAZY = {
+    "Alignment": "result",
+    "analyze": "result",
+    "Model": "models",
+    "load_model": "models",
+    "Settings": "alignment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "tasks":
+        return import_module("circuitmatch.tasks")
+    if name in _LAZY:
+        return getattr(import_module(f"circuitmatch.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'circuitmatch' has no attribute {name!r}")

@@ -1,0 +1,113 @@
+"""Does the model give the program's answers: as it is, at other position ids, without heads?"""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from circuitmatch.alignment.records import Agreement, Behaviour, Mismatch, OtherHeads
+from circuitmatch.alignment.settings import AGREES, MIN_CASES, RARE_ANSWER, Settings
+from circuitmatch.alignment.statistics import Mask, interval, wilson
+from circuitmatch.batch import Batch
+from circuitmatch.crasp.readout import UNDEFINED, Answers
+from circuitmatch.models import Edit, Model
+from circuitmatch.patching import mean_ablations
+from circuitmatch.probes.sample import Sample
+from circuitmatch.sites import Site, names
+
+_SHOWN_MISMATCHES = 5
+
+
+def agreement(
+    model: Model, sample: Sample, seed: int, edits: dict[Site, Edit] | None = None
+) -> Agreement:
+    given = sample.readout.answers(_outputs(model, sample, edits=edits))
+    return _summarise(given == sample.answers[sample.answered], sample, seed)
+
+
+def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behaviour:
+    outputs = _outputs(model, sample)
+    given, wanted = sample.readout.answers(outputs), sample.answers[sample.answered]
+    predicted = sample.predictions[np.flatnonzero(sample.answers[sample.is_scored] != UNDEFINED)]
+    right = given == wanted
+    failure = None
+    for who, answers, matrix in (("program", wanted, predicted), ("model", given, outputs)):
+        if (row := _failing_answer(answers, right)) is not None:
+            same = answers == answers[row]
+            failure = failure or (
+                f"where the {who} answers {sample.readout.describe(matrix, row)}, they agree at "
+                f"{right[same].sum():,} of {same.sum():,} positions"
+            )
+    batch, cells = sample.batch, sample.answered
+    wrong = np.flatnonzero(~right)
+    mismatches: dict[str, Mismatch] = {}
+    for row in wrong[np.argsort(batch.place[cells[wrong]], kind="stable")]:
+        prefix = " ".join(batch.tokens(batch.sequence[cells[row]])[: batch.place[cells[row]] + 1])
+        program, answer = (sample.readout.describe(x, row) for x in (predicted, outputs))
+        mismatches[prefix] = Mismatch(input=prefix, program=program, model=answer)
+        if len(mismatches) == _SHOWN_MISMATCHES:
+            break
+    return Behaviour(
+        **dict(_summarise(right, sample, seed)),
+        control=agreement(control, sample, seed).agreement,
+        constant=np.unique(wanted, return_counts=True)[1].max() / len(wanted),
+        left_out=int(sample.is_scored.sum()) - len(wanted),
+        rare_failure=failure,
+        mismatches=list(mismatches.values()),
+    )
+
+
+def offset_agreement(model: Model, sample: Sample, rng: np.random.Generator) -> float:
+    """The share of the model's answers that stay when its position ids start somewhere else."""
+    moved = sample.batch.with_offsets(rng.integers(model.cfg.n_ctx - sample.batch.lengths + 1))
+    before, after = (sample.readout.answers(_outputs(model, sample, x)) for x in (None, moved))
+    return float(np.mean(before == after))
+
+
+def other_heads(
+    model: Model, credited: set[Site], fit: Sample, test: Sample, intact: float, settings: Settings
+) -> OtherHeads:
+    """MLPs are left alone: they see one position, so they can re-encode but not count."""
+    heads = model.sites_of("head")
+    others = [head for head in heads if head not in credited]
+    edits = mean_ablations(model, heads, fit.batch, test.batch)
+
+    def without(sites: list[Site]) -> Agreement:
+        return agreement(model, test, settings.seed, {site: edits[site] for site in sites})
+
+    ablated = without(others)
+    needed = ablated.agreement < AGREES * intact
+    return OtherHeads(
+        heads=names(others),
+        needed=needed,
+        ablated=ablated,
+        control=without(sorted(credited)).agreement,
+        alone={str(head): without([head]).agreement for head in others if needed},
+    )
+
+
+def _outputs(
+    model: Model, sample: Sample, batch: Batch | None = None, edits: dict[Site, Edit] | None = None
+) -> csr_array:
+    """What the model predicts at the cells where the program has an answer."""
+    run = model.run(batch or sample.batch, sample.answers != UNDEFINED, edits=edits)
+    return sample.readout.model_predictions(sample.readout.align(run.logits.cpu().numpy()))
+
+
+def _summarise(right: Mask, sample: Sample, seed: int) -> Agreement:
+    sequence = sample.batch.sequence[sample.answered]
+    return Agreement(
+        agreement=right.mean(),
+        interval=interval(right, [np.ones_like(right)], sequence, seed),
+        positions=len(right),
+        sequences=len(np.unique(sequence)),
+    )
+
+
+def _failing_answer(answers: Answers, right: Mask) -> int | None:
+    """A row with an answer on which agreement is clearly poor, if there is such an answer."""
+    _, first, label, total = np.unique(
+        answers, return_index=True, return_inverse=True, return_counts=True
+    )
+    hits = np.bincount(label[right], minlength=len(total))
+    upper = {k: wilson(hits[k], total[k])[1] for k in np.flatnonzero(total >= MIN_CASES)}
+    worst = min(upper, key=upper.__getitem__, default=None)
+    return int(first[worst]) if worst is not None and upper[worst] < RARE_ANSWER else None

@@ -1,0 +1,229 @@
+"""Tying a program to a model, and finding, splitting and binning the inputs to compare them on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from circuitmatch import tasks
+from circuitmatch.alignment.records import InputsRecord
+from circuitmatch.alignment.settings import MIN_SEQUENCES, Settings
+from circuitmatch.batch import Batch, encode, read_lines
+from circuitmatch.crasp import Program
+from circuitmatch.crasp.readout import Readout
+from circuitmatch.errors import InputError, ModelError
+from circuitmatch.models import Model
+from circuitmatch.probes.sample import Sample
+from circuitmatch.tasks import Task
+from circuitmatch.vocab import BOS, SEP, Vocab, is_special
+
+_TOKENS_PER_SEQUENCE = 32
+_RANDOM_LENGTHS = (1, 50)
+_BIN_SEQUENCES = 96
+
+Lengths = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Sites are chosen, and probes fitted, on `select`. Every figure is measured on the others."""
+
+    select: Sample
+    report: Sample
+    longer: Sample | None
+    probe_limit: int | None
+    """If set, `longer` came from `report`, and probes see only sequences up to this many tokens."""
+    bins: dict[Lengths, Sample]
+    record: InputsRecord
+    notes: list[str]
+
+
+def prepare(
+    model: Model,
+    program: Program,
+    task: str | Task | None,
+    inputs: Batch | str | Path | None,
+    settings: Settings,
+) -> Inputs:
+    if inputs is not None and task is not None:
+        raise InputError("give either a task or inputs, not both")
+    if inputs is not None and settings.lengths:
+        raise InputError("lengths are for drawing from a task; the inputs have their own")
+    chosen = _task(model, program, task, required=inputs is None)
+    fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
+    vocab = model.vocab_for(program.vocab, fallback)
+    program = program.with_vocab(vocab)
+    readout = Readout.of(program, model.n_logits, chosen.score if chosen else None)
+    empty = Sample(program, readout, Batch.from_symbols(vocab, []))
+    if isinstance(inputs, Batch):
+        return _from_batch(model, empty, inputs.with_vocab(vocab), "batch", "", settings)
+    if inputs is not None:
+        lines = read_lines(inputs)
+        for origin, tokens in lines.items():
+            if len(tokens) > model.cfg.n_ctx:
+                raise InputError(
+                    f"{origin} has {len(tokens)} tokens; the model's context is {model.cfg.n_ctx}"
+                )
+        return _from_batch(model, empty, encode(vocab, lines), "file", str(inputs), settings)
+    if chosen:
+        return _from_task(model, empty, chosen, settings)
+    batch, shape = _random_strings(model, empty, settings)
+    return _from_batch(model, empty, batch, "random", shape, settings)
+
+
+def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:
+    """The flag wins over the program, and either must agree with the model's file."""
+    if isinstance(flag, Task):
+        return flag
+    if not required:
+        # With inputs given, a task only fills in a missing vocabulary or way of scoring.
+        name = model.task or program.task
+        return tasks.get(name) if name and name.lower() in tasks.names() else None
+    name = flag or program.task or model.task
+    if name and model.task and tasks.get(name).name != model.task:
+        raise ModelError(
+            f"{'the task given is' if flag else 'the program names the task'} {name}, but "
+            f"{model.name} was trained on {model.task}; use --inputs to run it on other sequences"
+        )
+    return tasks.get(name) if name else None
+
+
+def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> Inputs:
+    vocab, rng = empty.batch.vocab, settings.rng("inputs")
+    fits = [n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= model.cfg.n_ctx]
+    if not fits:
+        raise ModelError(f"no sequence of {task.name} fits a context of {model.cfg.n_ctx}")
+    low, high = settings.lengths or model.train_lengths or task.train_lengths
+    if settings.lengths and high > fits[-1] + task.length_step - 1:
+        raise InputError(f"this model can take lengths of {task.name} up to {fits[-1]}, not {high}")
+    high = min(high, fits[-1])
+
+    def draw(n: int, lengths: Lengths) -> Batch:
+        batch = task.sample(n, lengths, rng)
+        used = (task.vocab.tokens[symbol] for symbol in np.unique(batch.symbols))
+        if missing := [token for token in used if token not in vocab]:
+            raise InputError(
+                f"the task {task.name} uses the token {missing[0]}, which the vocabulary "
+                f"({str(vocab)[:80]}) lacks"
+            )
+        return batch.with_vocab(vocab).distinct()
+
+    select, report = _halves(empty, draw(settings.sequences, (low, high)), settings)
+    bins = {}
+    for lengths in ((low, (low + high) // 2), ((low + high) // 2 + 1, high)):
+        shortest, longest = map(task.tokens_at, lengths)
+        bins[lengths] = _between(report, shortest, longest)
+    beyond = [(k * high + 1, min((k + 1) * high, fits[-1])) for k in (1, 2)]
+    further = {x: empty.of(draw(_BIN_SEQUENCES, x)) for x in beyond if task.lengths_in(x)}
+    batches = [sample.batch for sample in further.values()]
+    record = InputsRecord(
+        source="task",
+        name=task.name,
+        unit="task length",
+        lengths=(low, high),
+        transfer_lengths=(high + 1, max(further)[1]) if further else None,
+        select_sequences=len(select.batch),
+        report_sequences=len(report.batch),
+    )
+    longer = empty.of(sum(batches[1:], batches[0])) if further else None
+    return Inputs(select, report, longer, None, bins | further, record, [])
+
+
+def _from_batch(
+    model: Model,
+    empty: Sample,
+    batch: Batch,
+    source: Literal["file", "batch", "random"],
+    name: str,
+    settings: Settings,
+) -> Inputs:
+    model.check(batch)
+    distinct, notes = batch.distinct(), []
+    select, report = _halves(empty, distinct, settings)
+    used = len(select.batch) + len(report.batch)
+    if source == "random":
+        notes.append(
+            f"No task or inputs were given, so uniformly random strings were drawn ({name}). "
+            "The model may never have been trained on such strings; give --task or --inputs."
+        )
+    elif used < len(batch):
+        notes.append(
+            f"Of {len(batch):,} inputs, {len(distinct):,} are different and {used:,} were used."
+        )
+    if BOS in batch.vocab and (batch.position[batch.starts] > 0).any():
+        notes.append(f"The vocabulary has {BOS}, but not every input starts with it.")
+    lengths = report.batch.lengths
+    cuts = np.unique(np.quantile(lengths, [0.25, 0.5, 0.75, 1], method="lower")).tolist()
+    starts = [int(lengths.min()), *(cut + 1 for cut in cuts[:-1])]
+    bins = {span: _between(report, *span) for span in zip(starts, cuts, strict=True)}
+    transfer = max(bins) if len(bins) > 1 else None
+    record = InputsRecord(
+        source=source,
+        name=name,
+        unit="tokens",
+        lengths=(int(distinct.lengths.min()), int(distinct.lengths.max())),
+        transfer_lengths=transfer,
+        select_sequences=len(select.batch),
+        report_sequences=len(report.batch),
+    )
+    longer, limit = (bins[transfer], transfer[0] - 1) if transfer else (None, None)
+    return Inputs(select, report, longer, limit, bins, record, notes)
+
+
+def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sample]:
+    """Split different sequences at random, so that none is on both sides."""
+    if len(batch) < 2 * MIN_SEQUENCES:
+        raise InputError(
+            f"too few inputs: {len(batch)} different sequences, and at least "
+            f"{2 * MIN_SEQUENCES} are needed (a few hundred are better)"
+        )
+    order = settings.rng("split").permutation(len(batch))[: settings.sequences]
+    tokens = np.cumsum(batch.lengths[order])
+    affordable = np.searchsorted(tokens, settings.sequences * _TOKENS_PER_SEQUENCE)
+    order = order[: max(affordable, settings.sequences // 4)]
+    select, report = (empty.of(batch.take(half)) for half in (order[::2], order[1::2]))
+    for sample in (select, report):
+        if not sample.is_scored.any():
+            raise InputError("the program's score line selects no position of these inputs")
+        if not len(sample.answered):
+            raise InputError(
+                "the program predicts no token, or several, at every scored position of these "
+                "inputs; look at one with circuitmatch run --trace"
+            )
+    return select, report
+
+
+def _between(sample: Sample, shortest: int, longest: int) -> Sample:
+    lengths = sample.batch.lengths
+    return sample.of(sample.batch.take(np.flatnonzero((lengths >= shortest) & (lengths <= longest))))
+
+
+def for_probes(inputs: Inputs) -> tuple[Sample, Sample]:
+    """The sequences on which probes are fitted and scored."""
+    if inputs.probe_limit is None:
+        return inputs.select, inputs.report
+    select, report = (_between(x, 1, inputs.probe_limit) for x in (inputs.select, inputs.report))
+    return (select, report) if len(select.batch) else (inputs.select, inputs.report)
+
+
+def _random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Batch, str]:
+    """Strings over Sigma, after `<bos>` if there is one, and before `<sep>` if it is tested."""
+    vocab: Vocab = empty.batch.vocab
+    named = {symbol.name for symbol in empty.program.literals() if is_special(symbol.name)}
+    before, after = [BOS] * (BOS in vocab), [SEP] * (SEP in named)
+    low, high = settings.lengths or _RANDOM_LENGTHS
+    high = min(high, model.cfg.n_ctx - len(before + after))
+    sigma = [token for token in vocab.tokens if not is_special(token)]
+    shape = " ".join([*before, f"{low} to {high} symbols", *after])
+    if sigma and 1 <= low <= high:
+        rng = settings.rng("inputs")
+        sizes = rng.integers(low, high + 1, settings.sequences)
+        words = ([sigma[k] for k in rng.integers(len(sigma), size=n)] for n in sizes)
+        sample = empty.of(Batch.from_tokens(vocab, ([*before, *w, *after] for w in words)))
+        if 2 * len(sample.answered) > sample.is_scored.sum():
+            return sample.batch, shape
+    raise InputError(
+        f"no task or inputs were given, and random strings ({shape}) will not do, because the "
+        "program has no answer for most of them; give --task or --inputs"
+    )

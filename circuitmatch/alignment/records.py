@@ -1,0 +1,186 @@
+"""The contents of `report.json`. Everything shown to the user is drawn from these."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from circuitmatch.probes.layers import ProbeRecord
+
+FORMAT = 1
+
+StepVerdict = Literal["implemented", "partial", "not-found", "untestable"]
+Verdict = Literal["implements", "partly", "differs", "disagrees", "inconclusive"]
+Interval = tuple[float, float]
+
+
+class Score(BaseModel):
+    """Agreement of the model and the program under one intervention."""
+
+    score: float
+    """The smaller of `changed` and `unchanged`."""
+    interval: Interval
+    changed: float
+    """At positions where the intervention changed the program's output."""
+    unchanged: float | None
+    distinct: float | None
+    """Where the program's new output is not the source's. A site with only the answer fails."""
+    same_token: float | None
+    """The smallest of those three, where base and source have the same current token."""
+    chance: float
+    """The score against the program's output for an unrelated source."""
+    recovered: float
+    """How far the logits moved: 0 not at all, 1 as sure of the new output as of the old."""
+    pairs: int
+    n_changed: int
+    n_unchanged: int
+    n_distinct: int
+    n_undefined: int
+    """Left out: the program's new output is no token, or several."""
+    n_out_of_range: int
+    """Left out: a count, or the output, took a value that it never takes on real inputs."""
+
+    @property
+    def strict(self) -> float:
+        """What a verdict rests on."""
+        return self.score if self.distinct is None else min(self.score, self.distinct)
+
+
+class ScoreRecord(Score):
+    steps: list[str]
+    sites: list[str]
+    control: float
+    """The score of the same intervention in the model with its weights shuffled."""
+    pairing: Literal["aligned", "shifted"] = "aligned"
+
+
+class WritingRecord(ScoreRecord):
+    mode: Literal["add", "replace"]
+
+
+class EncoderRecord(BaseModel):
+    steps: list[str]
+    sites: list[str]
+    encoding: str
+    fit: float
+    beyond_answer: float
+    readable: dict[str, float]
+    control: float
+    """`fit` in the model with its weights shuffled."""
+    rows: int
+
+
+class StepRecord(BaseModel):
+    name: str
+    definition: str
+    verdict: StepVerdict
+    reason: str
+    sites: list[str] = []
+    """Empty unless the step is implemented or partial."""
+    score: float | None = None
+    interval: Interval | None = None
+    control: float | None = None
+    chance: float | None = None
+    pairs: int = 0
+    tested_at: list[str] = []
+    """The sites that the score is for: `sites`, or the closest miss."""
+    tested_with: list[str] = []
+    """Other steps that were swapped along with it."""
+    is_evidence: bool = False
+    """Whether finding it says more about the model than that it gives the right answers."""
+    carriers: list[str] = []
+    """Other sites that pass, since they carry what `sites` compute or are computed from."""
+    indistinguishable_from: list[str] = []
+    """Steps that interchange cannot tell from this one, best encoder fit first."""
+    shapley: dict[str, float] = {}
+    """Each site's share of the agreement where the output changed, if there are several."""
+
+
+class Agreement(BaseModel):
+    agreement: float
+    interval: Interval
+    positions: int
+    sequences: int
+
+
+class Mismatch(BaseModel):
+    input: str
+    """Up to the position in question."""
+    program: str
+    model: str
+
+
+class Behaviour(Agreement):
+    control: float
+    constant: float
+    """The agreement that always giving the commonest answer would get."""
+    left_out: int
+    """Scored positions where the program predicts no token, or several."""
+    rare_failure: str | None = None
+    """An answer on which they clearly disagree, however seldom it occurs."""
+    mismatches: list[Mismatch] = []
+
+
+class OtherHeads(BaseModel):
+    """Whether the model still gives the answers with all uncredited heads mean-ablated."""
+
+    heads: list[str]
+    needed: bool
+    ablated: Agreement
+    control: float
+    """Agreement with the credited heads ablated instead."""
+    alone: dict[str, float] = {}
+    """If they are needed: agreement with each ablated alone."""
+
+
+class LengthRecord(BaseModel):
+    lengths: tuple[int, int]
+    behaviour: Agreement
+    scores: list[ScoreRecord]
+
+
+class InputsRecord(BaseModel):
+    source: Literal["task", "file", "batch", "random"]
+    name: str
+    unit: Literal["task length", "tokens"]
+    lengths: tuple[int, int]
+    transfer_lengths: tuple[int, int] | None
+    select_sequences: int
+    report_sequences: int
+    offset_agreement: float | None = None
+    """Share of answers that stay when position ids start later. Measured for shifted pairs."""
+
+
+class ModelRecord(BaseModel):
+    name: str
+    layers: int
+    heads: int
+    d_model: int
+    context: int
+    device: str
+    parity: float | None
+
+
+class ProgramRecord(BaseModel):
+    name: str
+    text: str
+    score: str
+
+
+class Report(BaseModel):
+    format: int = FORMAT
+    verdict: Verdict
+    summary: str
+    notes: list[str]
+    behaviour: Behaviour
+    steps: list[StepRecord]
+    other_heads: OtherHeads | None
+    by_length: list[LengthRecord]
+    scores: list[ScoreRecord]
+    writing: list[WritingRecord]
+    encoders: list[EncoderRecord]
+    probes: list[ProbeRecord]
+    model: ModelRecord
+    program: ProgramRecord
+    inputs: InputsRecord
+    settings: dict[str, Any]
+    versions: dict[str, str]

@@ -1,0 +1,101 @@
+"""Comparing a patched model with the program's counterfactual."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from circuitmatch.alignment.counterfactuals import Counterfactual, Pairs, Steps
+from circuitmatch.alignment.records import Score
+from circuitmatch.alignment.statistics import Mask, interval
+from circuitmatch.crasp.readout import Answers
+from circuitmatch.models import Model
+from circuitmatch.patching import Patcher
+from circuitmatch.patching.interchange import Logits
+from circuitmatch.sites import Sites
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is kept of one forward pass: logits are too large to keep for every site."""
+
+    answers: Answers
+    recovered: dict[Steps, float]
+    effect: float
+    """The mean absolute change of the logits."""
+
+
+class Bench:
+    """One model on one set of pairs. Each patched pass is made once and serves every step."""
+
+    def __init__(self, model: Model, pairs: Pairs, steps: Sequence[Steps], seed: int) -> None:
+        self.pairs, self._seed = pairs, seed
+        self.patcher = Patcher(model, pairs.base.batch, pairs.source.batch, pairs.paired, pairs.cells)
+        self._clean = pairs.base.readout.align(self.patcher.interchange(()))
+        # +1 at logits that the intervention should turn on, and -1 at those it should turn off.
+        self._directions = {}
+        for x in steps:
+            new = pairs.counterfactual(x)
+            change = (new.predictions - pairs.predictions).multiply(new.changed[:, None]).tocoo()
+            self._directions[x] = change
+        self._outcomes: dict[Sites, Outcome] = {}
+
+    def outcome(self, sites: Sites) -> Outcome:
+        if sites not in self._outcomes:
+            self._outcomes[sites] = self.digest(self.patcher.interchange(sites))
+        return self._outcomes[sites]
+
+    def digest(self, logits: Logits) -> Outcome:
+        readout = self.pairs.base.readout
+        logits = readout.align(logits)
+        recovered = {}
+        for steps, change in self._directions.items():
+            before, after = (change.data @ x[change.row, change.col] for x in (self._clean, logits))
+            recovered[steps] = float((after - before) / (2 * abs(before))) if before else 0.0
+        answers = readout.answers(readout.model_predictions(logits))
+        return Outcome(answers, recovered, float(np.abs(logits - self._clean).mean()))
+
+    def strict(self, steps: Steps, sites: Sites) -> float:
+        """`Score.strict` alone, for searching."""
+        new = self.pairs.counterfactual(steps)
+        right = self.outcome(sites).answers == new.answers
+        return self._least(right, new.changed, new.unchanged, new.distinct)
+
+    def plain(self, steps: Steps, outcome: Outcome) -> float:
+        """`Score.score` alone, for controls."""
+        return self._against(self.pairs.counterfactual(steps), outcome)
+
+    def score(self, steps: Steps, outcome: Outcome) -> Score:
+        """The steps must change the program's output somewhere in the pairs."""
+        pairs, new = self.pairs, self.pairs.counterfactual(steps)
+        right = outcome.answers == new.answers
+        sides = [new.changed, *filter(pairs.enough, [new.unchanged])]
+        alike = [cases & pairs.same_token for cases in (new.changed, new.unchanged, new.distinct)]
+
+        def share(cases: Mask) -> float | None:
+            return float(right[cases].mean()) if pairs.enough(cases) else None
+
+        return Score(
+            score=self.plain(steps, outcome),
+            interval=interval(right, sides, pairs.sequence, self._seed),
+            changed=right[new.changed].mean(),
+            unchanged=share(new.unchanged),
+            distinct=share(new.distinct),
+            same_token=self._least(right, *alike) if pairs.enough(alike[0]) else None,
+            chance=self._against(pairs.chance(steps), outcome),
+            recovered=outcome.recovered[steps],
+            pairs=len(np.unique(pairs.pair[new.changed | new.unchanged])),
+            n_changed=new.changed.sum(),
+            n_unchanged=new.unchanged.sum(),
+            n_distinct=new.distinct.sum(),
+            n_undefined=new.undefined.sum(),
+            n_out_of_range=new.out_of_range.sum(),
+        )
+
+    def _against(self, new: Counterfactual, outcome: Outcome) -> float:
+        return self._least(outcome.answers == new.answers, new.changed, new.unchanged)
+
+    def _least(self, right: Mask, changed: Mask, *others: Mask) -> float:
+        if not changed.any():
+            return 0.0
+        return float(min(right[x].mean() for x in (changed, *filter(self.pairs.enough, others))))

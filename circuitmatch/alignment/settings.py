@@ -1,0 +1,51 @@
+"""How much an analysis samples, and the thresholds that turn its scores into verdicts."""
+
+import zlib
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from circuitmatch.errors import InputError
+
+AGREES = 0.98
+"""Model and program agree if they do so at this share of positions."""
+RARE_ANSWER = 0.8
+"""They also disagree if, on any one answer, they clearly agree less often than this."""
+PASSES = 0.9
+"""An intervention passes at this agreement ..."""
+PASSES_LOW = 0.8
+"""... if the lower end of its interval is at least this."""
+MARGIN = 0.2
+"""A score is clearly above chance and the control when its interval clears both by this."""
+TIE = 0.03
+"""Scores this close are equal, and the smaller set of sites wins."""
+HOLDS = 0.5
+"""A site holds a step if the step explains this share of it, beyond the answer ..."""
+READABLE = 0.8
+"""... and a probe of it removes this share of the error left by the answer."""
+HOLDS_SOME = 0.25
+"""Below this on either figure, the site does not even partly hold the step."""
+MIN_CASES = 20
+"""A share is only judged on this many positions ..."""
+MIN_SEQUENCES = 5
+"""... from this many different sequences."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    pairs: int = 256
+    """Pairs that scores are reported on. Sites are chosen on half as many others."""
+    sequences: int = 2_048
+    """At most this many inputs are used, and about 32 times as many tokens."""
+    lengths: tuple[int, int] | None = None
+    """Lengths to draw from a task. By default, those that the model was trained on."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):
+            if asdict(self)[name] < least:
+                raise InputError(f"{name} must be at least {least}, not {asdict(self)[name]}")
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Each purpose has its own stream, so that one stage's draws never shift another's."""
+        return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])

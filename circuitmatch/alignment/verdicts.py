@@ -1,0 +1,62 @@
+"""The verdict on the whole program, with the sentence that explains it."""
+
+from circuitmatch.alignment.findings import Finding, Level
+from circuitmatch.alignment.records import Behaviour, OtherHeads, StepVerdict, Verdict
+from circuitmatch.alignment.settings import AGREES, MIN_CASES
+
+STEP_VERDICTS: dict[Level, StepVerdict] = {
+    Level.IDLE: "untestable",
+    Level.UNTESTED: "untestable",
+    Level.CONFOUNDED: "untestable",
+    Level.NOT_FOUND: "not-found",
+    Level.PARTIAL: "partial",
+    Level.IMPLEMENTED: "implemented",
+}
+
+
+def decide(
+    behaviour: Behaviour, findings: dict[str, Finding], others: OtherHeads | None
+) -> tuple[Verdict, str]:
+    agreement = f"{behaviour.agreement:.1%} of {behaviour.positions:,} scored positions"
+    if behaviour.interval[1] < AGREES:
+        return "disagrees", f"The model gives the program's answer at only {agreement}."
+    if behaviour.rare_failure:
+        return "disagrees", f"The model agrees at {agreement}, but {behaviour.rare_failure}."
+    if behaviour.agreement < AGREES or behaviour.positions < MIN_CASES:
+        return "inconclusive", (
+            f"The model agrees at {agreement}, which does not settle whether it gives the "
+            "program's answers."
+        )
+
+    def at(*levels: Level) -> str:
+        return ", ".join(name for name, x in findings.items() if x.level in levels)
+
+    agrees = f"The model gives the program's answers ({agreement})"
+    evidence = ", ".join(name for name, x in findings.items() if x.is_evidence)
+    short, open_ = at(Level.NOT_FOUND, Level.PARTIAL), at(Level.UNTESTED, Level.CONFOUNDED)
+    if evidence and short:
+        parts = {
+            "Implemented": at(Level.IMPLEMENTED),
+            "Partial": at(Level.PARTIAL),
+            "Not found": at(Level.NOT_FOUND),
+            "Could not be tested": open_,
+        }
+        listed = " ".join(f"{label}: {steps}." for label, steps in parts.items() if steps)
+        return "partly", f"{agrees}, and some of the mechanism matches. {listed}"
+    if open_:
+        return "inconclusive", f"{agrees}, but these inputs could not test {open_}."
+    if evidence and others and others.needed:
+        return "partly", (
+            f"{agrees} and every testable step is implemented, but it also needs other heads: "
+            f"without them agreement is {others.ablated.agreement:.1%}."
+        )
+    if evidence:
+        return "implements", (
+            f"{agrees}, every testable step is implemented, and no other head is needed."
+        )
+    if missing := at(Level.NOT_FOUND):
+        return "differs", f"{agrees}, but no intermediate step is found in it ({missing})."
+    return "inconclusive", (
+        f"{agrees}, but no step could be tested apart from the answer. If a step contains several "
+        "counts, give each a line of its own."
+    )

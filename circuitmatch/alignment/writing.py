@@ -1,0 +1,94 @@
+"""Writing: setting one step to a new value in the model, through a fitted encoder."""
+
+from typing import Literal
+
+import numpy as np
+
+from circuitmatch.alignment.counterfactuals import Steps
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.inputs import Inputs
+from circuitmatch.alignment.records import EncoderRecord, WritingRecord
+from circuitmatch.alignment.scores import Bench, Outcome
+from circuitmatch.crasp.relevance import needed
+from circuitmatch.models import Model
+from circuitmatch.probes.encoder import Design, Encoder, fit_encoder
+from circuitmatch.sites import Sites, names
+
+Mode = Literal["add", "replace"]
+
+
+class Writer:
+    """Fits each encoder once, and keeps a record of all that it measured."""
+
+    def __init__(self, models: tuple[Model, Model], inputs: Inputs, seed: int) -> None:
+        self._models, self._inputs, self._seed = models, inputs, seed
+        self._designs: dict[Steps, Design] = {}
+        self._encoders: dict[tuple[Steps, Sites], list[Encoder]] = {}
+        self._written: dict[tuple[str, Steps, Sites, Mode], WritingRecord] = {}
+
+    def design(self, steps: Steps) -> Design:
+        if steps not in self._designs:
+            inputs = self._inputs
+            self._designs[steps] = Design(steps, inputs.select, inputs.report, self._seed)
+        return self._designs[steps]
+
+    def encoder(self, steps: Steps, sites: Sites) -> Encoder:
+        if (steps, sites) not in self._encoders:
+            fitted = [fit_encoder(model, self.design(steps), sites) for model in self._models]
+            self._encoders[steps, sites] = fitted
+        return self._encoders[steps, sites][0]
+
+    def write(
+        self, experiment: Experiment, name: str, steps: Steps, sites: Sites, mode: Mode = "add"
+    ) -> WritingRecord | None:
+        """Give one of `steps` its source's value and keep the others. None if that is untestable.
+
+        `add` adds E(new) - E(old), and so keeps whatever else the sites hold. `replace` sets them
+        to E(new), and so tests that they hold nothing else that matters.
+        """
+        if (name,) not in experiment.testable:
+            return None
+        key = name, steps, sites, mode
+        if key not in self._written:
+            self.encoder(steps, sites)
+            trial = experiment.report
+            benches = zip((trial.real, trial.control), self._encoders[steps, sites], strict=True)
+            outcomes = (_written(bench, encoder, name, mode) for bench, encoder in benches)
+            self._written[key] = WritingRecord(**trial.fields((name,), sites, *outcomes), mode=mode)
+        return self._written[key]
+
+    @property
+    def writing(self) -> list[WritingRecord]:
+        return list(self._written.values())
+
+    @property
+    def encoders(self) -> list[EncoderRecord]:
+        return [
+            EncoderRecord(
+                steps=list(steps),
+                sites=names(sites),
+                encoding=real.encoding,
+                fit=real.fit,
+                beyond_answer=real.beyond_answer,
+                readable=real.readable,
+                control=control.fit,
+                rows=len(real.design.cells[real.design.test]),
+            )
+            for (steps, sites), (real, control) in self._encoders.items()
+        ]
+
+
+def _written(bench: Bench, encoder: Encoder, name: str, mode: Mode) -> Outcome:
+    pairs, design = bench.pairs, encoder.design
+    base, swapped = pairs.base, pairs.swapped((name,))
+    # The new value can matter at positions where the old one did not.
+    also = needed(swapped, base.readout, pairs.cells)[name].cells
+    cells = np.union1d(base.needed[name].cells, also)
+    old = {step: design.matrix(step, base, base.trace, cells) for step in design.views}
+    new = old | {name: design.matrix(name, base, swapped, cells)}
+    before, after = (design.features(x, encoder.encoding, base.batch, cells) for x in (old, new))
+    if mode == "add":
+        values = (after - before) @ encoder.from_steps
+    else:
+        values = after @ encoder.from_steps + design.context(base.batch, cells) @ encoder.from_context
+    return bench.digest(bench.patcher.write(encoder.sites, cells, values, add=mode == "add"))

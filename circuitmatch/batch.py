@@ -1,0 +1,148 @@
+"""Sequences of tokens, and the file format that holds them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from circuitmatch.errors import InputError, suggest
+from circuitmatch.files import read_text
+from circuitmatch.vocab import BOS, Vocab
+
+Cells = Int[np.ndarray, "n"]
+"""Places in a batch, as indices into its `symbols`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Sequences laid end to end, with no padding. Each token's place is a *cell*.
+
+    `offsets` gives the position id at which a model starts each sequence. Programs ignore it.
+    """
+
+    vocab: Vocab
+    symbols: Int[np.ndarray, "cell"]
+    lengths: Int[np.ndarray, "seq"]
+    offsets: Int[np.ndarray, "seq"]
+
+    @classmethod
+    def from_symbols(cls, vocab: Vocab, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
+        lengths = np.array([len(s) for s in sequences], dtype=np.int64)
+        if not lengths.all():
+            raise InputError("a sequence needs at least one token")
+        flat = np.concatenate([np.zeros(0, np.int64), *sequences])
+        return cls(vocab, flat, lengths, np.zeros_like(lengths))
+
+    @classmethod
+    def from_tokens(cls, vocab: Vocab, sequences: Iterable[str | Sequence[str]]) -> "Batch":
+        """Each sequence is a list of tokens, or a string of them separated by spaces."""
+        lists = [s.split() if isinstance(s, str) else s for s in sequences]
+        return encode(vocab, {f"sequence {n}": s for n, s in enumerate(lists, 1)})
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} sequences, {len(self.symbols)} tokens)"
+
+    @cached_property
+    def starts(self) -> Int[np.ndarray, "seq"]:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def sequence(self) -> Int[np.ndarray, "cell"]:
+        """The sequence that each cell belongs to."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    @cached_property
+    def place(self) -> Int[np.ndarray, "cell"]:
+        """How many tokens of its sequence come before each cell."""
+        return np.arange(len(self.symbols)) - self.starts[self.sequence]
+
+    @cached_property
+    def position(self) -> Int[np.ndarray, "cell"]:
+        """C-RASP's `i`: it counts from 1, and a leading `<bos>` is 0."""
+        has_bos = self.symbols[self.starts] == self.vocab.symbols.get(BOS, -1)
+        return self.place + ~has_bos[self.sequence]
+
+    @cached_property
+    def is_last(self) -> Bool[np.ndarray, "cell"]:
+        return self.place == self.lengths[self.sequence] - 1
+
+    def cells(self, sequences: Int[np.ndarray, "n"]) -> Cells:
+        """The cells of those sequences, in that order."""
+        return spans(self.starts[sequences], self.lengths[sequences])[1]
+
+    def row(self, index: int) -> Int[np.ndarray, "pos"]:
+        return self.symbols[self.starts[index] : self.starts[index] + self.lengths[index]]
+
+    def tokens(self, index: int) -> list[str]:
+        return [self.vocab.tokens[symbol] for symbol in self.row(index)]
+
+    def take(self, sequences: Int[np.ndarray, "n"]) -> "Batch":
+        symbols = self.symbols[self.cells(sequences)]
+        return Batch(self.vocab, symbols, self.lengths[sequences], self.offsets[sequences])
+
+    def with_offsets(self, offsets: Int[np.ndarray, "seq"]) -> "Batch":
+        return replace(self, offsets=offsets)
+
+    def with_vocab(self, vocab: Vocab) -> "Batch":
+        """The same tokens under another vocabulary."""
+        if vocab == self.vocab:
+            return self
+        renamed = Batch.from_tokens(vocab, map(self.tokens, range(len(self))))
+        return renamed.with_offsets(self.offsets)
+
+    def distinct(self) -> "Batch":
+        """Each sequence once, in an order that does not depend on the order given."""
+        first = {tuple(self.row(n).tolist()): n for n in range(len(self))}
+        return self.take(np.array([first[key] for key in sorted(first)], dtype=np.int64))
+
+    def __add__(self, other: "Batch") -> "Batch":
+        fields = ("symbols", "lengths", "offsets")
+        joined = (np.concatenate([getattr(self, f), getattr(other, f)]) for f in fields)
+        return Batch(self.vocab, *joined)
+
+
+def spans(
+    starts: Int[np.ndarray, "n"], sizes: Int[np.ndarray, "n"]
+) -> tuple[Int[np.ndarray, "m"], Int[np.ndarray, "m"]]:
+    """Every `range(start, start + size)` laid end to end: which range, and the number in it."""
+    which = np.repeat(np.arange(len(sizes)), sizes)
+    return which, np.arange(len(which)) + (starts - (np.cumsum(sizes) - sizes))[which]
+
+
+def encode(vocab: Vocab, sequences: dict[str, Sequence[str]]) -> Batch:
+    """A batch of the sequences. Their keys say where each came from, for error messages."""
+    rows = []
+    for origin, tokens in sequences.items():
+        try:
+            rows.append([vocab.symbols[token] for token in tokens])
+        except KeyError as error:
+            token = error.args[0]
+            unspaced = all(character in vocab for character in token)
+            hint = "; separate tokens with spaces" if unspaced else suggest(token, vocab.tokens)
+            raise InputError(
+                f"{origin}: the token {token[:40]} is not in the vocabulary "
+                f"({str(vocab)[:80]}){hint}"
+            ) from None
+    return Batch.from_symbols(vocab, rows)
+
+
+def read_lines(path: str | Path) -> dict[str, Sequence[str]]:
+    """The tokens of each line of an inputs file that has any, by the line's name."""
+    lines = read_text(Path(path), "inputs file").split("\n")
+    found: dict[str, Sequence[str]] = {
+        f"{path}, line {n}": line.split() for n, line in enumerate(lines, 1) if line.strip()
+    }
+    if not found:
+        raise InputError(f"the inputs file {path} has no sequences")
+    return found
+
+
+def read_inputs(path: str | Path, vocab: Vocab) -> Batch:
+    """Read one sequence a line, tokens separated by spaces."""
+    return encode(vocab, read_lines(path))

@@ -1,0 +1,74 @@
+"""A trace as plain data, and as tables for a terminal."""
+
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.cells import cell_len
+from rich.table import Table
+from rich.text import Text
+
+from circuitmatch.crasp.trace import Trace
+
+_SHOWN_MEMBERS = 6
+
+
+def to_plain(trace: Trace, sequence: int) -> dict[str, Any]:
+    """Each step's value at each token. A family gives `{"a,b": value}` for members not zero."""
+    cells = trace.batch.cells(np.array([sequence]))
+    steps: dict[str, Any] = {}
+    for name, step in trace.steps.items():
+        if not step.indices:
+            steps[name] = trace.at(name, cells).tolist()
+            continue
+        found, values = trace.members(name, cells)
+        columns = [found.bound[index.name] for index in step.indices]
+        steps[name] = [{} for _ in cells]
+        for row in np.lexsort(columns[::-1]):
+            member = ",".join(trace.batch.vocab.tokens[column[row]] for column in columns)
+            steps[name][found.origin[row]][member] = values[row].item()
+    return steps
+
+
+def to_tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
+    """One row a token and one column a step, split into tables that fit the width."""
+    cells = trace.batch.cells(np.array([sequence]))
+    fixed = {"i": [str(i) for i in trace.batch.position[cells]]}
+    fixed["token"] = trace.batch.tokens(sequence)
+    columns = {}
+    for name, values in to_plain(trace, sequence).items():
+        indices = ",".join(index.name for index in trace.steps[name].indices)
+        before = [{}, *values[:-1]]
+        columns[f"{name}[{indices}]" if indices else name] = list(map(_cell, values, before))
+
+    def size(column: tuple[str, list[str]]) -> int:
+        return 3 + max(map(cell_len, [column[0], *column[1]]))
+
+    pages: list[list[tuple[str, list[str]]]] = []
+    for column in [*columns.items(), *extra.items()]:
+        if not pages or sum(map(size, [*pages[-1], column])) > width:
+            pages.append(list(fixed.items()))
+        pages[-1].append(column)
+    tables = []
+    for page in pages:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for title, _ in page:
+            table.add_column(Text(title), overflow="fold")
+        for row in zip(*(texts for _, texts in page), strict=True):
+            table.add_row(*map(Text, row))
+        tables.append(table)
+    return tables
+
+
+def _cell(value: Any, before: Any) -> str:
+    if isinstance(value, bool):
+        return "T" if value else "."
+    if isinstance(value, int):
+        return str(value)
+    # A large family shows what is new first, so that the cut hides only what was seen above.
+    members = list(value)
+    if len(members) > _SHOWN_MEMBERS:
+        members.sort(key=lambda member: before.get(member) == value[member])
+    words = [m if value[m] is True else f"{m}={value[m]}" for m in members[:_SHOWN_MEMBERS]]
+    more = len(members) - len(words)
+    return " ".join(words) + (f" +{more}" if more else "") or "."

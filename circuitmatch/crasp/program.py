@@ -1,0 +1,103 @@
+"""A checked program, and the graph of its steps."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.printer import format_output, format_scoring, format_step
+from circuitmatch.crasp.trace import Override, Trace
+from circuitmatch.errors import InputError, ProgramError, suggest
+from circuitmatch.vocab import Vocab
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps in order, and the optional lines that tie them to a model. `str` prints it."""
+
+    steps: tuple[s.Step, ...]
+    outputs: tuple[s.Output, ...] = ()
+    scoring: s.Scoring | None = None
+    vocab: Vocab | None = None
+    task: str | None = None
+    name: str = field(default="", compare=False)
+    source: str = field(default="", compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.vocab:
+            self._check_tokens(self.vocab)
+
+    def __str__(self) -> str:
+        ties = (("vocab", self.vocab), ("task", self.task))
+        scoring = [format_scoring(self.scoring)] if self.scoring else []
+        blocks = [
+            [f"{keyword} {value}" for keyword, value in ties if value],
+            [*map(format_step, self.steps)],
+            [*map(format_output, self.outputs), *scoring],
+        ]
+        return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+    def run(
+        self, inputs: Batch | str | Iterable[str], overrides: Mapping[str, Override] | None = None
+    ) -> Trace:
+        """Interpret a batch, one space-separated sequence, or several. See `Trace.override`."""
+        if not isinstance(inputs, Batch):
+            lines = [inputs] if isinstance(inputs, str) else list(inputs)
+            vocab = self.vocab or self.infer_vocab(line.split() for line in lines)
+            inputs = Batch.from_tokens(vocab, lines)
+        if self.vocab:
+            inputs = inputs.with_vocab(self.vocab)
+        else:
+            self._check_tokens(inputs.vocab)
+        trace = Trace(self.steps, inputs)
+        return trace.override(overrides) if overrides else trace
+
+    def with_vocab(self, vocab: Vocab) -> "Program":
+        return replace(self, vocab=vocab)
+
+    def infer_vocab(self, sequences: Iterable[Iterable[str]]) -> Vocab:
+        """The tokens of the program and the sequences: numbers by value, then the rest by name."""
+        tokens = {symbol.name for symbol in self.literals()}.union(*sequences)
+        return Vocab.of(sorted(tokens, key=lambda t: (len(t) if t.isdigit() else 1e9, t)))
+
+    def step(self, name: str) -> s.Step:
+        if name not in self.ancestors:
+            raise InputError(f"the program has no step {name}{suggest(name, self.ancestors)}")
+        return next(step for step in self.steps if step.name == name)
+
+    @cached_property
+    def ancestors(self) -> dict[str, frozenset[str]]:
+        """For each step, all the steps that it depends on."""
+        found: dict[str, frozenset[str]] = {}
+        for step in self.steps:
+            found[step.name] = step.expr.steps.union(*(found[name] for name in step.expr.steps))
+        return found
+
+    def lineage(self, name: str) -> list[s.Step]:
+        """The step and all that it depends on, in order."""
+        return [x for x in self.steps if x.name == name or x.name in self.ancestors[name]]
+
+    def literals(self) -> Iterator[s.Symbol]:
+        """Every token that the program names."""
+        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
+        exprs += [self.scoring.where] if self.scoring and self.scoring.where else []
+        symbols = [symbol for e in exprs for node in e.walk() for symbol in node.symbols]
+        return (x for x in (*symbols, *(o.token for o in self.outputs)) if not x.is_index)
+
+    def _check_tokens(self, vocab: Vocab) -> None:
+        for symbol in self.literals():
+            if symbol.name not in vocab:
+                cause = (
+                    f"{symbol.name} is not in the vocabulary ({str(vocab)[:80]}), and nothing "
+                    f"binds it as an index{suggest(symbol.name, vocab.tokens)}"
+                )
+                raise ProgramError(cause, *symbol.at, self.name, self.source)
+        indices = {step.name: step.indices for step in self.steps}
+        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
+        for ref in (node for e in exprs for node in e.walk() if isinstance(node, s.Ref)):
+            for symbol, index in zip(ref.member, indices[ref.name], strict=True):
+                literal = index.in_sigma and not symbol.is_index
+                if literal and not vocab.sigma[vocab.symbols[symbol.name]]:
+                    cause = f"{ref.name} ranges over Sigma, which does not have {symbol.name}"
+                    raise ProgramError(cause, *symbol.at, self.name, self.source)

@@ -1,0 +1,99 @@
+"""Which positions and members of each step can reach a scored output.
+
+A model computes a step only where it is needed, so this is where a step is probed and written.
+The analysis walks back from the outputs along the values that decided them on these inputs.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from circuitmatch.batch import Cells
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.evaluator import is_narrow
+from circuitmatch.crasp.points import Points, concat
+from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.trace import Trace
+
+
+def needed(trace: Trace, readout: Readout, cells: Cells) -> dict[str, Points]:
+    """For each step, the distinct points that the outputs at `cells` rest on, sorted by cell."""
+    walk = _Walk(trace)
+    for output in readout.outputs:
+        roots = Points.at(cells)
+        if output.index:
+            # Of many tokens, the ones that are predicted; the rest are false by default.
+            roots = readout.firing(trace, output, cells)
+        elif readout.mode == "token":
+            roots = roots.take(trace.value(output.expr, roots))
+        walk.visit(output.expr, roots)
+    found = {}
+    for step in reversed(trace.steps.values()):
+        nothing = Points.at(cells[:0], {index.name: cells[:0] for index in step.indices})
+        found[step.name] = _merge([nothing, *walk.demands[step.name]])
+        walk.visit(step.expr, found[step.name])
+    return found
+
+
+def _merge(parts: list[Points]) -> Points:
+    joined = concat(parts)
+    return Points(joined.cells, joined.bound, np.zeros_like(joined.cells)).distinct().as_query()
+
+
+class _Walk:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.demands: dict[str, list[Points]] = {name: [] for name in trace.steps}
+
+    def visit(self, expr: s.Expr, points: Points) -> None:
+        if not expr.steps or not len(points):
+            return
+        match expr:
+            case s.Ref(name):
+                self.demands[name].append(self.trace.call(expr, points))
+            case s.Logic():
+                self._logic(expr, points)
+            case s.Conditional(test, then, otherwise):
+                taken = self.trace.value(test, points)
+                self.visit(test, points)
+                self.visit(then, points.take(taken))
+                self.visit(otherwise, points.take(~taken))
+            case s.Count():
+                self.visit(expr.body, self._counted(expr, points))
+            case s.Quantifier():
+                self._quantifier(expr, points.without(expr.index.name).as_query())
+            case _:
+                for child in expr.children:
+                    self.visit(child, points)
+
+    def _logic(self, expr: s.Logic, points: Points) -> None:
+        """All operands of a true `and`; of a false one the false ones, unless a token decides."""
+        decides = [self.trace.value(x, points) != (expr.op == "and") for x in expr.operands]
+        undecided = ~np.any(decides, axis=0)
+        settled = np.zeros(len(points), bool)
+        for operand, decided in zip(expr.operands, decides, strict=True):
+            settled |= decided & (not operand.steps)
+        for operand, decided in zip(expr.operands, decides, strict=True):
+            self.visit(operand, points.take(undecided | (decided & ~settled)))
+
+    def _quantifier(self, expr: s.Quantifier, points: Points) -> None:
+        """The symbols that decide it if there are any, and otherwise all."""
+        name, domain = expr.index.name, self.trace.domain(expr.index)
+        deciding = s.negate(expr.body) if expr.op == "all" else expr.body
+        witnesses = self.trace.solve(deciding, points, {name: domain})
+        self.visit(expr.body, witnesses)
+        rest = points.take(np.bincount(witnesses.origin, minlength=len(points)) == 0)
+        for part in rest.chunks(1_000_000 // len(domain)):
+            self.visit(expr.body, part.expand(name, domain))
+
+    def _counted(self, count: s.Count, points: Points) -> Points:
+        """Every position in range; but for a family over a long range, those that were counted."""
+        if is_narrow(count):
+            assert count.far is not None
+            distances = range(count.near, count.far + 1)
+            return concat(self.trace.look_back(points, distance) for distance in distances)
+        events = self.trace.events(count if count.free else replace(count, body=s.Truth(True)))
+        first, last = events.ranges(points)
+        size = len(events.points) + 1
+        covered = np.cumsum(np.bincount(first, minlength=size) - np.bincount(last, minlength=size))
+        return events.points.take(covered[:-1] > 0)

@@ -1,0 +1,159 @@
+"""One run of a program on a batch, with any steps overridden."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+from circuitmatch.batch import Batch, Cells
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.evaluator import Evaluator, Values
+from circuitmatch.crasp.points import Points, concat, pack
+from circuitmatch.errors import InputError, suggest
+
+# Families this small are cheaper to enumerate than to solve, and tables this small are cached.
+SMALL_FAMILY = 16
+MAX_TABLE = 4_000_000
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A step's values in another run: cell `c` takes those of `cells[c]`, or its own at -1."""
+
+    source: "Trace"
+    cells: Int[np.ndarray, "cell"]
+
+
+Override = Borrowed | np.ndarray | bool | int
+"""An array has one entry a cell, and for a family one more axis of symbols an index."""
+
+
+class Trace(Evaluator):
+    """The values of every step, computed when asked for. `trace["C"]` has one a cell."""
+
+    def __init__(
+        self,
+        steps: Iterable[s.Step],
+        batch: Batch,
+        base: "Trace | None" = None,
+        overrides: Mapping[str, Override] | None = None,
+    ) -> None:
+        super().__init__(steps, batch)
+        self._base = base
+        self._overrides = {name: self._checked(name, x) for name, x in (overrides or {}).items()}
+        self._tables: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._changed = set(self._overrides)
+        for step in self.steps.values():
+            if step.expr.steps & self._changed:
+                self._changed.add(step.name)
+            # Filling cheap steps in order keeps long programs from recursing deeply.
+            if not step.indices and self._owns(step) and not step.expr.has(s.Quantifier):
+                self[step.name]
+
+    def override(self, overrides: Mapping[str, Override]) -> "Trace":
+        """The run in which these steps have the given values, and later steps follow from them."""
+        return Trace(self.steps.values(), self.batch, self, overrides)
+
+    def __getitem__(self, name: str) -> Values:
+        return self.at(name, np.arange(len(self.batch.symbols)))
+
+    def at(self, name: str, cells: Cells, member: Iterable[str] = ()) -> Values:
+        """A step, or the member of a family with these tokens as indices, at some cells."""
+        symbols = tuple(s.Symbol(token) for token in member)
+        if len(symbols) != len(self._step(name).indices):
+            raise InputError(
+                f"{name} has {len(self.steps[name].indices)} indices: read one member with "
+                "trace.at(name, cells, tokens), or all with trace.members(name, cells)"
+            )
+        return self.value(s.Ref(name, symbols), Points.at(cells))
+
+    def members(self, name: str, cells: Cells) -> tuple[Points, Values]:
+        """The members that are not zero or false at the cells, and their values."""
+        step = self._step(name)
+        found = self.step_solve(step, Points.at(cells))
+        return found, self.step_value(step, found)
+
+    @property
+    def accepts(self) -> list[bool | None]:
+        """The last step at each sequence's last position, if that step is a plain Boolean."""
+        *_, last = self.steps.values()
+        if last.indices or not last.is_boolean:
+            return [None] * len(self.batch)
+        return list(self.at(last.name, np.flatnonzero(self.batch.is_last)).tolist())
+
+    def step_value(self, step: s.Step, points: Points) -> Values:
+        if self._base and not self._owns(step):
+            return self._base.step_value(step, points)
+        given = self._overrides.get(step.name)
+        member = [points.bound[index.name] for index in step.indices]
+        if isinstance(given, np.ndarray):
+            return given[(points.cells, *member)]
+        if given is None:
+            return self._computed(step, points)
+        values = np.empty(len(points), _dtype(step))
+        lent, own = self._split(given, points.as_query())
+        values[lent.origin] = given.source.step_value(step, lent)
+        values[own.origin] = self._computed(step, own)
+        return values
+
+    def step_solve(self, step: s.Step, points: Points) -> Points:
+        if self._base and not self._owns(step):
+            return self._base.step_solve(step, points)
+        domains = {x.name: self.domain(x) for x in step.indices if x.name not in points.bound}
+        given = self._overrides.get(step.name)
+        if isinstance(given, np.ndarray) or self._size(step) <= SMALL_FAMILY:
+            every = self.solve(s.Truth(True), points, domains)
+            return every.take(self.step_value(step, every) != 0)
+        if given is None:
+            return self.solve(step.expr, points, domains)
+        lent, own = self._split(given, points.as_query())
+        found = concat([given.source.step_solve(step, lent), self.solve(step.expr, own, domains)])
+        return points.extend(found, domains)
+
+    def _owns(self, step: s.Step) -> bool:
+        """Steps that no override reaches are shared with the base run."""
+        return self._base is None or step.name in self._changed
+
+    def _size(self, step: s.Step) -> int:
+        return int(len(self.batch.vocab) ** len(step.indices))
+
+    def _computed(self, step: s.Step, points: Points) -> Values:
+        size = self._size(step) * len(self.batch.symbols)
+        if step.indices and size > MAX_TABLE:
+            return self.value(step.expr, points)
+        if step.name not in self._tables:
+            self._tables[step.name] = np.zeros(size, _dtype(step)), np.zeros(size, bool)
+        table, known = self._tables[step.name]
+        member = [points.bound[index.name] for index in step.indices]
+        keys = pack(points.cells, member, len(self.batch.vocab))
+        missing = np.flatnonzero(~known[keys])
+        if len(missing):
+            new, first = np.unique(keys[missing], return_index=True)
+            table[new] = self.value(step.expr, points.take(missing[first]))
+            known[new] = True
+        return table[keys]
+
+    @staticmethod
+    def _split(given: Borrowed, points: Points) -> tuple[Points, Points]:
+        """The points that borrow, moved to the source's cells, and those that do not."""
+        cells = given.cells[points.cells]
+        return points.moved(cells).take(cells >= 0), points.take(cells < 0)
+
+    def _step(self, name: str) -> s.Step:
+        if name not in self.steps:
+            raise InputError(f"the program has no step {name}{suggest(name, self.steps)}")
+        return self.steps[name]
+
+    def _checked(self, name: str, given: Override) -> Borrowed | np.ndarray:
+        step = self._step(name)
+        if isinstance(given, Borrowed):
+            return given
+        shape = (len(self.batch.symbols), *[len(self.batch.vocab)] * len(step.indices))
+        if np.ndim(given) and np.shape(given) != shape:
+            raise InputError(f"an override of {name} has shape {shape}, not {np.shape(given)}")
+        return np.broadcast_to(np.asarray(given, _dtype(step)), shape)
+
+
+def _dtype(step: s.Step) -> type:
+    return bool if step.is_boolean else np.int64

@@ -1,0 +1,83 @@
+"""Places in a transformer that can be read or patched."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from circuitmatch.errors import InputError
+
+READS = ("q", "k", "v", "kv")
+
+# The order in which a block computes its parts.
+_STAGE = {"pos": 0, "embed": 0, "q": 1, "k": 1, "v": 1, "kv": 1}
+_STAGE |= {"head": 2, "mid": 3, "mlp": 4, "post": 5}
+_NAME = re.compile(r"L(\d+)(?:H(\d+)(?:\.(q|k|v|kv))?|(MLP)|\.(mid|post))")
+
+
+@dataclass(frozen=True)
+class Site:
+    """`L0H1`, `L0H1.q` (`.k`, `.v`, `.kv`), `L0MLP`, `L0.mid`, `L0.post`, `embed`, `embed.pos`."""
+
+    kind: str
+    layer: int = 0
+    head: int = 0
+
+    @classmethod
+    def parse(cls, name: "str | Site") -> "Site":
+        if isinstance(name, Site):
+            return name
+        if name in ("embed", "embed.pos"):
+            return cls(name.rpartition(".")[2])
+        found = _NAME.fullmatch(name)
+        if not found:
+            raise InputError(
+                f"{name} is not a site; write one like L0H1, L0H1.kv, L0MLP, L0.mid, L0.post "
+                "or embed"
+            )
+        layer, head, read, mlp, stream = found.groups()
+        return cls(read or stream or ("mlp" if mlp else "head"), int(layer), int(head or 0))
+
+    def __str__(self) -> str:
+        if self.kind in ("embed", "pos"):
+            return "embed" if self.kind == "embed" else "embed.pos"
+        if self.kind in ("mid", "post"):
+            return f"L{self.layer}.{self.kind}"
+        if self.kind == "mlp":
+            return f"L{self.layer}MLP"
+        return f"L{self.layer}H{self.head}" + ("" if self.kind == "head" else f".{self.kind}")
+
+    def __lt__(self, other: "Site") -> bool:
+        return (self.depth, self.head, self.kind) < (other.depth, other.head, other.kind)
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """Sites of smaller depth are computed earlier."""
+        return self.layer, _STAGE[self.kind]
+
+    @property
+    def is_read(self) -> bool:
+        """Whether this is what a head reads, not what a component writes."""
+        return self.kind in READS
+
+    @property
+    def owner(self) -> "Site | None":
+        """The head that this site belongs to."""
+        return replace(self, kind="head") if self.is_read or self.kind == "head" else None
+
+    @property
+    def parts(self) -> tuple["Site", ...]:
+        """The tensors that make up the site, in the order in which they are joined."""
+        both = (replace(self, kind="k"), replace(self, kind="v"))
+        return both if self.kind == "kv" else (self,)
+
+
+Sites = tuple[Site, ...]
+"""A set of sites that are patched together, sorted so that equal sets are equal keys."""
+
+
+def site_set(sites: Iterable[Site]) -> Sites:
+    return tuple(sorted(set(sites)))
+
+
+def names(sites: Iterable[Site]) -> list[str]:
+    return [str(site) for site in sites]

@@ -1,0 +1,62 @@
+"""What a task is: a source of sequences, and the answers that a model is trained to give."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from circuitmatch.batch import Batch
+from circuitmatch.errors import InputError
+from circuitmatch.vocab import BOS, EOS, PAD, SEP, Vocab
+
+Targets = list[Collection[str] | None]
+"""For each position, the tokens that may come next; None where the loss does not look."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task in the format of lacoco-lab/decompiling_transformers.
+
+    Lengths are the task's own parameter `n` (for copying, the symbols to copy), not tokens.
+    """
+
+    name: str
+    alphabet: tuple[str, ...]
+    score: str
+    """`token` for cross-entropy on the next token; `set` for binary cross-entropy on each."""
+    draw: Callable[[np.random.Generator, int], list[str]]
+    targets: Callable[[list[str]], Targets]
+    tokens_at: Callable[[int], int]
+    """How many tokens a sequence of length `n` has."""
+    shape: tuple[int, int, int]
+    """Layers, heads and width of a model that is known to learn the task."""
+    length_step: int = 1
+    """Only multiples of this are lengths."""
+    train_lengths: tuple[int, int] = (1, 50)
+    max_length: int = 150
+
+    @property
+    def vocab(self) -> Vocab:
+        return Vocab.of((*self.alphabet, BOS, SEP, EOS, PAD))
+
+    def lengths_in(self, lengths: tuple[int, int]) -> range:
+        low, high = max(lengths[0], 1), min(lengths[1], self.max_length)
+        return range(low + -low % self.length_step, high + 1, self.length_step)
+
+    def sample(
+        self,
+        n: int,
+        lengths: tuple[int, int] | None = None,
+        seed: int | np.random.Generator = 0,
+    ) -> Batch:
+        """`n` sequences, with lengths uniform between the two given, ends included."""
+        low, high = lengths or self.train_lengths
+        allowed = self.lengths_in((low, high))
+        if not allowed or high > self.max_length:
+            raise InputError(
+                f"the task {self.name} cannot draw lengths {low} to {high}: its lengths are the "
+                f"multiples of {self.length_step} up to {self.max_length}"
+            )
+        rng = np.random.default_rng(seed)
+        drawn = [self.draw(rng, int(length)) for length in rng.choice(allowed, n)]
+        return Batch.from_tokens(self.vocab, drawn)

@@ -1,0 +1,135 @@
+"""Tokens, their order, and the ids by which a model knows them."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool
+
+from circuitmatch.errors import InputError
+
+BOS, SEP, EOS, PAD = "<bos>", "<sep>", "<eos>", "<pad>"
+MAX_TOKENS = 1_000_000
+
+QUOTED = r'"(?:[^"\\]|\\.)*"'
+_ENTRY = re.compile(rf"(?:({QUOTED})|(\S+?))(?:=(\d{{1,9}}))?(?=\s|$)")
+
+
+@dataclass(frozen=True)
+class Vocab:
+    """A token's *symbol* is its place in `tokens`; its *id* is what the model reads."""
+
+    tokens: tuple[str, ...]
+    ids: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not self.tokens:
+            raise InputError("the vocabulary is empty")
+        for what, values in (("token", self.tokens), ("id", self.ids)):
+            value, times = Counter(values).most_common(1)[0]
+            if times > 1:
+                raise InputError(f"the vocabulary has the {what} {value} twice")
+
+    @classmethod
+    def of(cls, tokens: Iterable[str]) -> "Vocab":
+        """The tokens with ids 0, 1, 2, ..."""
+        names = tuple(tokens)
+        return cls(names, tuple(range(len(names))))
+
+    @classmethod
+    def parse(cls, text: str) -> "Vocab":
+        """Read `0..9 a..z <bos> "(" word=1234`. An id not given is the one before plus 1."""
+        tokens: list[str] = []
+        ids: list[int] = []
+        for quoted, bare, given in _ENTRY.findall(text):
+            names = [unquote(quoted)] if quoted else _expand(bare)
+            first = int(given) if given else ids[-1] + 1 if ids else 0
+            tokens += names
+            ids += range(first, first + len(names))
+            if len(tokens) > MAX_TOKENS:
+                raise InputError(f"a vocabulary may have at most {MAX_TOKENS:,} tokens")
+        return cls(tuple(tokens), tuple(ids))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __contains__(self, token: str) -> bool:
+        return token in self.symbols
+
+    def __str__(self) -> str:
+        """Text that `parse` reads back, with runs written as ranges."""
+        words: list[str] = []
+        start = 0
+        while start < len(self):
+            end = start + 1
+            while (
+                end < len(self)
+                and self.ids[end] == self.ids[end - 1] + 1
+                and self.tokens[end] == _successor(self.tokens[end - 1])
+            ):
+                end += 1
+            first = self.tokens[start]
+            if end - start > 3:
+                word = f"{first}..{self.tokens[end - 1]}"
+            else:
+                word, end = quote(first), start + 1
+            implied = self.ids[start - 1] + 1 if start else 0
+            words.append(word if self.ids[start] == implied else f"{word}={self.ids[start]}")
+            start = end
+        return " ".join(words)
+
+    @cached_property
+    def symbols(self) -> dict[str, int]:
+        return {token: symbol for symbol, token in enumerate(self.tokens)}
+
+    @cached_property
+    def sigma(self) -> Bool[np.ndarray, "symbol"]:
+        """Which symbols are in Sigma: all but the `<...>` ones."""
+        return np.array([not is_special(token) for token in self.tokens])
+
+    @property
+    def has_own_ids(self) -> bool:
+        """Whether ids were given, so that the tokens may be a part of a larger vocabulary."""
+        return self.ids != tuple(range(len(self)))
+
+
+def is_special(token: str) -> bool:
+    return len(token) > 2 and token[0] == "<" and token[-1] == ">"
+
+
+def quote(token: str) -> str:
+    """The token as a program writes it."""
+    plain = re.fullmatch(r"\w+|<\w+>", token)
+    return token if plain else json.dumps(token, ensure_ascii=False)
+
+
+def unquote(text: str) -> str:
+    try:
+        return str(json.loads(text))
+    except ValueError:
+        raise InputError(f'{text} has a bad escape; write \\\\ for \\ and \\" for "') from None
+
+
+def _successor(token: str) -> str | None:
+    if re.fullmatch(r"0|[1-9][0-9]{0,7}", token):
+        return str(int(token) + 1)
+    return chr(ord(token) + 1) if re.fullmatch("[a-yA-Y]", token) else None
+
+
+def _expand(word: str) -> list[str]:
+    if numbers := re.fullmatch(r"([0-9]{1,9})\.\.([0-9]{1,9})", word):
+        span = range(int(numbers[1]), int(numbers[2]) + 1)
+        names = [str(n) for n in span[: MAX_TOKENS + 1]]
+    elif re.fullmatch(r"[a-z]\.\.[a-z]|[A-Z]\.\.[A-Z]", word):
+        names = [chr(c) for c in range(ord(word[0]), ord(word[-1]) + 1)]
+    elif re.fullmatch(r"\w+\.\.+\w+", word):
+        raise InputError(f"{word} is not a range of numbers (0..9) or of letters (a..z)")
+    else:
+        return [word]
+    if not names:
+        raise InputError(f"the range {word} runs backwards")
+    return names

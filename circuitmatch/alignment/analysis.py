@@ -17,9 +17,9 @@ from circuitmatch.alignment.records import (
     StepRecord,
 )
 from circuitmatch.alignment.search import shapley
-from circuitmatch.alignment.settings import AGREES, Settings
+from circuitmatch.alignment.settings import AGREES, PASSES_LOW, Settings
 from circuitmatch.alignment.verdicts import STEP_VERDICTS, decide
-from circuitmatch.alignment.writing import Writer
+from circuitmatch.alignment.writing import MODES, Writer
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.printer import format_step
@@ -53,19 +53,19 @@ def run_analysis(
     for experiment in experiments:
         experiment.sweep(progress)
 
-    writer = Writer(models, inputs, seed)
-    judge = Judge(inputs.select, experiments, writer)
+    writers = {experiment: Writer(experiment) for experiment in experiments}
+    judge = Judge(inputs.select, writers)
     for step in track(program.steps, "Placing steps", progress):
         judge.place(step.name)
     findings = judge.findings
     steps = [
-        _describe(step, findings[step.name], writer, settings)
+        _describe(step, findings[step.name], writers)
         for step in track(program.steps, "Writing steps", progress)
     ]
     others = None
     if placed := [x for x in findings.values() if x.level >= Level.PARTIAL]:
         credited = owners([site for x in placed for site in (*x.sites, *_relays(x))])
-        others = other_heads(model, credited, inputs.select, inputs.report, answers.agreement, settings)
+        others = other_heads(model, credited, *experiments[-1].samples, seed)
     verdict, summary = decide(answers, findings, others)
 
     by_length = _by_length(model, inputs, experiments, findings, settings, progress)
@@ -86,8 +86,8 @@ def run_analysis(
                 [x.sites for x in findings.values() if x.experiment is experiment]
             )
         ],
-        writing=writer.writing,
-        encoders=writer.encoders,
+        writing=[record for x in writers.values() for record in x.writing],
+        encoders=[record for x in writers.values() for record in x.encoders],
         probes=probes,
         model=ModelRecord(
             name=model.name,
@@ -130,7 +130,7 @@ def _relays(finding: Finding) -> list[Site]:
     return [site for site in _later_carriers(finding) if site.kind == "head"]
 
 
-def _describe(step: Step, finding: Finding, writer: Writer, settings: Settings) -> StepRecord:
+def _describe(step: Step, finding: Finding, writers: dict[Experiment, Writer]) -> StepRecord:
     """The step's record, with the evidence that is shown but that its verdict did not need."""
     record = StepRecord(
         name=step.name,
@@ -156,17 +156,23 @@ def _describe(step: Step, finding: Finding, writer: Writer, settings: Settings) 
         return record
     record.sites = names(sites)
     if len(sites) > 1:
-        rng = settings.rng("shapley")
+        rng = experiment.settings.rng("shapley")
         record.shapley = shapley(experiment.report.real, finding.steps, sites, rng)
     # A table in keys and values is spread over positions, and an encoder sees one at a time.
     if not (sites[0].is_read and (sites[0].kind == "kv" or len(step.indices) > 1)):
+        writer = writers[experiment]
         alike.sort(key=lambda name: -round(writer.encoder((name,), sites).fit, 2))
         record.indistinguishable_from = alike
-        writer.write(experiment, step.name, finding.steps, sites, "add")
-        writer.write(experiment, step.name, finding.steps, sites, "replace")
+        written = [writer.write(step.name, finding.steps, sites, mode) for mode in MODES]
+        best = max((x.score for x in written if x), default=1.0)
+        if finding.level == Level.IMPLEMENTED and best < PASSES_LOW:
+            record.reason += (
+                f" Writing it there scores only {best:.2f}: the sites decide the step, but may "
+                "not hold it in a linear form."
+            )
         for site in _later_carriers(finding):
             if site.kind in ("q", "k", "v"):
-                writer.write(experiment, step.name, finding.steps, (site,), "add")
+                writer.write(step.name, finding.steps, (site,), "add")
     return record
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from circuitmatch.alignment.records import Agreement, Behaviour, Mismatch, OtherHeads
-from circuitmatch.alignment.settings import AGREES, MIN_CASES, RARE_ANSWER, Settings
+from circuitmatch.alignment.settings import AGREES, MIN_CASES, RARE_ANSWER
 from circuitmatch.alignment.statistics import Mask, interval, wilson
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.readout import UNDEFINED, Answers
@@ -63,7 +63,7 @@ def offset_agreement(model: Model, sample: Sample, rng: np.random.Generator) -> 
 
 
 def other_heads(
-    model: Model, credited: set[Site], fit: Sample, test: Sample, intact: float, settings: Settings
+    model: Model, credited: set[Site], fit: Sample, test: Sample, seed: int
 ) -> OtherHeads:
     """MLPs are left alone: they see one position, so they can re-encode but not count."""
     heads = model.sites_of("head")
@@ -71,10 +71,11 @@ def other_heads(
     edits = mean_ablations(model, heads, fit.batch, test.batch)
 
     def without(sites: list[Site]) -> Agreement:
-        return agreement(model, test, settings.seed, {site: edits[site] for site in sites})
+        return agreement(model, test, seed, {site: edits[site] for site in sites})
 
-    ablated = without(others)
-    needed = ablated.agreement < AGREES * intact
+    intact = without([])
+    ablated = without(others) if others else intact
+    needed = ablated.agreement < AGREES * intact.agreement
     return OtherHeads(
         heads=names(others),
         needed=needed,
@@ -96,7 +97,7 @@ def _summarise(right: Mask, sample: Sample, seed: int) -> Agreement:
     sequence = sample.batch.sequence[sample.answered]
     return Agreement(
         agreement=right.mean(),
-        interval=interval(right, [np.ones_like(right)], sequence, seed),
+        interval=interval(right, [np.ones_like(right)], sequence, sequence, seed),
         positions=len(right),
         sequences=len(np.unique(sequence)),
     )

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Int
 from scipy.sparse import csr_array
 
+from circuitmatch.alignment.ranges import Ranges
 from circuitmatch.alignment.statistics import Mask, enough
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Borrowed, Trace
 from circuitmatch.crasp.readout import UNDEFINED, Answers
-from circuitmatch.crasp.syntax import Count
 from circuitmatch.probes.sample import Sample
 
 Steps = tuple[str, ...]
@@ -48,9 +48,9 @@ class Sources:
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Bases drawn from `pool`, each with a source, and an unrelated one for the chance level."""
+    """Bases drawn from `real.pool`, each with a source, and an unrelated one for the chance level."""
 
-    pool: Sample
+    real: Ranges
     origin: Int[np.ndarray, "pair"]
     """Each base's sequence in the pool."""
     offsets: Int[np.ndarray, "pair"]
@@ -63,11 +63,11 @@ class Pairs:
 
     def take(self, rows: np.ndarray) -> "Pairs":
         sources, unrelated = self.sources.take(rows), self.unrelated.take(rows)
-        return Pairs(self.pool, self.origin[rows], self.offsets[rows], sources, unrelated)
+        return Pairs(self.real, self.origin[rows], self.offsets[rows], sources, unrelated)
 
     def __add__(self, other: "Pairs") -> "Pairs":
         return Pairs(
-            self.pool,
+            self.real,
             np.concatenate([self.origin, other.origin]),
             np.concatenate([self.offsets, other.offsets]),
             self.sources + other.sources,
@@ -76,11 +76,11 @@ class Pairs:
 
     @cached_property
     def base(self) -> Sample:
-        return self.pool.of(self.pool.batch.take(self.origin).with_offsets(self.offsets))
+        return self.real.pool.of(self.real.pool.batch.take(self.origin).with_offsets(self.offsets))
 
     @cached_property
     def source(self) -> Sample:
-        return self.pool.of(self.sources.batch)
+        return self.real.pool.of(self.sources.batch)
 
     @cached_property
     def paired(self) -> Int[np.ndarray, "cell"]:
@@ -121,7 +121,7 @@ class Pairs:
 
     @cached_property
     def _chance_pairs(self) -> "Pairs":
-        return Pairs(self.pool, self.origin, self.offsets, self.unrelated, self.sources)
+        return Pairs(self.real, self.origin, self.offsets, self.unrelated, self.sources)
 
     def enough(self, cases: Mask) -> bool:
         return enough(cases, self.sequence)
@@ -157,35 +157,10 @@ class Pairs:
         predictions = readout.predictions(trace, self.cells)
         answers = readout.answers(predictions)
         undefined = answers == UNDEFINED
-        outside = ~undefined & (self._strays(trace, steps) | self._unheard_of(answers))
+        strays = self.real.strays(self.base, trace, steps)[self.cells]
+        outside = ~undefined & (strays | self.real.unheard_of(answers))
         valid = ~undefined & ~outside
         changed = answers != self.base.answers[self.cells]
         distinct = answers != self.source.answers[self.paired[self.cells]]
         masks = valid & changed, valid & ~changed, valid & distinct
         return Counterfactual(predictions, answers, undefined, outside, *masks)
-
-    def _strays(self, trace: Trace, steps: Steps) -> Mask:
-        """Where a later count leaves the range that it has on real inputs, like a depth of -1."""
-        program, batch = self.base.program, self.base.batch
-        counted = {n for x in program.steps for e in x.expr.walk() if isinstance(e, Count) for n in e.steps}
-        counted = counted.union(*(program.ancestors[name] for name in counted))
-        strays = np.zeros(len(batch.symbols), bool)
-        for step in program.steps:
-            is_later = step.name not in steps and program.ancestors[step.name].intersection(steps)
-            if step.is_boolean or step.indices or not is_later:
-                continue
-            real, cells = self.pool.trace[step.name], self.base.needed[step.name].cells
-            values = trace.at(step.name, cells)
-            here = np.zeros_like(strays)
-            here[cells] = (values < real.min()) | (values > real.max())
-            if step.name in counted:
-                so_far = np.cumsum(here)
-                here = so_far > (so_far - here)[batch.starts][batch.sequence]
-            strays |= here
-        return strays[self.cells]
-
-    def _unheard_of(self, answers: Answers) -> Mask:
-        """Sets that are never the answer on real inputs, if those have shown all that are."""
-        seen, times = np.unique(self.pool.answers[self.pool.answered], return_counts=True)
-        complete = self.base.readout.mode == "set" and (times == 1).sum() <= 0.001 * times.sum()
-        return ~np.isin(answers, seen) & (complete and len(seen) > 1)

@@ -76,6 +76,10 @@ class Experiment:
             x for x in every if all(p.enough(p.counterfactual(x).changed) for p in self.chosen)
         ]
         self.swept: Sites = ()
+        self.samples = inputs.select, inputs.report
+        """What encoders and ablations are fitted and scored on. They get offsets if pairs do."""
+        if pairing.n_ctx:
+            self.samples = self.drawn[0].base, self.drawn[1].base
 
     @cached_property
     def select(self) -> Bench:

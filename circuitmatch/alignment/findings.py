@@ -59,9 +59,9 @@ def grade(score: ScoreRecord) -> Level:
 class Judge:
     """Places the steps in the program's order, each no earlier than those it depends on."""
 
-    def __init__(self, sample: Sample, experiments: list[Experiment], writer: Writer) -> None:
+    def __init__(self, sample: Sample, writers: dict[Experiment, Writer]) -> None:
         self._sample, self._program = sample, sample.program
-        self._experiments, self._writer = experiments, writer
+        self._experiments, self._writers = list(writers), writers
         self.findings: dict[str, Finding] = {}
 
     def place(self, name: str) -> None:
@@ -134,10 +134,11 @@ class Judge:
     def _beyond_answer(self, experiment: Experiment, name: str, finding: Finding) -> Finding:
         """Any site that holds the answer passes for these steps, so interchange is not enough."""
         steps, sites, where = finding.steps, finding.sites, _listed(finding.sites)
-        design = self._writer.design(steps)
+        writer = self._writers[experiment]
+        design = writer.design(steps)
         if not design.says_more_than_answer(name):
             return self._only_answer(name, finding, design.follows_from_context(name))
-        encoder = self._writer.encoder(steps, sites)
+        encoder = writer.encoder(steps, sites)
         explained, readable = encoder.beyond_answer, encoder.readable[name]
         figures = (
             f"beyond the answer, the encoder explains {max(explained, 0):.2f} of {where} and a "
@@ -152,7 +153,7 @@ class Judge:
         finding = replace(finding, reason=f"{finding.reason} It is more than the answer: {figures}.")
         if len(steps) == 1 or finding.level == Level.PARTIAL:
             return finding
-        written = self._writer.write(experiment, name, steps, sites)
+        written = writer.write(name, steps, sites)
         if written is None or grade(written) < Level.IMPLEMENTED:
             result = f"scores only {written.strict:.2f}" if written else "cannot be tested"
             reason = f"The group passes, but writing this step alone {result}."
@@ -205,18 +206,24 @@ class Judge:
     def _ancestors(self, steps: Steps) -> frozenset[str]:
         return frozenset().union(*(self._program.ancestors[x] for x in steps)).difference(steps)
 
+    def _counts_found(self, experiment: Experiment, steps: Steps) -> bool:
+        """An MLP with the answer says nothing of counts that were found in no head."""
+        design = self._writers[experiment].design(steps)
+        wanted = Level.IMPLEMENTED if any(map(design.says_more_than_answer, steps)) else Level.PARTIAL
+        before = self._ancestors(steps)
+        return all(
+            x.level >= wanted or x.level == Level.IDLE
+            for name, x in self.findings.items()
+            if name in before and self._program.step(name).expr.has(s.Count)
+        )
+
     def _allowed(self, experiment: Experiment, steps: Steps) -> Sites:
+        """Only attention can count, and what a head reads is never the answer."""
         program, decides = self._program, experiment.decides_answer(steps)
         kinds = {"head"} if decides else {"head", "q", "k", "v", "kv"}
-        # Only attention can count. An MLP with the answer says nothing of counts found nowhere.
-        missing = [
-            name
-            for name in self._ancestors(steps).intersection(self.findings)
-            if program.step(name).expr.has(s.Count)
-            and self.findings[name].level not in (Level.IDLE, Level.IMPLEMENTED)
-        ]
-        if not any(hypotheses.only_counts(program.step(x)) for x in steps):
-            kinds |= set() if decides and missing else {"mlp"}
+        counts = any(hypotheses.only_counts(program.step(x)) for x in steps)
+        if not counts and (not decides or self._counts_found(experiment, steps)):
+            kinds.add("mlp")
         if all(hypotheses.restates_token(program, x) for x in steps):
             kinds.add("embed")
         elif any(hypotheses.uses(program, x, s.Periodic) for x in steps):

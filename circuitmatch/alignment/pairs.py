@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from circuitmatch.alignment.counterfactuals import Pairs, Sources, Steps
+from circuitmatch.alignment.ranges import Ranges
 from circuitmatch.alignment.statistics import Mask
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.readout import UNDEFINED
@@ -35,15 +36,15 @@ def candidates(
     origin = np.resize(rng.permutation(len(pool.batch)), size)
     if pairing.shifted:
         return _shifted(pool, origin, pairing.n_ctx, rng)
-    none = np.zeros(size, np.int64)
+    real, none = Ranges(pool), np.zeros(size, np.int64)
     drawn = (Sources(pool.batch.take(_partners(pool.batch, origin, rng)), none) for _ in range(2))
-    pairs = Pairs(pool, origin, none, *drawn)
+    pairs = Pairs(real, origin, none, *drawn)
     scored = len(pairs.base.answered)
     defined = (len(pairs.cells) - pairs.counterfactual(x).undefined.sum() for x in steps)
     if all(2 * count >= scored for count in defined):
         return pairs
     relabelled = (Sources(_relabelled(pairs.base.batch, rng), none) for _ in range(2))
-    extra = Pairs(pool, origin, none, *relabelled)
+    extra = Pairs(real, origin, none, *relabelled)
     return pairs + extra.take(np.flatnonzero(_plausible(extra.base, extra.source)))
 
 
@@ -101,7 +102,7 @@ def _shifted(pool: Sample, origin: Sequences, n_ctx: int | None, rng: np.random.
         shift = np.minimum(sources.shift, n_ctx - own)
         start = rng.integers(n_ctx - np.maximum(sources.batch.lengths, own + shift) + 1)
         sources, offsets = Sources(sources.batch.with_offsets(start), shift), start + shift
-    return Pairs(pool, origin, offsets, sources, draw())
+    return Pairs(Ranges(pool), origin, offsets, sources, draw())
 
 
 def _relabelled(batch: Batch, rng: np.random.Generator) -> Batch:

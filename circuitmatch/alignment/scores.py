@@ -77,7 +77,7 @@ class Bench:
 
         return Score(
             score=self.plain(steps, outcome),
-            interval=interval(right, sides, pairs.sequence, self._seed),
+            interval=interval(right, sides, pairs.sequence, pairs.pair, self._seed),
             changed=right[new.changed].mean(),
             unchanged=share(new.unchanged),
             distinct=share(new.distinct),

@@ -9,12 +9,13 @@ from circuitmatch.alignment.records import Interval
 from circuitmatch.alignment.settings import MIN_CASES, MIN_SEQUENCES
 
 Mask = Bool[np.ndarray, "n"]
+Numbers = Int[np.ndarray, "n"]
 
-_RESAMPLES = 500
+_RESAMPLES = 1_000
 _Z = 1.96
 
 
-def enough(cases: Mask, sequence: Int[np.ndarray, "n"]) -> bool:
+def enough(cases: Mask, sequence: Numbers) -> bool:
     return cases.sum() >= MIN_CASES and np.count_nonzero(np.bincount(sequence[cases])) >= MIN_SEQUENCES
 
 
@@ -25,20 +26,20 @@ def wilson(right: int, total: int) -> Interval:
 
 
 def interval(
-    right: Mask, strata: Sequence[Mask], sequence: Int[np.ndarray, "n"], seed: int
+    right: Mask, strata: Sequence[Mask], sequence: Numbers, trial: Numbers, seed: int
 ) -> Interval:
     """A 95% interval for the smallest share of `right` among the strata, none of them empty.
 
-    It is a Bayesian bootstrap over sequences, widened to Wilson's interval, because resampling
-    a sample with no errors would claim certainty.
+    It is a Bayesian bootstrap over sequences. Resampling a sample with no errors would claim
+    certainty, so half a wrong trial and half a right one are added, as in Jeffreys' interval.
     """
-    size = int(sequence.max()) + 1
-    weights = np.random.default_rng(seed).exponential(size=(_RESAMPLES, size))
-    shares = [
-        (weights @ np.bincount(sequence[cases & right], minlength=size))
-        / (weights @ np.bincount(sequence[cases], minlength=size))
-        for cases in strata
-    ]
+    size, rng = int(sequence.max()) + 1, np.random.default_rng(seed)
+    weights = rng.exponential(size=(_RESAMPLES, size))
+    shares = []
+    for cases in strata:
+        prior = rng.gamma(0.5, size=(2, _RESAMPLES)) * cases.sum() / len(np.unique(trial[cases]))
+        hits, total = (weights @ np.bincount(sequence[x], minlength=size) for x in (cases & right, cases))
+        shares.append((hits + prior[0]) / (total + prior.sum(0)))
     low, high = np.quantile(np.min(shares, axis=0), [0.025, 0.975])
-    bounds = np.min([wilson(int(right[cases].sum()), int(cases.sum())) for cases in strata], axis=0)
-    return float(min(low, bounds[0])), float(min(max(high, bounds[1]), 1))
+    point = min(right[cases].mean() for cases in strata)
+    return float(min(low, point)), float(max(high, point))

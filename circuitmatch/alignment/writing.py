@@ -6,52 +6,52 @@ import numpy as np
 
 from circuitmatch.alignment.counterfactuals import Steps
 from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.inputs import Inputs
 from circuitmatch.alignment.records import EncoderRecord, WritingRecord
 from circuitmatch.alignment.scores import Bench, Outcome
 from circuitmatch.crasp.relevance import needed
-from circuitmatch.models import Model
 from circuitmatch.probes.encoder import Design, Encoder, fit_encoder
 from circuitmatch.sites import Sites, names
 
 Mode = Literal["add", "replace"]
+MODES: tuple[Mode, ...] = ("add", "replace")
 
 
 class Writer:
     """Fits each encoder once, and keeps a record of all that it measured."""
 
-    def __init__(self, models: tuple[Model, Model], inputs: Inputs, seed: int) -> None:
-        self._models, self._inputs, self._seed = models, inputs, seed
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
         self._designs: dict[Steps, Design] = {}
         self._encoders: dict[tuple[Steps, Sites], list[Encoder]] = {}
         self._written: dict[tuple[str, Steps, Sites, Mode], WritingRecord] = {}
 
     def design(self, steps: Steps) -> Design:
         if steps not in self._designs:
-            inputs = self._inputs
-            self._designs[steps] = Design(steps, inputs.select, inputs.report, self._seed)
+            experiment = self._experiment
+            self._designs[steps] = Design(steps, *experiment.samples, experiment.settings.seed)
         return self._designs[steps]
 
     def encoder(self, steps: Steps, sites: Sites) -> Encoder:
         if (steps, sites) not in self._encoders:
-            fitted = [fit_encoder(model, self.design(steps), sites) for model in self._models]
+            models = self._experiment.models
+            fitted = [fit_encoder(model, self.design(steps), sites) for model in models]
             self._encoders[steps, sites] = fitted
         return self._encoders[steps, sites][0]
 
     def write(
-        self, experiment: Experiment, name: str, steps: Steps, sites: Sites, mode: Mode = "add"
+        self, name: str, steps: Steps, sites: Sites, mode: Mode = "add"
     ) -> WritingRecord | None:
         """Give one of `steps` its source's value and keep the others. None if that is untestable.
 
         `add` adds E(new) - E(old), and so keeps whatever else the sites hold. `replace` sets them
         to E(new), and so tests that they hold nothing else that matters.
         """
-        if (name,) not in experiment.testable:
+        if (name,) not in self._experiment.testable:
             return None
         key = name, steps, sites, mode
         if key not in self._written:
             self.encoder(steps, sites)
-            trial = experiment.report
+            trial = self._experiment.report
             benches = zip((trial.real, trial.control), self._encoders[steps, sites], strict=True)
             outcomes = (_written(bench, encoder, name, mode) for bench, encoder in benches)
             self._written[key] = WritingRecord(**trial.fields((name,), sites, *outcomes), mode=mode)

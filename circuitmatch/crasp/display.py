@@ -1,5 +1,6 @@
 """A trace as plain data, and as tables for a terminal."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
+from circuitmatch.crasp.program import Program
+from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.trace import Trace
 
 _SHOWN_MEMBERS = 6
@@ -30,7 +33,39 @@ def to_plain(trace: Trace, sequence: int) -> dict[str, Any]:
     return steps
 
 
-def to_tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
+def to_json(trace: Trace) -> list[dict[str, Any]]:
+    return [{"accepts": x, "steps": to_plain(trace, n)} for n, x in enumerate(trace.accepts)]
+
+
+def to_terminal(program: Program, trace: Trace, full: bool, width: int) -> Iterator[str | Table]:
+    """For each sequence a line with its outcome, after its table if `full`."""
+    predicted = _predicted(program, trace)
+    last = program.steps[-1].name
+    for n, accepts in enumerate(trace.accepts):
+        cells = trace.batch.cells(np.array([n]))
+        own = [predicted.get(cell, "") for cell in cells]
+        if full:
+            for table in _tables(trace, n, {"predicts": own} if program.outputs else {}, width):
+                yield from (table, "")
+        outcome = [] if accepts is None else [f"{last} is {str(accepts).lower()}"]
+        if program.outputs:
+            outcome.append(f"predicts {' '.join(filter(None, own)) or 'nothing'}")
+        final = outcome or [f"{last} is {_cell(to_plain(trace, n)[last][-1], {})}"]
+        verdict = {True: "accept: ", False: "reject: ", None: ""}[accepts]
+        yield f"{verdict}{' '.join(trace.batch.tokens(n))}  ->  {'; '.join(final)}"
+
+
+def _predicted(program: Program, trace: Trace) -> dict[int, str]:
+    """The output at each scored cell: a token, or a set in braces."""
+    if not program.outputs or (program.scoring and program.scoring.mode == "label"):
+        return {}
+    readout = Readout.of(program, max(trace.batch.vocab.ids) + 1)
+    cells = np.flatnonzero(readout.scored(trace))
+    predictions = readout.predictions(trace, cells)
+    return {cell: readout.describe(predictions, row) for row, cell in enumerate(cells)}
+
+
+def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
     """One row a token and one column a step, split into tables that fit the width."""
     cells = trace.batch.cells(np.array([sequence]))
     fixed = {"i": [str(i) for i in trace.batch.position[cells]]}

@@ -131,12 +131,13 @@ class Readout:
 
     def describe(self, predictions: csr_array, row: int) -> str:
         """One row's tokens, for people."""
-        ids = sorted(predictions[[row]].indices.tolist())
+        start, end = predictions.indptr[row : row + 2]
+        ids = sorted(predictions.indices[start:end].tolist())
         if self.mode == "label":
             return str(ids == [1]).lower()
         tokens = dict(zip(self.vocab.ids, self.vocab.tokens, strict=True))
         text = " ".join(tokens.get(k, f"id {k}") for k in ids)
-        return f"{{{text}}}" if self.mode == "set" else text
+        return f"{{{text}}}" if self.mode == "set" or len(ids) != 1 else text
 
     def _codes(self) -> Int[np.ndarray, "width"]:
         """Sums of these name a set: exactly up to 62 logits, and as a 63-bit hash beyond."""

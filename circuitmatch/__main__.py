@@ -1,0 +1,3 @@
+from circuitmatch.cli import main
+
+main()

@@ -1,0 +1,49 @@
+"""Scores by input length."""
+
+from itertools import cycle
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from circuitmatch.alignment.records import Interval, Report, ScoreRecord
+from circuitmatch.plots.style import COLOURS, GREY, MARKERS, joined, new_axes, say, tidy
+
+SIZE = (8.0, 3.8)
+
+
+def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
+    """Agreement, and each step's interchange score with its control, with 95% intervals."""
+    ax = ax or new_axes(SIZE)
+    bins = report.by_length
+    if not bins:
+        return say(ax, "No lengths to compare")
+    series: dict[str, dict[int, ScoreRecord]] = {}
+    for place, record in enumerate(bins):
+        for score in record.scores:
+            label = f"{joined(score.steps)} at {joined(score.sites, 2)}"
+            series.setdefault(label, {})[place] = score
+
+    def draw(x: np.ndarray, y: list[float], intervals: list[Interval], **style: object) -> None:
+        errors = np.abs(np.array(intervals).T - y)
+        ax.errorbar(x, y, errors, lw=1.3, markersize=5, **style)  # type: ignore[arg-type]
+
+    answers = [record.behaviour for record in bins]
+    agreement, intervals = [x.agreement for x in answers], [x.interval for x in answers]
+    draw(np.arange(len(bins)), agreement, intervals, color="black", label="same answers")
+    # Steps often score the same, so each is moved sideways a little.
+    shifts = np.linspace(-0.12, 0.12, len(series) + 2)[1:-1]
+    styles = zip(series.items(), shifts, cycle(COLOURS), cycle(MARKERS[:5]), strict=False)
+    for (label, scores), shift, colour, marker in styles:
+        x, found = np.array(list(scores)) + shift, list(scores.values())
+        values, intervals = [s.score for s in found], [s.interval for s in found]
+        draw(x, values, intervals, color=colour, marker=marker, label=label)
+        ax.plot(x, [s.control for s in found], color=colour, marker="x", ls=":", lw=1, alpha=0.6)
+    ax.plot([], [], color=GREY, marker="x", ls=":", label="shuffled weights")
+    tidy(ax)
+    ticks = [f"{x.lengths[0]}–{x.lengths[1]}\n{x.behaviour.sequences:,} inputs" for x in bins]
+    ax.set_xticks(range(len(bins)), ticks)
+    ax.set_xlim(-0.4, len(bins) - 0.6)
+    ax.set(xlabel=report.inputs.unit.capitalize(), ylabel="Agreement")
+    ax.set_title("Does the match hold at every length?", loc="left")
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    return ax

@@ -1,0 +1,59 @@
+"""Probes by layer."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from circuitmatch.alignment.records import Report
+from circuitmatch.plots.style import COLOURS, GREY, new_axes, say, tidy
+from circuitmatch.probes.layers import ProbeRecord
+from circuitmatch.sites import Site
+
+_MAX_SITES = 16
+
+
+def plot_probes(
+    report: Report, step: str, encoding: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """One step's probe at each site, by default in its first encoding. Below 0 is drawn at 0."""
+    ax = ax or new_axes((6, 3.2))
+    own = [x for x in report.probes if x.step == step]
+    records = [x for x in own if x.encoding == (encoding or own[0].encoding)]
+    if not records:
+        return say(ax, f"No probe of {step}")
+    if len(records) > _MAX_SITES:
+        records = _best_head_of_each_layer(records)
+    places = np.arange(len(records))
+    for field, style in _STYLES.items():
+        values = np.array([getattr(x, field) for x in records], dtype=float)
+        ax.plot(places, values.clip(min=0), **style)
+    tidy(ax)
+    ax.set_xticks(places, [x.site for x in records], rotation=60, ha="right", size=8)
+    first = records[0]
+    ax.set_title(f"{step}, {first.encoding} ({first.rows:,} positions)", loc="left", size=10)
+    ax.set_ylabel(first.metric.replace("R2", "R²"))
+    if len(ax.figure.axes) == 1:
+        ax.legend(handles=legend(), fontsize=7, frameon=False)
+    return ax
+
+
+def legend() -> list[Line2D]:
+    return [Line2D([], [], **style) for style in _STYLES.values()]
+
+
+def _best_head_of_each_layer(records: list[ProbeRecord]) -> list[ProbeRecord]:
+    kept: dict[tuple[int, int], ProbeRecord] = {}
+    for record in records:
+        site = Site.parse(record.site)
+        if site.kind != "mid" and record.score >= kept.get(site.depth, record).score:
+            kept[site.depth] = record
+    return list(kept.values())
+
+
+_STYLES: dict[str, dict] = {
+    "baseline": {"label": "token and position alone", "color": "black", "ls": ":", "lw": 1},
+    "control": {"label": "shuffled weights", "color": GREY, "marker": "x", "ls": "--", "lw": 1},
+    "score": {"label": "model", "color": COLOURS[0], "marker": "o", "lw": 1.5},
+    "transfer": {"label": "model, longer inputs", "color": COLOURS[1], "marker": "^", "ls": ""}
+    | {"markerfacecolor": "none"},
+}

@@ -1,0 +1,33 @@
+"""What the figures share."""
+
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "osD^vP"
+GREY = "#777777"
+
+
+def new_axes(size: tuple[float, float]) -> Axes:
+    """Axes of a pyplot figure, so that a notebook shows them."""
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def tidy(ax: Axes) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(axis="y", color="#e6e6e6")
+    ax.set_axisbelow(True)
+    ax.set_ylim(-0.04, 1.04)
+
+
+def say(ax: Axes, message: str) -> Axes:
+    ax.text(0.5, 0.5, message, ha="center", va="center", color=GREY, transform=ax.transAxes)
+    ax.set_axis_off()
+    return ax
+
+
+def joined(names: list[str], most: int = 3) -> str:
+    shown = " + ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} + {len(names) - most} more"

@@ -1,0 +1,34 @@
+"""`report.html`: one file, with no script and nothing to fetch."""
+
+from base64 import b64encode
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from circuitmatch.alignment.records import Report
+from circuitmatch.report import text
+
+
+def render_page(report: Report, pictures: dict[str, bytes]) -> str:
+    """`pictures` are the figures as PNG, by name."""
+    encoded = {name: b64encode(data).decode() for name, data in pictures.items()}
+    return _templates().get_template("page.html.jinja").render(r=report, pictures=encoded)
+
+
+def render_summary(report: Report) -> str:
+    """The page's first screen alone, for notebooks."""
+    return _templates().get_template("summary.html.jinja").render(r=report)
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("circuitmatch.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["text"] = text
+    environment.filters |= {"number": text.number, "span": text.span}
+    return environment

@@ -1,0 +1,50 @@
+"""The summary in a terminal."""
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from circuitmatch.alignment.records import Report
+from circuitmatch.report import text
+
+_COLOURS = {
+    **dict.fromkeys(("implements", "implemented"), "green"),
+    **dict.fromkeys(("partly", "partial"), "yellow"),
+    **dict.fromkeys(("differs", "disagrees", "not-found"), "red"),
+    **dict.fromkeys(("inconclusive", "untestable"), "blue"),
+}
+
+
+def summary(report: Report) -> Group:
+    """Everything is a `Text`, so that names like `PRED[a]` are never read as markup."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("Step", "Verdict", "Sites", "Score", "95%", "Chance", "Control", "Pairs"):
+        table.add_column(title, overflow="fold", no_wrap=title not in ("Step", "Sites"))
+    remarks = Table.grid(padding=(0, 2))
+    for step in report.steps:
+        table.add_row(
+            Text(step.name, "bold"),
+            Text(step.verdict, _COLOURS[step.verdict]),
+            Text(text.where(step)),
+            Text(text.number(step.score)),
+            Text(text.span(step.interval)),
+            Text(text.number(step.chance)),
+            Text(text.number(step.control)),
+            Text(str(step.pairs or "–")),
+        )
+        remarks.add_row(Text(step.name, "bold"), Text(text.remarks(step)))
+    lengths = ", ".join(
+        f"{x.lengths[0]}–{x.lengths[1]}: {x.behaviour.agreement:.3f}" for x in report.by_length
+    )
+    facts = [text.answers(report), f"By length: {lengths}.", text.other_heads(report)]
+    verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
+    return Group(
+        verdict,
+        Text(report.summary),
+        *(Text(f"Note: {note}", "yellow") for note in report.notes),
+        table,
+        remarks,
+        Text(),
+        *map(Text, [*facts, text.inputs(report)]),
+    )

@@ -1,0 +1,97 @@
+"""`analyze`, and what it returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+from pydantic import BaseModel
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import PreTrainedModel
+
+from circuitmatch import plots
+from circuitmatch.alignment import Report, Settings, run_analysis
+from circuitmatch.alignment.records import ScoreRecord, StepRecord, WritingRecord
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program, load_program
+from circuitmatch.models import Model, load_model
+from circuitmatch.probes.layers import ProbeRecord
+from circuitmatch.progress import Progress, silent
+from circuitmatch.report import render_summary, write_folder
+from circuitmatch.tasks import Task
+
+
+@dataclass(frozen=True, repr=False)
+class Alignment:
+    """How a model matches a program. `report` has all that `report.json` has."""
+
+    report: Report
+
+    @property
+    def verdict(self) -> str:
+        return self.report.verdict
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """One row a step, indexed by its name."""
+        return _frame(self.report.steps, StepRecord).set_index("name")
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """All interchange scores. `step` and `site` are `steps` and `sites` joined by `+`."""
+        return _labelled(_frame(self.report.scores, ScoreRecord))
+
+    @property
+    def writing(self) -> pd.DataFrame:
+        return _labelled(_frame(self.report.writing, WritingRecord))
+
+    @property
+    def probes(self) -> pd.DataFrame:
+        return _frame(self.report.probes, ProbeRecord)
+
+    def plot_alignment(self, ax: Axes | None = None) -> Axes:
+        return plots.plot_alignment(self.report, ax)
+
+    def plot_probes(self, step: str, encoding: str | None = None, ax: Axes | None = None) -> Axes:
+        return plots.plot_probes(self.report, step, encoding, ax)
+
+    def plot_lengths(self, ax: Axes | None = None) -> Axes:
+        return plots.plot_lengths(self.report, ax)
+
+    def save(self, folder: str | Path) -> None:
+        """Write `report.json`, `report.html` and `figures/`."""
+        write_folder(self.report, Path(folder))
+
+    def __repr__(self) -> str:
+        return f"<Alignment {self.verdict}: {self.report.summary}>"
+
+    def _repr_html_(self) -> str:
+        return render_summary(self.report)
+
+
+def analyze(
+    model: Model | TransformerBridge | PreTrainedModel | str | Path,
+    program: Program | str | Path,
+    *,
+    task: str | Task | None = None,
+    inputs: Batch | str | Path | None = None,
+    settings: Settings | None = None,
+    progress: Progress = silent,
+) -> Alignment:
+    """Find which sites of the model implement which steps of the program, and how surely.
+
+    Sequences come from `inputs` (a batch or a file), or else from `task`, the program's task or
+    the model's, in that order. With none of these, random strings are drawn.
+    """
+    program = program if isinstance(program, Program) else load_program(program)
+    settings = settings or Settings()
+    return Alignment(run_analysis(load_model(model), program, task, inputs, settings, progress))
+
+
+def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:
+    return pd.DataFrame([dict(record) for record in records], columns=[*kind.model_fields])
+
+
+def _labelled(frame: pd.DataFrame) -> pd.DataFrame:
+    labels = {name: ["+".join(x) for x in frame[f"{name}s"]] for name in ("step", "site")}
+    return pd.concat([pd.DataFrame(labels), frame], axis=1)

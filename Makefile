@@ -24,6 +24,6 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 examples: $(READY)
-	$(BIN)/circuitmatch train unique_copy --out examples/unique_copy.pt --seed 0
-	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt --seed 0
-	$(BIN)/circuitmatch train aastar --out examples/aastar.pt --seed 0
+	$(BIN)/circuitmatch train unique_copy --out examples/unique_copy.pt
+	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt
+	$(BIN)/circuitmatch train aastar --out examples/aastar.pt

@@ -1,6 +1,6 @@
 """Sequences of tokens, and the file format that holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -115,7 +115,7 @@ def spans(
     return which, np.arange(len(which)) + (starts - (np.cumsum(sizes) - sizes))[which]
 
 
-def encode(vocab: Vocab, sequences: dict[str, Sequence[str]]) -> Batch:
+def encode(vocab: Vocab, sequences: Mapping[str, Sequence[str]]) -> Batch:
     """A batch of the sequences. Their keys say where each came from, for error messages."""
     rows = []
     for origin, tokens in sequences.items():
@@ -132,12 +132,10 @@ def encode(vocab: Vocab, sequences: dict[str, Sequence[str]]) -> Batch:
     return Batch.from_symbols(vocab, rows)
 
 
-def read_lines(path: str | Path) -> dict[str, Sequence[str]]:
+def read_lines(path: str | Path) -> dict[str, list[str]]:
     """The tokens of each line of an inputs file that has any, by the line's name."""
     lines = read_text(Path(path), "inputs file").split("\n")
-    found: dict[str, Sequence[str]] = {
-        f"{path}, line {n}": line.split() for n, line in enumerate(lines, 1) if line.strip()
-    }
+    found = {f"{path}, line {n}": line.split() for n, line in enumerate(lines, 1) if line.strip()}
     if not found:
         raise InputError(f"the inputs file {path} has no sequences")
     return found

@@ -22,7 +22,10 @@ from circuitmatch.files import check_writable
 from circuitmatch.progress import Progress
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 ProgramPath = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .crasp file.")]
@@ -43,7 +46,9 @@ def _print_version(wanted: bool) -> None:
 def _options(
     _: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
     ] = False,
 ) -> None:
     """Match trained transformers to C-RASP programs."""
@@ -130,9 +135,9 @@ def train(
     d_model: Annotated[int | None, typer.Option(help="Width. Default: the task's.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Longest input. Default: 50.")] = None,
     steps: Annotated[int, typer.Option(help="The most steps to take.")] = 30_000,
-    lr: Annotated[float, typer.Option(help="Falls linearly to 0.")] = 1e-3,
+    lr: Annotated[float | None, typer.Option(help="Falls to 0. Default: the task's.")] = None,
     batch_size: int = 64,
-    dropout: float = 0.0,
+    dropout: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
     eval_every: Annotated[int, typer.Option(help="Steps between checks for 100%.")] = 3_000,
     seed: Seed = 0,
     device: Device = "auto",

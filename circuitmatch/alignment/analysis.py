@@ -7,6 +7,7 @@ from pathlib import Path
 from circuitmatch.alignment.behaviour import agreement, behaviour, other_heads
 from circuitmatch.alignment.experiment import Experiment, owners, plan
 from circuitmatch.alignment.findings import Finding, Judge, Level, grade
+from circuitmatch.alignment.hypotheses import restates_token
 from circuitmatch.alignment.inputs import Inputs, for_probes, prepare
 from circuitmatch.alignment.records import (
     Behaviour,
@@ -69,7 +70,9 @@ def run_analysis(
     verdict, summary = decide(answers, findings, others)
 
     by_length = _by_length(model, inputs, experiments, findings, settings, progress)
-    probes = probe_all(*models, *for_probes(inputs), inputs.longer, settings.rng("probes"), progress)
+    probes = probe_all(
+        *models, *for_probes(inputs), inputs.longer, settings.rng("probes"), progress
+    )
     cfg = model.cfg
     return Report(
         verdict=verdict,
@@ -159,7 +162,9 @@ def _describe(step: Step, finding: Finding, writers: dict[Experiment, Writer]) -
         rng = experiment.settings.rng("shapley")
         record.shapley = shapley(experiment.report.real, finding.steps, sites, rng)
     # A table in keys and values is spread over positions, and an encoder sees one at a time.
-    if not (sites[0].is_read and (sites[0].kind == "kv" or len(step.indices) > 1)):
+    is_table = sites[0].is_read and (sites[0].kind == "kv" or len(step.indices) > 1)
+    # An encoder regresses the current token out, which would leave nothing of such a step.
+    if not is_table and not restates_token(experiment.samples[0].program, step.name):
         writer = writers[experiment]
         alike.sort(key=lambda name: -round(writer.encoder((name,), sites).fit, 2))
         record.indistinguishable_from = alike
@@ -190,7 +195,9 @@ def _by_length(
     for span, sample in track(bins, "Scoring by length", progress):
         scores = []
         for experiment in experiments:
-            tests = {(x.steps, x.sites): None for x in findings.values() if x.experiment is experiment}
+            tests = {
+                (x.steps, x.sites): None for x in findings.values() if x.experiment is experiment
+            }
             steps = list(dict.fromkeys(steps for steps, _ in tests))
             # Long sequences have many scored positions each, or cost many times more for one.
             size = settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)

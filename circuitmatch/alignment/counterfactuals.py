@@ -7,15 +7,13 @@ import numpy as np
 from jaxtyping import Int
 from scipy.sparse import csr_array
 
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.ranges import Ranges
 from circuitmatch.alignment.statistics import Mask, enough
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Borrowed, Trace
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.probes.sample import Sample
-
-Steps = tuple[str, ...]
-"""Steps that are swapped together, in the program's order."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Sources:
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Bases drawn from `real.pool`, each with a source, and an unrelated one for the chance level."""
+    """Bases drawn from `real.pool`, each with a source, and an unrelated one for chance."""
 
     real: Ranges
     origin: Int[np.ndarray, "pair"]
@@ -56,7 +54,7 @@ class Pairs:
     offsets: Int[np.ndarray, "pair"]
     sources: Sources
     unrelated: Sources
-    _cache: dict[Steps, Counterfactual] = field(default_factory=dict, repr=False)
+    _cache: dict[Steps, Counterfactual] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -112,7 +110,10 @@ class Pairs:
 
     @cached_property
     def same_token(self) -> Mask:
-        return self.base.batch.symbols[self.cells] == self.source.batch.symbols[self.paired[self.cells]]
+        return (
+            self.base.batch.symbols[self.cells]
+            == self.source.batch.symbols[self.paired[self.cells]]
+        )
 
     @cached_property
     def predictions(self) -> csr_array:

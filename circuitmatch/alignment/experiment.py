@@ -8,7 +8,8 @@ import numpy as np
 
 from circuitmatch.alignment import hypotheses
 from circuitmatch.alignment.behaviour import offset_agreement
-from circuitmatch.alignment.counterfactuals import Pairs, Steps
+from circuitmatch.alignment.counterfactuals import Pairs
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.inputs import Inputs
 from circuitmatch.alignment.pairs import CANDIDATES_PER_PAIR, Pairing, candidates, choose
 from circuitmatch.alignment.records import ScoreRecord
@@ -26,7 +27,12 @@ class Trial:
     """The model and its shuffled control on the same pairs."""
 
     def __init__(
-        self, models: tuple[Model, Model], pairs: Pairs, steps: Sequence[Steps], pairing: Pairing, seed: int
+        self,
+        models: tuple[Model, Model],
+        pairs: Pairs,
+        steps: Sequence[Steps],
+        pairing: Pairing,
+        seed: int,
     ) -> None:
         self.pairs, self._pairing = pairs, pairing
         self.real, self.control = (Bench(model, pairs, steps, seed) for model in models)
@@ -113,7 +119,7 @@ class Experiment:
         self.swept = site_set((*written, *read))
 
     def table(self, also: Sequence[Sites]) -> list[ScoreRecord]:
-        """Everything testable at every swept site, at each layer's heads together, and at `also`."""
+        """All that is testable, at every swept site, each layer's heads together, and `also`."""
         heads = [site for site in self.swept if site.kind == "head"]
         layers = [site_set(h for h in heads if h.layer == n) for n in {h.layer for h in heads}]
         sets = dict.fromkeys([*((site,) for site in self.swept), *sorted(layers), *also])

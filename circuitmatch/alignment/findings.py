@@ -5,8 +5,8 @@ from enum import IntEnum
 
 from circuitmatch.alignment import hypotheses
 from circuitmatch.alignment import settings as limits
-from circuitmatch.alignment.counterfactuals import Steps
 from circuitmatch.alignment.experiment import Experiment, is_constant
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.records import ScoreRecord
 from circuitmatch.alignment.search import find_sites
 from circuitmatch.alignment.statistics import wilson
@@ -105,7 +105,7 @@ class Judge:
         allowed = self._allowed(experiment, steps)
         sites = find_sites(experiment.select, steps, allowed)
         if not sites:
-            reason = "No site that could compute it comes after the steps that it depends on."
+            reason = "The model has no site for it between the steps before it and those after."
             return [Finding(Level.NOT_FOUND, reason)]
         finding = self._at(experiment, name, steps, sites)
         if finding.level == Level.IMPLEMENTED and not finding.is_evidence:
@@ -127,6 +127,12 @@ class Judge:
         finding = Finding(level, reason, experiment, steps, sites, score, level >= Level.PARTIAL)
         if level < Level.PARTIAL:
             return finding
+        if self._comes_free(experiment, name):
+            reason = (
+                f"On these inputs the current token and its place give it, so {_listed(sites)} "
+                "may pass by holding those."
+            )
+            return replace(finding, level=Level.CONFOUNDED, reason=reason, is_evidence=False)
         if experiment.decides_answer(steps):
             return self._beyond_answer(experiment, name, finding)
         return self._own_part(experiment, name, finding) if len(steps) > 1 else finding
@@ -137,7 +143,10 @@ class Judge:
         writer = self._writers[experiment]
         design = writer.design(steps)
         if not design.says_more_than_answer(name):
-            return self._only_answer(name, finding, design.follows_from_context(name))
+            # The rest of its group may say more, and show that the group is not there.
+            telling = any(map(design.says_more_than_answer, steps))
+            if not telling or writer.encoder(steps, sites).beyond_answer >= limits.HOLDS_SOME:
+                return self._only_answer(name, finding)
         encoder = writer.encoder(steps, sites)
         explained, readable = encoder.beyond_answer, encoder.readable[name]
         figures = (
@@ -150,7 +159,9 @@ class Judge:
         if explained < limits.HOLDS or readable < limits.READABLE:
             reason = f"The answer passes through {where}, and only some of the step: {figures}."
             return replace(finding, level=Level.PARTIAL, reason=reason)
-        finding = replace(finding, reason=f"{finding.reason} It is more than the answer: {figures}.")
+        finding = replace(
+            finding, reason=f"{finding.reason} It is more than the answer: {figures}."
+        )
         if len(steps) == 1 or finding.level == Level.PARTIAL:
             return finding
         written = writer.write(name, steps, sites)
@@ -158,20 +169,37 @@ class Judge:
             result = f"scores only {written.strict:.2f}" if written else "cannot be tested"
             reason = f"The group passes, but writing this step alone {result}."
             return replace(finding, level=Level.PARTIAL, reason=reason)
-        return replace(finding, reason=f"{finding.reason} Writing it alone scores {written.score:.2f}.")
+        return replace(
+            finding, reason=f"{finding.reason} Writing it alone scores {written.score:.2f}."
+        )
 
-    def _only_answer(self, name: str, finding: Finding, from_context: bool) -> Finding:
+    def _comes_free(self, experiment: Experiment, name: str) -> bool:
+        """Whether a model could have a step that should take work from its embeddings alone."""
+        if hypotheses.restates_token(self._program, name):
+            return False
+        # Under offsets a position embedding does not give the place.
+        and_place = self._counts(name) and not experiment.pairing.n_ctx
+        design = self._writers[experiment].design((name,))
+        return design.follows_from_token(name, and_place, limits.MIN_CASES)
+
+    def _counts(self, name: str) -> bool:
+        """Whether it rests on a count that plays a part on these inputs."""
+        return any(
+            x.expr.has(s.Count) for x in self._program.lineage(name) if x.name not in self._idle
+        )
+
+    @property
+    def _idle(self) -> list[str]:
+        return [name for name, x in self.findings.items() if x.level == Level.IDLE]
+
+    def _only_answer(self, name: str, finding: Finding) -> Finding:
         """The step says no more than the answer does."""
         program, where = self._program, _listed(finding.sites)
-        if from_context and not hypotheses.restates_token(program, name):
-            reason = f"On these inputs the current token and place give it, so {where} may hold those."
-            return replace(finding, level=Level.CONFOUNDED, reason=reason, is_evidence=False)
         if len(finding.steps) > 1:
             reason = f"On these inputs it cannot be told from the answer, which {where} holds."
             return replace(finding, level=Level.CONFOUNDED, reason=reason, is_evidence=False)
-        idle = [other for other, x in self.findings.items() if x.level == Level.IDLE]
-        counted_by_head = finding.sites[0].owner or not hypotheses.uses(program, name, s.Count)
-        if hypotheses.is_elementary(program, name, idle) and counted_by_head:
+        counted_by_head = finding.sites[0].owner or not self._counts(name)
+        if hypotheses.is_elementary(program, name, self._idle) and counted_by_head:
             return finding
         reason = f"{finding.reason} It is the answer itself, so this does not show how it is found."
         return replace(finding, reason=reason, is_evidence=False)
@@ -188,7 +216,9 @@ class Judge:
         # A model that ignores the step follows the rest of the group instead, and scores 0 here.
         level = Level.IMPLEMENTED if share >= limits.PASSES else Level.PARTIAL
         if share < limits.HOLDS:
-            reason = f"The rest of its group is found, but where it matters agreement is {share:.2f}."
+            reason = (
+                f"The rest of its group is found, but where it matters agreement is {share:.2f}."
+            )
             return replace(finding, level=Level.NOT_FOUND, reason=reason, is_evidence=False)
         return replace(finding, level=min(level, finding.level), reason=reason)
 
@@ -209,7 +239,9 @@ class Judge:
     def _counts_found(self, experiment: Experiment, steps: Steps) -> bool:
         """An MLP with the answer says nothing of counts that were found in no head."""
         design = self._writers[experiment].design(steps)
-        wanted = Level.IMPLEMENTED if any(map(design.says_more_than_answer, steps)) else Level.PARTIAL
+        wanted = (
+            Level.IMPLEMENTED if any(map(design.says_more_than_answer, steps)) else Level.PARTIAL
+        )
         before = self._ancestors(steps)
         return all(
             x.level >= wanted or x.level == Level.IDLE
@@ -229,7 +261,15 @@ class Judge:
         elif any(hypotheses.uses(program, x, s.Periodic) for x in steps):
             kinds.add("pos")
         earliest = max((x.sites[-1].depth for x in self._placed(steps)), default=(0, 0))
-        return tuple(x for x in experiment.swept if x.kind in kinds and x.depth >= earliest)
+        sites = [x for x in experiment.swept if x.kind in kinds and x.depth >= earliest]
+        if any(map(self._counts, steps)):
+            # A first-layer query sees one token.
+            sites = [x for x in sites if (x.kind, x.layer) != ("q", 0)]
+        if hypotheses.counted(program, self._sample.readout).intersection(steps):
+            # What is counted must be there before the last attention layer reads it.
+            last = max(x.depth for x in experiment.swept if x.kind == "head")
+            sites = [x for x in sites if x.depth < last]
+        return tuple(sites)
 
 
 _REASONS = {

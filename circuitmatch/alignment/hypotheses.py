@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 
-from circuitmatch.alignment.counterfactuals import Steps
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
+
+Steps = tuple[str, ...]
+"""Steps that are swapped together, in the program's order."""
 
 
 def gathers(step: s.Step) -> bool:
@@ -44,6 +46,14 @@ def reaching_output(program: Program, readout: Readout) -> list[str]:
     return [step.name for step in program.steps if step.name in live]
 
 
+def counted(program: Program, readout: Readout) -> frozenset[str]:
+    """Steps that reach an output at later positions, through the body of a count."""
+    live = [program.step(name).expr for name in reaching_output(program, readout)]
+    nodes = (node for expr in (*live, *(x.expr for x in readout.outputs)) for node in expr.walk())
+    direct = frozenset().union(*(node.steps for node in nodes if isinstance(node, s.Count)))
+    return direct.union(*(program.ancestors[name] for name in direct))
+
+
 def groups(program: Program, readout: Readout, among: Collection[str]) -> list[Steps]:
     """Steps that one site may hold together.
 
@@ -66,5 +76,7 @@ def groups(program: Program, readout: Readout, among: Collection[str]) -> list[S
         for level in sorted(set(depth.values()))
     ]
     sets = [*inputs, *map(behind, inputs), *levels]
-    ordered = (tuple(x.name for x in program.steps if x.name in g and x.name in among) for g in sets)
+    ordered = (
+        tuple(x.name for x in program.steps if x.name in g and x.name in among) for g in sets
+    )
     return sorted((g for g in dict.fromkeys(ordered) if len(g) > 1), key=len)

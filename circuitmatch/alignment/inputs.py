@@ -91,7 +91,9 @@ def _task(model: Model, program: Program, flag: str | Task | None, required: boo
 
 def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> Inputs:
     vocab, rng = empty.batch.vocab, settings.rng("inputs")
-    fits = [n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= model.cfg.n_ctx]
+    fits = [
+        n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= model.cfg.n_ctx
+    ]
     if not fits:
         raise ModelError(f"no sequence of {task.name} fits a context of {model.cfg.n_ctx}")
     low, high = settings.lengths or model.train_lengths or task.train_lengths
@@ -196,7 +198,9 @@ def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sa
 
 def _between(sample: Sample, shortest: int, longest: int) -> Sample:
     lengths = sample.batch.lengths
-    return sample.of(sample.batch.take(np.flatnonzero((lengths >= shortest) & (lengths <= longest))))
+    return sample.of(
+        sample.batch.take(np.flatnonzero((lengths >= shortest) & (lengths <= longest)))
+    )
 
 
 def for_probes(inputs: Inputs) -> tuple[Sample, Sample]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.alignment.counterfactuals import Pairs, Sources, Steps
+from circuitmatch.alignment.counterfactuals import Pairs, Sources
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.ranges import Ranges
 from circuitmatch.alignment.statistics import Mask
 from circuitmatch.batch import Batch
@@ -95,7 +96,9 @@ def _shifted(pool: Sample, origin: Sequences, n_ctx: int | None, rng: np.random.
         source = batch.take(order[rng.integers(first, len(batch))])
         spare = source.lengths - own
         anywhere = rng.integers(1, np.maximum(spare, np.minimum(own // 2, _NEIGHBOURS)).clip(1) + 1)
-        return Sources(source, np.where((spare > 0) & (rng.random(len(own)) < 0.3), spare, anywhere))
+        return Sources(
+            source, np.where((spare > 0) & (rng.random(len(own)) < 0.3), spare, anywhere)
+        )
 
     sources, offsets = draw(), np.zeros_like(origin)
     if n_ctx:
@@ -134,4 +137,6 @@ def _plausible(real: Sample, made: Sample) -> Mask:
     odd = (real.answers == UNDEFINED) != (made.answers == UNDEFINED)
     odd |= foresees(real) & ~foresees(made)
     new = batch.symbols != made.batch.symbols
-    return np.add.reduceat(new, batch.starts).astype(bool) & ~np.logical_or.reduceat(odd, batch.starts)
+    return np.add.reduceat(new, batch.starts).astype(bool) & ~np.logical_or.reduceat(
+        odd, batch.starts
+    )

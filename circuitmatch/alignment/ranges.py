@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from circuitmatch.alignment.hypotheses import counted
 from circuitmatch.alignment.statistics import Mask
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp import syntax as s
@@ -18,6 +19,7 @@ class Ranges:
 
     def __init__(self, pool: Sample) -> None:
         self.pool = pool
+        self._counted = counted(pool.program, pool.readout)
 
     def strays(self, base: Sample, swapped: Trace, steps: Collection[str]) -> Mask:
         """For each cell, whether swapping the steps makes a later one do what it never does.
@@ -49,14 +51,6 @@ class Ranges:
         seen, times = np.unique(self.pool.answers[self.pool.answered], return_counts=True)
         complete = self.pool.readout.mode == "set" and (times == 1).sum() <= 0.001 * times.sum()
         return ~np.isin(answers, seen) & (complete and len(seen) > 1)
-
-    @cached_property
-    def _counted(self) -> frozenset[str]:
-        """Steps that reach later positions through a count."""
-        program = self.pool.program
-        nodes = (node for step in program.steps for node in step.expr.walk())
-        direct = frozenset().union(*(node.steps for node in nodes if isinstance(node, s.Count)))
-        return direct.union(*(program.ancestors[name] for name in direct))
 
     @cached_property
     def _never_tied(self) -> dict[str | None, list[s.Expr]]:

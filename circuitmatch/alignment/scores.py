@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circuitmatch.alignment.counterfactuals import Counterfactual, Pairs, Steps
+from circuitmatch.alignment.counterfactuals import Counterfactual, Pairs
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.records import Score
 from circuitmatch.alignment.statistics import Mask, interval
 from circuitmatch.crasp.readout import Answers
@@ -30,7 +31,9 @@ class Bench:
 
     def __init__(self, model: Model, pairs: Pairs, steps: Sequence[Steps], seed: int) -> None:
         self.pairs, self._seed = pairs, seed
-        self.patcher = Patcher(model, pairs.base.batch, pairs.source.batch, pairs.paired, pairs.cells)
+        self.patcher = Patcher(
+            model, pairs.base.batch, pairs.source.batch, pairs.paired, pairs.cells
+        )
         self._clean = pairs.base.readout.align(self.patcher.interchange(()))
         # +1 at logits that the intervention should turn on, and -1 at those it should turn off.
         self._directions = {}

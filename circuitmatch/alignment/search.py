@@ -5,7 +5,7 @@ from itertools import groupby, permutations
 
 import numpy as np
 
-from circuitmatch.alignment.counterfactuals import Steps
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.scores import Bench
 from circuitmatch.alignment.settings import MARGIN, PASSES, TIE
 from circuitmatch.sites import Site, Sites, site_set
@@ -34,7 +34,9 @@ def find_sites(bench: Bench, steps: Steps, allowed: Sites) -> Sites:
 def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) -> dict[str, float]:
     """Each site's mean gain in agreement where the output changed, over the orders of adding it."""
     new = bench.pairs.counterfactual(steps)
-    orders: list[tuple[int, ...]] = [tuple(rng.permutation(len(sites))) for _ in range(_SHAPLEY_ORDERS)]
+    orders: list[tuple[int, ...]] = [
+        tuple(rng.permutation(len(sites))) for _ in range(_SHAPLEY_ORDERS)
+    ]
     if len(sites) <= _EXACT_SHAPLEY:
         orders = list(permutations(range(len(sites))))
     gains = np.zeros(len(sites))
@@ -66,7 +68,11 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
     if len(sites) < 2:
         return
     ranked = sorted(sites, key=lambda site: -bench.outcome((site,)).recovered[steps])
-    sizes = {*range(2, 5), *(round(4 * 1.5**k) for k in range(1, 12))} if sites[0].kind == "head" else set()
+    sizes = (
+        {*range(2, 5), *(round(4 * 1.5**k) for k in range(1, 12))}
+        if sites[0].kind == "head"
+        else set()
+    )
     grown = [site_set(ranked[:n]) for n in sorted({*sizes, len(sites)}) if n <= len(sites)]
     best = _simplest(bench, steps, grown)
     top = bench.strict(steps, best)

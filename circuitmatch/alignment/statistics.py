@@ -16,7 +16,9 @@ _Z = 1.96
 
 
 def enough(cases: Mask, sequence: Numbers) -> bool:
-    return cases.sum() >= MIN_CASES and np.count_nonzero(np.bincount(sequence[cases])) >= MIN_SEQUENCES
+    return bool(
+        cases.sum() >= MIN_CASES and np.count_nonzero(np.bincount(sequence[cases])) >= MIN_SEQUENCES
+    )
 
 
 def wilson(right: int, total: int) -> Interval:
@@ -38,7 +40,9 @@ def interval(
     shares = []
     for cases in strata:
         prior = rng.gamma(0.5, size=(2, _RESAMPLES)) * cases.sum() / len(np.unique(trial[cases]))
-        hits, total = (weights @ np.bincount(sequence[x], minlength=size) for x in (cases & right, cases))
+        hits, total = (
+            weights @ np.bincount(sequence[x], minlength=size) for x in (cases & right, cases)
+        )
         shares.append((hits + prior[0]) / (total + prior.sum(0)))
     low, high = np.quantile(np.min(shares, axis=0), [0.025, 0.975])
     point = min(right[cases].mean() for cases in strata)

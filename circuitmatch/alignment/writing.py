@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from circuitmatch.alignment.counterfactuals import Steps
 from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.records import EncoderRecord, WritingRecord
 from circuitmatch.alignment.scores import Bench, Outcome
 from circuitmatch.crasp.relevance import needed
@@ -90,5 +90,7 @@ def _written(bench: Bench, encoder: Encoder, name: str, mode: Mode) -> Outcome:
     if mode == "add":
         values = (after - before) @ encoder.from_steps
     else:
-        values = after @ encoder.from_steps + design.context(base.batch, cells) @ encoder.from_context
+        values = (
+            after @ encoder.from_steps + design.context(base.batch, cells) @ encoder.from_context
+        )
     return bench.digest(bench.patcher.write(encoder.sites, cells, values, add=mode == "add"))

@@ -62,7 +62,7 @@ def _predicted(program: Program, trace: Trace) -> dict[int, str]:
     readout = Readout.of(program, max(trace.batch.vocab.ids) + 1)
     cells = np.flatnonzero(readout.scored(trace))
     predictions = readout.predictions(trace, cells)
-    return {cell: readout.describe(predictions, row) for row, cell in enumerate(cells)}
+    return {cell: readout.describe(predictions, row) for row, cell in enumerate(cells.tolist())}
 
 
 def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
@@ -73,7 +73,7 @@ def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int
     columns = {}
     for name, values in to_plain(trace, sequence).items():
         indices = ",".join(index.name for index in trace.steps[name].indices)
-        before = [{}, *values[:-1]]
+        before: list[Any] = [{}, *values[:-1]]
         columns[f"{name}[{indices}]" if indices else name] = list(map(_cell, values, before))
 
     def size(column: tuple[str, list[str]]) -> int:

@@ -91,7 +91,7 @@ class Trace(Evaluator):
             return given[(points.cells, *member)]
         if given is None:
             return self._computed(step, points)
-        values = np.empty(len(points), _dtype(step))
+        values: Values = np.empty(len(points), _dtype(step))
         lent, own = self._split(given, points.as_query())
         values[lent.origin] = given.source.step_value(step, lent)
         values[own.origin] = self._computed(step, own)

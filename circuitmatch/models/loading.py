@@ -1,4 +1,4 @@
-"""From a file, folder, hub name or live model to a `Model` that is shown to give the same logits."""
+"""From a file, folder, hub name or live model to a `Model` that gives the same logits."""
 
 import copy
 from dataclasses import replace
@@ -100,7 +100,7 @@ def _from_pretrained(name: str) -> Model:
     logging.disable_progress_bar()
     try:
         _check_architecture(PretrainedConfig.get_config_dict(name)[0].get("model_type"), name)
-        hf, info = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.float32,
             output_loading_info=True,
@@ -115,6 +115,7 @@ def _from_pretrained(name: str) -> Model:
     finally:
         if bars:
             logging.enable_progress_bar()
+    hf, info = loaded
     notes: tuple[str, ...] = ()
     missing, unused = set(info["missing_keys"]), set(info["unexpected_keys"])
     # Hugging Face fills missing weights at random, and says nothing.

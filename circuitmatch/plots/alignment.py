@@ -34,7 +34,9 @@ def plot_alignment(report: Report, ax: Axes | None = None) -> Axes:
             if step.sites and set(row) == tested:
                 corner = (columns.index(tuple(step.sites)) - 0.47, y - 0.46)
                 line = "-" if step.verdict == "implemented" else "--"
-                ax.add_patch(Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=2.5, ls=line))
+                ax.add_patch(
+                    Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=2.5, ls=line)
+                )
     labels = [joined(list(column), 4).replace(" + ", "\n+ ") for column in columns]
     ax.set_xticks(range(len(columns)), labels, size=8)
     ax.set_yticks(range(len(rows)), [joined(list(row)) for row in rows])

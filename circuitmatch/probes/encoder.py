@@ -106,17 +106,23 @@ class Design:
             return np.hstack([context, answers])
         return (context[:, :, None] * answers[:, None, :]).reshape(len(cells), -1)
 
-    def follows_from_context(self, name: str) -> bool:
-        """Whether the current token and the place already give the step, on these inputs."""
-        context = self.context(self.fit.batch, self.cells[self.fit])
+    def follows_from_token(self, name: str, and_place: bool, least: int) -> bool:
+        """Whether positions with the same token (and place) always have the same value.
+
+        It takes `least` repeats to say so.
+        """
+        batch, cells = self.fit.batch, self.cells[self.fit]
+        keys = batch.symbols[cells] + and_place * len(batch.vocab) * batch.place[cells]
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         values = self.values[self.fit][name]
-        return _left(context, values) <= 1e-6 * np.square(values - values.mean(0)).sum()
+        return len(cells) - len(first) >= least and np.array_equal(values, values[first[group]])
 
     def says_more_than_answer(self, name: str) -> bool:
-        context = self.context(self.fit.batch, self.cells[self.fit])
         values = self.values[self.fit][name]
-        left = _left(self.context_and_answer(self.fit), values)
-        return not self.follows_from_context(name) and left > _NOTHING_LEFT * _left(context, values)
+        beyond_context = _left(self.context(self.fit.batch, self.cells[self.fit]), values)
+        beyond_answer = _left(self.context_and_answer(self.fit), values)
+        rounding = 1e-6 * np.square(values - values.mean(0)).sum()
+        return bool(beyond_answer > max(_NOTHING_LEFT * beyond_context, rounding))
 
 
 @dataclass(frozen=True, eq=False)

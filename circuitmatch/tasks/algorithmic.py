@@ -1,11 +1,12 @@
 """Tasks of the form `<bos> x <sep> y`, trained to predict the tokens after `<sep>`."""
 
 from collections import Counter
+from collections.abc import Callable
 from string import ascii_lowercase
 
 import numpy as np
 
-from circuitmatch.tasks.task import Targets, Task
+from circuitmatch.tasks.task import Defaults, Targets, Task
 from circuitmatch.vocab import BOS, EOS, SEP
 
 _BITS = ("0", "1")
@@ -60,13 +61,31 @@ def _sort(rng: np.random.Generator, n: int) -> list[str]:
     return [BOS, *word, SEP, *sorted(word, key=int), EOS]
 
 
+def _task(
+    name: str,
+    alphabet: tuple[str, ...],
+    draw: Callable[[np.random.Generator, int], list[str]],
+    tokens_at: Callable[[int], int],
+    defaults: Defaults,
+    length_step: int = 1,
+) -> Task:
+    return Task(name, alphabet, "token", draw, _after_separator, tokens_at, defaults, length_step)
+
+
 TASKS = [
-    Task(name, alphabet, "token", draw, _after_separator, tokens_at, shape, step)
-    for name, alphabet, draw, tokens_at, shape, step in [
-        ("bin_majority", _BITS, _bin_majority, lambda n: n + 3, (1, 1, 16), 1),
-        ("bin_majority_interleave", _BITS, _interleaved, lambda n: n + 6, (4, 1, 64), 3),
-        ("majority", _LETTERS, _majority, lambda n: n + 3, (1, 4, 256), 1),
-        ("sort", _NUMBERS, _sort, lambda n: 2 * n + 3, (1, 2, 256), 1),
-        ("unique_copy", _NUMBERS, _unique_copy, lambda n: 2 * n + 3, (2, 1, 64), 1),
-    ]
+    _task("bin_majority", _BITS, _bin_majority, lambda n: n + 3, Defaults(1, 1, 16)),
+    _task(
+        "bin_majority_interleave",
+        _BITS,
+        _interleaved,
+        lambda n: n + 6,
+        Defaults(2, 4, 256, lr=1e-4),
+        3,
+    ),
+    _task("majority", _LETTERS, _majority, lambda n: n + 3, Defaults(1, 2, 256)),
+    _task("sort", _NUMBERS, _sort, lambda n: 2 * n + 3, Defaults(1, 2, 256, lr=1e-4)),
+    # Without dropout, the induction head takes several times as many steps to form.
+    _task(
+        "unique_copy", _NUMBERS, _unique_copy, lambda n: 2 * n + 3, Defaults(2, 1, 64, dropout=0.1)
+    ),
 ]

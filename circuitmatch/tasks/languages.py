@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from circuitmatch.tasks.task import Targets, Task
+from circuitmatch.tasks.task import Defaults, Targets, Task
 from circuitmatch.vocab import BOS, EOS
 
 Follows = Callable[[str], tuple[str, bool]]
@@ -17,7 +17,7 @@ def _language(
     alphabet: str,
     word: Callable[[np.random.Generator, int], str],
     follows: Follows,
-    shape: tuple[int, int, int],
+    defaults: Defaults,
     length_step: int = 1,
 ) -> Task:
     def draw(rng: np.random.Generator, n: int) -> list[str]:
@@ -28,7 +28,7 @@ def _language(
         steps = (follows(text[:end]) for end in range(len(text) + 1))
         return [*([*letters, *[EOS] * may_end] for letters, may_end in steps), None]
 
-    return Task(name, tuple(alphabet), "set", draw, targets, lambda n: n + 2, shape, length_step)
+    return Task(name, tuple(alphabet), "set", draw, targets, lambda n: n + 2, defaults, length_step)
 
 
 def _brackets(limit: int, rng: np.random.Generator, n: int) -> str:
@@ -46,9 +46,9 @@ def _after_brackets(limit: int, prefix: str) -> tuple[str, bool]:
     return "a" * (depth < limit) + "b" * (depth > 0), depth == 0
 
 
-def _dyck(limit: int, shape: tuple[int, int, int]) -> Task:
+def _dyck(limit: int, defaults: Defaults) -> Task:
     word, follows = partial(_brackets, limit), partial(_after_brackets, limit)
-    return _language(f"d{limit}", "ab", word, follows, shape, length_step=2)
+    return _language(f"d{limit}", "ab", word, follows, defaults, length_step=2)
 
 
 def _no_three_zeros(rng: np.random.Generator, n: int) -> str:
@@ -59,14 +59,14 @@ def _no_three_zeros(rng: np.random.Generator, n: int) -> str:
 
 
 TASKS = [
-    _dyck(2, (1, 1, 16)),
-    _dyck(4, (1, 2, 256)),
+    _dyck(2, Defaults(1, 1, 16)),
+    _dyck(4, Defaults(1, 2, 256)),
     _language(
         "aastar",
         "a",
         lambda rng, n: "a" * n,
         lambda prefix: ("a", len(prefix) % 2 == 0),
-        shape=(1, 2, 16),
+        defaults=Defaults(1, 2, 16, lr=1e-2),
         length_step=2,
     ),
     _language(
@@ -74,7 +74,7 @@ TASKS = [
         "01",
         lambda rng, n: "10" * (n // 2),
         lambda prefix: ("0", False) if prefix.endswith("1") else ("1", True),
-        shape=(1, 1, 16),
+        defaults=Defaults(1, 1, 16),
         length_step=2,
     ),
     _language(
@@ -82,6 +82,6 @@ TASKS = [
         "01",
         _no_three_zeros,
         lambda prefix: ("1" if prefix.endswith("00") else "01", True),
-        shape=(2, 2, 16),
+        defaults=Defaults(2, 2, 16),
     ),
 ]

@@ -14,6 +14,17 @@ Targets = list[Collection[str] | None]
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """The model and settings that `train` uses for a task unless told otherwise."""
+
+    layers: int
+    heads: int
+    d_model: int
+    lr: float = 1e-3
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
 class Task:
     """A task in the format of lacoco-lab/decompiling_transformers.
 
@@ -28,8 +39,7 @@ class Task:
     targets: Callable[[list[str]], Targets]
     tokens_at: Callable[[int], int]
     """How many tokens a sequence of length `n` has."""
-    shape: tuple[int, int, int]
-    """Layers, heads and width of a model that is known to learn the task."""
+    defaults: Defaults
     length_step: int = 1
     """Only multiples of this are lengths."""
     train_lengths: tuple[int, int] = (1, 50)

@@ -1,6 +1,7 @@
 """The training recipe of Huang et al. (arXiv 2410.02140), on a Hugging Face GPT-2."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from circuitmatch.vocab import BOS, EOS, PAD
 
 @dataclass(frozen=True)
 class Recipe:
-    """The paper's settings. A size left as None is the task's own."""
+    """The paper's settings. One left as None is the task's own."""
 
     layers: int | None = None
     heads: int | None = None
@@ -29,9 +30,9 @@ class Recipe:
     max_length: int | None = None
     """Train on lengths up to this. The position table covers three times as much."""
     steps: int = 30_000
-    lr: float = 1e-3
+    lr: float | None = None
     batch_size: int = 64
-    dropout: float = 0.0
+    dropout: float | None = None
     eval_every: int = 3_000
     """Training ends at the first evaluation with every sequence right."""
     eval_size: int = 2_000
@@ -46,15 +47,9 @@ def train(
     for name, value in asdict(recipe).items():
         if name not in ("dropout", "seed") and value is not None and not value > 0:
             raise InputError(f"{name} must be above 0, not {value}")
-    layers, heads, d_model = task.shape
     longest = recipe.max_length or task.train_lengths[1]
-    recipe = replace(
-        recipe,
-        layers=recipe.layers or layers,
-        heads=recipe.heads or heads,
-        d_model=recipe.d_model or d_model,
-        max_length=longest,
-    )
+    given = {name: value for name, value in asdict(recipe).items() if value is not None}
+    recipe = Recipe(**{**asdict(task.defaults), "max_length": longest, **given})
     where = pick_device(device)
     rng = np.random.default_rng(recipe.seed)
     bins = [(k * longest + 1, min((k + 1) * longest, task.max_length)) for k in (1, 2)]
@@ -81,8 +76,8 @@ def train(
     )
 
 
-def _new_model(task: Task, recipe: Recipe, n_ctx: int) -> torch.nn.Module:
-    assert recipe.layers and recipe.heads and recipe.d_model
+def _new_model(task: Task, recipe: Recipe, n_ctx: int) -> Any:
+    assert recipe.layers and recipe.heads and recipe.d_model and recipe.dropout is not None
     if recipe.d_model % recipe.heads:
         raise InputError(f"a width of {recipe.d_model} does not divide into {recipe.heads} heads")
     if not 0 <= recipe.dropout < 1:
@@ -114,6 +109,7 @@ def _fit(
     progress: Progress,
 ) -> int:
     """Train in place, and return the number of steps taken."""
+    assert recipe.lr
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
@@ -168,4 +164,4 @@ def _accuracy(model: torch.nn.Module, task: Task, batch: Batch) -> float:
         logits, wanted, sequence = _forward(model.eval(), task, batch.take(part))
         given = logits > 0 if task.score == "set" else logits == logits.amax(1, keepdim=True)
         wrong += len(np.unique(sequence[(given != wanted).any(1).cpu().numpy()]))
-    return 1 - wrong / len(batch)
+    return (len(batch) - wrong) / len(batch)

@@ -105,7 +105,9 @@ def test_bigram_table_is_never_dense(example):
 
 
 def test_long_chains_of_steps_do_not_overflow_the_stack():
-    lines = ["C0 := #[j <= i] Q_a"] + [f"C{n} := max(C{n - 1}, C{n - 1}) + 1" for n in range(1, 600)]
+    lines = ["C0 := #[j <= i] Q_a"] + [
+        f"C{n} := max(C{n - 1}, C{n - 1}) + 1" for n in range(1, 600)
+    ]
     assert cm.parse_program("\n".join(lines)).run("a a")["C599"].tolist() == [600, 601]
 
 

@@ -76,6 +76,11 @@ class Batch:
         """The cells of those sequences, in that order."""
         return spans(self.starts[sequences], self.lengths[sequences])[1]
 
+    def mask(self, cells: Cells) -> Bool[np.ndarray, "cell"]:
+        mask = np.zeros(len(self.symbols), bool)
+        mask[cells] = True
+        return mask
+
     def row(self, index: int) -> Int[np.ndarray, "pos"]:
         return self.symbols[self.starts[index] : self.starts[index] + self.lengths[index]]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from circuitmatch.errors import InputError
 
@@ -85,6 +85,10 @@ class Vocab:
     @cached_property
     def symbols(self) -> dict[str, int]:
         return {token: symbol for symbol, token in enumerate(self.tokens)}
+
+    @cached_property
+    def id_array(self) -> Int[np.ndarray, "symbol"]:
+        return np.array(self.ids)
 
     @cached_property
     def sigma(self) -> Bool[np.ndarray, "symbol"]:

@@ -1,8 +1,10 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import circuitmatch as cm
+from circuitmatch.cli import main
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,3 +26,37 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the lab's checkpoints are not here")
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained(examples):
+    """The example checkpoints, each loaded once."""
+    return cache(lambda name: cm.load_model(examples / f"{name}.pt", "cpu"))
+
+
+@pytest.fixture(scope="session")
+def small():
+    return cm.Settings(pairs=96, sequences=256, lengths=(1, 16))
+
+
+@pytest.fixture(scope="session")
+def analysed(trained, example, small):
+    """Small analyses of the example checkpoints, each made once."""
+    return cache(
+        lambda model, program=None: cm.analyze(
+            trained(model), example(program or model), settings=small
+        )
+    )
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command line in this process: exit status, stdout, stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["circuitmatch", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

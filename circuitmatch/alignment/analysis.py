@@ -70,9 +70,7 @@ def run_analysis(
     verdict, summary = decide(answers, findings, others)
 
     by_length = _by_length(model, inputs, experiments, findings, settings, progress)
-    probes = probe_all(
-        *models, *for_probes(inputs), inputs.longer, settings.rng("probes"), progress
-    )
+    probes = probe_all(*models, *for_probes(inputs), inputs.longer, seed, progress)
     cfg = model.cfg
     return Report(
         verdict=verdict,

@@ -1,6 +1,7 @@
 """Intervals for shares of positions, where positions of one sequence are not independent."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -27,6 +28,12 @@ def wilson(right: int, total: int) -> Interval:
     return max(float(centre - half), 0.0), 1.0 if right == total else float(centre + half)
 
 
+@lru_cache(maxsize=4)
+def _draws(size: int, strata: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return rng.exponential(size=(_RESAMPLES, size)), rng.gamma(0.5, size=(strata, 2, _RESAMPLES))
+
+
 def interval(
     right: Mask, strata: Sequence[Mask], sequence: Numbers, trial: Numbers, seed: int
 ) -> Interval:
@@ -35,11 +42,11 @@ def interval(
     It is a Bayesian bootstrap over sequences. Resampling a sample with no errors would claim
     certainty, so half a wrong trial and half a right one are added, as in Jeffreys' interval.
     """
-    size, rng = int(sequence.max()) + 1, np.random.default_rng(seed)
-    weights = rng.exponential(size=(_RESAMPLES, size))
+    size = int(sequence.max()) + 1
+    weights, halves = _draws(size, len(strata), seed)
     shares = []
-    for cases in strata:
-        prior = rng.gamma(0.5, size=(2, _RESAMPLES)) * cases.sum() / len(np.unique(trial[cases]))
+    for cases, half in zip(strata, halves, strict=True):
+        prior = half * cases.sum() / np.count_nonzero(np.bincount(trial[cases]))
         hits, total = (
             weights @ np.bincount(sequence[x], minlength=size) for x in (cases & right, cases)
         )

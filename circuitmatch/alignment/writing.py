@@ -34,7 +34,7 @@ class Writer:
     def encoder(self, steps: Steps, sites: Sites) -> Encoder:
         if (steps, sites) not in self._encoders:
             models = self._experiment.models
-            fitted = [fit_encoder(model, self.design(steps), sites) for model in models]
+            fitted = [fit_encoder(x, self.design(steps), sites, x is models[0]) for x in models]
             self._encoders[steps, sites] = fitted
         return self._encoders[steps, sites][0]
 

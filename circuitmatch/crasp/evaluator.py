@@ -54,6 +54,10 @@ class Evaluator(ABC):
     def step_solve(self, step: s.Step, points: Points) -> Points:
         """The points extended to every member of the step that is not zero there."""
 
+    @abstractmethod
+    def is_plain_count(self, step: s.Step) -> bool:
+        """Whether the step's values come from counting, and so are never negative."""
+
     def domain(self, index: s.Index) -> Domain:
         sigma = self.batch.vocab.sigma
         return sigma if index.in_sigma else np.ones_like(sigma)
@@ -196,8 +200,23 @@ class Evaluator(ABC):
                 parts.append(self._solve(expr, part.expand(name, unbound[name]), domains))
             else:
                 proposed = _within(proposed, unbound)
-                parts.append(part.extend(proposed.take(self.value(expr, proposed) != 0), unbound))
+                if not self._proposes_exactly(expr):
+                    proposed = proposed.take(self.value(expr, proposed) != 0)
+                parts.append(part.extend(proposed, unbound))
         return concat(parts)
+
+    def _proposes_exactly(self, expr: s.Expr) -> bool:
+        """Whether all that `_propose` gives is not zero. Checking doubles the work at each level."""
+        match expr:
+            case s.Logic() | s.Quantifier(_, "any"):
+                return True
+            case s.Count(_, near, far):
+                return is_narrow(expr) or (near, far) == (0, None)
+            case s.Compare(op, left, s.Number(limit)) if (op, limit) in ((">=", 1), (">", 0)):
+                return isinstance(left, s.Count) or (
+                    isinstance(left, s.Ref) and self.is_plain_count(self.steps[left.name])
+                )
+        return False
 
     def _solve_ref(self, ref: s.Ref, points: Points) -> Points:
         step = self.steps[ref.name]

@@ -111,6 +111,12 @@ class Trace(Evaluator):
         found = concat([given.source.step_solve(step, lent), self.solve(step.expr, own, domains)])
         return points.extend(found, domains)
 
+    def is_plain_count(self, step: s.Step) -> bool:
+        given = self._overrides.get(step.name)
+        runs = [self._base, given.source if isinstance(given, Borrowed) else None]
+        counted = isinstance(step.expr, s.Count) and not isinstance(given, np.ndarray)
+        return counted and all(run.is_plain_count(run.steps[step.name]) for run in runs if run)
+
     def _owns(self, step: s.Step) -> bool:
         """Steps that no override reaches are shared with the base run."""
         return self._base is None or step.name in self._changed

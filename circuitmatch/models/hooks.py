@@ -1,13 +1,14 @@
-"""Sites as TransformerLens hooks. No other module knows a hook's name."""
+"""The reference pass, through TransformerLens' hooks. No other module knows a hook's name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.errors import InputError
+from circuitmatch.models.frames import Frame
+from circuitmatch.models.passes import Request, Run
 from circuitmatch.sites import Site
 
 _HOOKS = {
@@ -23,46 +24,52 @@ _HOOKS = {
 }
 
 
-@dataclass(frozen=True)
-class Edit:
-    """Replace a site's activation by `values`, or add them to it, at the cells of `where`."""
-
-    values: Float[Tensor, "cell d"]
-    where: Bool[Tensor, "cell"]
-    add: bool = False
-
-
 def hook_name(site: Site) -> str:
     return _HOOKS[site.kind].format(layer=site.layer)
 
 
-def reader(site: Site, real: Bool[Tensor, "seq pos"], into: list[Tensor]) -> Callable[..., None]:
-    """A hook that appends the site's activation at the entries of `real`."""
+def hooked_pass(bridge: Any, frame: Frame, request: Request) -> Run:
+    found = {}
 
-    def read(activation: Tensor, hook: object) -> None:
-        into.append(_part(activation, site, len(real))[real])
+    def part(activation: Tensor, site: Site) -> Float[Tensor, "seq pos d"]:
+        return activation[:, :, site.head] if site.owner else activation
 
-    return read
-
-
-def editor(
-    site: Site, edit: Edit, real: Bool[Tensor, "seq pos"], cells: Tensor
-) -> Callable[..., Tensor]:
-    """A hook that applies the edit. `cells` are the edit's rows for the entries of `real`."""
-    if site.kind == "mid":
-        # A tensor returned from that hook reaches the MLP but not the skip connection.
-        raise InputError(f"{site} can be read but not patched; patch the heads before it")
-
-    def write(activation: Tensor, hook: object) -> Tensor:
+    def whole(activation: Tensor) -> Tensor:
         # Position embeddings may come as one row, or as rows that share memory.
-        edited = activation.expand(len(real), *activation.shape[1:]).clone()
-        part = _part(edited, site, len(real))
-        old, values = part[real], edit.values[cells]
-        part[real] = torch.where(edit.where[cells, None], old + values if edit.add else values, old)
+        return activation.expand(len(frame.ids), *activation.shape[1:])
+
+    def edit(site: Site, activation: Tensor, hook: object) -> Tensor:
+        new = request.edits[site].applied(part(whole(activation), site), frame.every.cells)
+        # A tensor returned from the middle of a block would miss the skip connection.
+        edited = activation if site.kind == "mid" else whole(activation).clone()
+        part(edited, site).copy_(new)
         return edited
 
-    return write
+    def read(site: Site, activation: Tensor, hook: object) -> None:
+        rows = request.rows(frame, site, bridge.cfg.n_layers)
+        found[site] = rows.pick(rows.of(part(whole(activation), site)))
+
+    hooks = [(hook_name(site), partial(edit, site)) for site in request.edits]
+    hooks += [(hook_name(site), partial(read, site)) for site in request.read]
+    logits = frame.wanted.pick(frame.wanted.of(_run(bridge, frame, hooks)))
+    return Run(logits if request.logits else logits[:, :0], found)
 
 
-def _part(activation: Tensor, site: Site, sequences: int) -> Float[Tensor, "seq pos d"]:
-    return activation[:, :, site.head] if site.owner else activation.expand(sequences, -1, -1)
+def attention(bridge: Any, frame: Frame, head: Site) -> Float[Tensor, "seq query key"]:
+    found = []
+
+    def read(pattern: Tensor, hook: object) -> None:
+        found.append(pattern[:, head.head])
+
+    _run(bridge, frame, [(f"blocks.{head.layer}.attn.hook_pattern", read)])
+    return found[0]
+
+
+def _run(bridge: Any, frame: Frame, hooks: list[tuple[str, Any]]) -> Tensor:
+    # Without a mask, Hugging Face reads repeated position ids as packed sequences.
+    return bridge.run_with_hooks(
+        frame.ids,
+        position_ids=frame.every.positions,
+        attention_mask=torch.ones_like(frame.ids),
+        fwd_hooks=hooks,
+    )

@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from circuitmatch.batch import Batch
 from circuitmatch.errors import ModelError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import pick_device
@@ -35,6 +37,7 @@ def load_model(
         return source
     where = pick_device(device)
     if isinstance(source, TransformerBridge):
+        _check_finite(source, "the bridge")
         model = Model(copy.deepcopy(source).float().eval(), name="a TransformerBridge")
     elif isinstance(source, PreTrainedModel):
         _check_architecture(source.config.model_type, type(source).__name__)
@@ -49,12 +52,25 @@ def load_model(
         model = _from_pretrained(str(source))
     else:
         raise ModelError(f"there is no model at {source}")
-    for key, weight in model.bridge.named_parameters():
-        if not weight.isfinite().all():
-            key = key.replace("._original_component", "")
-            raise ModelError(f"{model.name} has NaN or infinite weights, in {key}")
     model.bridge.to(where, print_details=False)
-    return model
+    return _with_checked_shortcuts(replace(model))
+
+
+def _with_checked_shortcuts(model: Model) -> Model:
+    """Fall back on the bridge's own pass if ours does not give its logits."""
+    rng, cfg = np.random.default_rng(0), model.cfg
+    vocab = Vocab.of(map(str, range(min(cfg.d_vocab, 1_000))))
+    batch = Batch.from_symbols(vocab, list(rng.integers(len(vocab), size=(4, min(cfg.n_ctx, 32)))))
+    batch = batch.with_offsets(rng.integers(cfg.n_ctx - batch.lengths + 1))
+    hooked = replace(model, shortcuts=False)
+    wanted = hooked.run(batch).logits
+    return model if _difference(model.run(batch).logits, wanted)[1] else hooked
+
+
+def _difference(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, bool]:
+    """The largest difference, and whether it is small enough."""
+    difference = float((logits - wanted).abs().max())
+    return difference, difference <= PARITY * max(1.0, float(wanted.abs().max()))
 
 
 def _is_hub_name(source: str | Path) -> bool:
@@ -63,6 +79,13 @@ def _is_hub_name(source: str | Path) -> bool:
     is_file = path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".crasp")
     local = is_file or path.parent.exists() or str(source).startswith((".", "/", "~"))
     return isinstance(source, str) and len(path.parts) == 2 and not local
+
+
+def _check_finite(module: torch.nn.Module, name: str) -> None:
+    for key, weight in module.named_parameters():
+        if not weight.isfinite().all():
+            key = key.replace("._original_component", "")
+            raise ModelError(f"{name} has NaN or infinite weights, in {key}")
 
 
 def _check_architecture(kind: object, name: str) -> None:
@@ -134,6 +157,7 @@ def _from_pretrained(name: str) -> Model:
 def _bridged(hf: Any, name: str) -> Model:
     """Wrap the model, which is rewired in place, and compare logits before and after."""
     hf = hf.float().cpu().eval()
+    _check_finite(hf, name)
     generator = torch.Generator().manual_seed(0)
     n_ctx = hf.config.max_position_embeddings
     length = min(n_ctx, 32)
@@ -145,8 +169,8 @@ def _bridged(hf: Any, name: str) -> Model:
         raise ModelError(f"{name} does not give logits at every position")
     stock = next(c.__name__ for c in type(hf).__mro__ if c.__module__.startswith("transformers."))
     bridge = build_bridge_from_module(hf, stock, hf_config=hf.config).eval()
-    difference = float((bridge(ids, **inputs) - wanted).abs().max())
-    if difference > PARITY * max(1.0, float(wanted.abs().max())):
+    difference, close = _difference(bridge(ids, **inputs), wanted)
+    if not close:
         raise ModelError(
             f"TransformerLens does not reproduce {name}: its logits differ by {difference:.2g}, "
             "so the config has an option that the bridge ignores (such as scale_attn_weights)"

@@ -1,7 +1,7 @@
 """A transformer in TransformerLens, run on batches with sites read and edited."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,27 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuitmatch.batch import Batch
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.models.hooks import Edit, editor, hook_name, reader
-from circuitmatch.models.padding import pad
+from circuitmatch.models.frames import Edit, frame
+from circuitmatch.models.hooks import attention, hook_name
+from circuitmatch.models.network import Network, network_of
+from circuitmatch.models.passes import Run
+from circuitmatch.models.runner import Runner
 from circuitmatch.sites import READS, Site, Sites
 from circuitmatch.vocab import Vocab
-
-# Floats in the widest tensor of one forward pass. Small passes stay in cache and pad little.
-_PASS_FLOATS = {"cpu": 1_000_000, "cuda": 200_000_000, "mps": 20_000_000}
-
-
-@dataclass(frozen=True)
-class Run:
-    """Logits and activations at the chosen cells, in the order of the cells."""
-
-    logits: Float[Tensor, "n logit"]
-    activations: dict[Site, Float[Tensor, "n d"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,17 +37,25 @@ class Model:
     """The largest difference between the bridge's logits and the source model's, at load."""
     notes: tuple[str, ...] = ()
     """What had to be assumed to load it."""
+    shortcuts: bool = True
+    """If false, every pass goes through the bridge's hooks, and so meets any that were added."""
+
+    @cached_property
+    def network(self) -> Network | None:
+        return network_of(self.bridge) if self.shortcuts else None
 
     @property
     def cfg(self) -> Any:
         return self.bridge.cfg
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return next(self.bridge.parameters()).device
 
     @cached_property
     def n_logits(self) -> int:
+        if self.network:
+            return len(self.network.output.weight)
         with torch.no_grad():
             ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
             return int(self.bridge(ids).shape[-1])
@@ -113,7 +113,9 @@ class Model:
                 f"an input has {longest} tokens, but the model's context is {self.cfg.n_ctx}"
             )
 
-    @torch.no_grad()
+    def width(self, part: Site) -> int:
+        return int(self.cfg.d_head if part.owner else self.cfg.d_model)
+
     def run(
         self,
         batch: Batch,
@@ -123,42 +125,20 @@ class Model:
         logits: bool = True,
     ) -> Run:
         """Run on the batch, and keep results at the cells of `at` (by default, all)."""
+        return Runner(self, batch, at).run(read, edits, logits)
+
+    @torch.no_grad()
+    def attention(self, batch: Batch, head: Site) -> Float[Tensor, "seq query key"]:
+        """A head's attention pattern, padded to the longest sequence."""
         self.check(batch)
-        read, edits = list(read), edits or {}
-        for site in (*read, *edits):
-            if site not in self.sites:
-                raise InputError(
-                    f"the model has no site {site}: it has {self.cfg.n_layers} layers of "
-                    f"{self.cfg.n_heads} heads, counted from 0"
-                )
-        keep = np.ones(len(batch.symbols), bool) if at is None else at
-        stores: dict[Site, list[Tensor]] = {part: [] for site in read for part in site.parts}
-        outputs, visited = [], []
-        for sequences in self._passes(batch):
-            cells = batch.cells(sequences)
-            ids, positions, real = pad(batch.take(sequences), self.device)
-            rows = torch.from_numpy(cells).to(self.device)
-            kept = real.masked_scatter(real, torch.from_numpy(keep[cells]).to(self.device))
-            hooks: list[tuple[str | Callable, Callable]] = [
-                *((hook_name(site), editor(site, x, real, rows)) for site, x in edits.items()),
-                *((hook_name(site), reader(site, kept, into)) for site, into in stores.items()),
-            ]
-            # Without a mask, Hugging Face reads repeated position ids as packed sequences.
-            result = self.bridge.run_with_hooks(
-                ids, position_ids=positions, attention_mask=torch.ones_like(ids), fwd_hooks=hooks
-            )
-            outputs.append(result[kept] if logits else result[..., :0][kept])
-            visited.append(cells[keep[cells]])
-        order = torch.from_numpy(np.argsort(np.concatenate(visited))).to(self.device)
-        joined = {part: torch.cat(pieces)[order] for part, pieces in stores.items()}
-        activations = {site: torch.cat([joined[p] for p in site.parts], dim=1) for site in read}
-        return Run(torch.cat(outputs)[order], activations)
+        whole = frame(batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device)
+        return attention(self.bridge, whole, head)
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """What the activation of a head or an MLP adds to the residual stream."""
         if site.kind != "head":
             return activation
-        weights = self.bridge.W_O[site.layer, site.head].detach()
+        weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach()
         return einsum(activation, weights, "n head, head model -> n model")
 
     def shuffled(self, seed: int) -> "Model":
@@ -170,14 +150,3 @@ class Model:
                 order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
                 weight.copy_(weight.flatten()[order].view(weight.shape))
         return replace(self, bridge=bridge, name=f"{self.name} (weights shuffled)")
-
-    def _passes(self, batch: Batch) -> Iterator[Int[np.ndarray, "seq"]]:
-        """Groups of sequences of similar length, longest first."""
-        order = np.argsort(-batch.lengths, kind="stable")
-        floats = _PASS_FLOATS.get(self.device.type, _PASS_FLOATS["cpu"])
-        while len(order):
-            length = int(batch.lengths[order[0]])
-            width = max(4 * self.cfg.d_model, self.cfg.d_vocab, self.cfg.n_heads * length)
-            size = max(max(floats // width, 1024) // length, 1)
-            yield order[:size]
-            order = order[size:]

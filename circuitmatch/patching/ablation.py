@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from circuitmatch.batch import Batch
-from circuitmatch.models import Edit, Model
+from circuitmatch.models import Edit, Model, Runner
 from circuitmatch.sites import Site, Sites
 
 
@@ -14,15 +14,18 @@ def mean_ablations(model: Model, sites: Sites, fit: Batch, batch: Batch) -> dict
     A head that only re-encodes the current token, or adds a constant, is unharmed by this.
     A token that `fit` lacks gets the mean over all tokens.
     """
-    activations = model.run(fit, read=sites, logits=False).activations
-    seen = np.bincount(fit.symbols, minlength=len(fit.vocab))[:, None]
-    everywhere = torch.ones(len(batch.symbols), dtype=torch.bool, device=model.device)
-    edits = {}
-    for site, tensor in activations.items():
-        # Summed on the host, where the order of additions is the same in every run.
-        values = tensor.cpu().numpy()
-        sums = np.zeros((len(fit.vocab), values.shape[1]))
-        np.add.at(sums, fit.symbols, values)
-        means = np.where(seen > 0, sums / np.maximum(seen, 1), values.mean(0)).astype(np.float32)
-        edits[site] = Edit(torch.from_numpy(means[batch.symbols]).to(model.device), everywhere)
-    return edits
+    device, size = model.device, len(fit.vocab)
+    sums = {site: torch.zeros(size, model.width(site), device=device) for site in sites}
+    for frame, run in Runner(model, fit, None).stream(sites):
+        # A product, since scattered additions come in another order on each run on a GPU.
+        used, label = np.unique(fit.symbols[frame.wanted.flat], return_inverse=True)
+        rows = torch.from_numpy(used).to(device)
+        indicator = torch.from_numpy(label == np.arange(len(used))[:, None]).to(device).float()
+        for site in sites:
+            sums[site][rows] += indicator @ run.activations[site].float()
+    seen = torch.from_numpy(np.bincount(fit.symbols, minlength=size)[:, None]).to(device)
+    symbols = torch.from_numpy(batch.symbols).to(device)
+    return {
+        site: Edit(torch.where(seen > 0, x / seen, x.sum(0) / seen.sum()), symbols)
+        for site, x in sums.items()
+    }

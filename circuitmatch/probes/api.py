@@ -9,7 +9,7 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError
 from circuitmatch.models import Model
-from circuitmatch.probes.estimator import Labels
+from circuitmatch.probes.linear import Labels
 from circuitmatch.probes.layers import ProbeRecord, probe_all
 from circuitmatch.probes.sample import Activations, Sample
 from circuitmatch.probes.views import View, views
@@ -33,7 +33,7 @@ def probe_data(
     view, encoding = _view(sample, step, encoding)
     points, place = view.anchored(sample.points(step)), Site.parse(site)
     read = Activations(model, sample.batch, (place,), points.cells)
-    return read(place, points.cells), view.target(sample.trace, points, encoding)
+    return read(place, points.cells).cpu().numpy(), view.target(sample.trace, points, encoding)
 
 
 def probe_groups(model: Model, program: Program, batch: Batch, step: str) -> np.ndarray:
@@ -56,7 +56,7 @@ def probe_layers(
     halves = np.array_split(rng.permutation(len(sample.batch)), 2)
     fit, test = (sample.of(sample.batch.take(half)) for half in halves)
     further = _sample(model, program, longer) if longer else None
-    records = probe_all(model, model.shuffled(seed), fit, test, further, rng)
+    records = probe_all(model, model.shuffled(seed), fit, test, further, seed)
     return pd.DataFrame([dict(record) for record in records], columns=[*ProbeRecord.model_fields])
 
 

@@ -4,7 +4,7 @@ A probe asks whether a step can be read from a site. An encoder asks how much of
 accounts for, and gives the vectors with which to write other values into it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,9 +39,8 @@ class Design:
         for name in steps:
             *rows, table = views(fit.trace, fit.program.step(name), fit.points(name))
             self.views[name] = table if table.is_whole or not rows else rows[0]
-        rng = np.random.default_rng(seed)
         self.cells = {
-            sample: thin(Points.at(self.where(sample)), MAX_ROWS, rng).cells
+            sample: thin(Points.at(self.where(sample)), sample.batch, MAX_ROWS, seed).cells
             for sample in (fit, test)
         }
         self._tokens = commonest(fit.batch.symbols[self.cells[fit]])
@@ -139,26 +138,27 @@ class Encoder:
     from_steps: Float[np.ndarray, "feature d"]
     fit: float
     """The share of the variance left by token and place that the steps explain."""
-    beyond_answer: float
+    beyond_answer: float = 0.0
     """The share of the variance left by those and the answer that the steps explain."""
-    readable: dict[str, float]
+    readable: dict[str, float] = field(default_factory=dict)
     """For each step, the share of a probe's error from those alone that the sites remove."""
 
 
-def fit_encoder(model: Model, design: Design, sites: Sites) -> Encoder:
-    """Try each encoding, and keep the one that fits best on unseen sequences of the fitting set."""
+def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool) -> Encoder:
+    """Try each encoding, and keep the one that fits best on unseen sequences of the fitting set.
+
+    Without `versus_answer`, the figures that compare it with the answer are left out.
+    """
     fit, test = design.fit, design.test
     raw, written = {}, {}
     for sample, cells in design.cells.items():
         read = Activations(model, sample.batch, sites, cells)
         parts = [read(site, cells) for site in sites]
-        raw[sample] = written[sample] = np.hstack(parts).astype(np.float64)
+        raw[sample] = written[sample] = torch.cat(parts, 1).cpu().numpy().astype(np.float64)
         if not sites[0].is_read:
-            on_device = (torch.from_numpy(part).to(model.device) for part in parts)
-            total = torch.stack(list(map(model.to_residual, sites, on_device))).sum(0)
+            total = torch.stack(list(map(model.to_residual, sites, parts))).sum(0)
             written[sample] = total.cpu().numpy().astype(np.float64)
     context = {s: design.context(s.batch, cells) for s, cells in design.cells.items()}
-    with_answer = {s: design.context_and_answer(s) for s in design.cells}
 
     def features(sample: Sample, encoding: str) -> Matrix:
         return design.features(design.values[sample], encoding, sample.batch, design.cells[sample])
@@ -171,16 +171,15 @@ def fit_encoder(model: Model, design: Design, sites: Sites) -> Encoder:
     options = design.encodings
     encoding = max(options, key=validated) if len(options) > 1 else options[0]
     train, held = (_Data(context[s], features(s, encoding), written[s]) for s in (fit, test))
-    return Encoder(
-        design,
-        sites,
-        encoding,
-        *_regress(replace(train, target=raw[fit])),
-        fit=_gain(train, held),
-        beyond_answer=_gain(
-            replace(train, known=with_answer[fit]), replace(held, known=with_answer[test])
-        ),
-        readable={name: _readable(design, name, with_answer, raw) for name in design.views},
+    weights = _regress(replace(train, target=raw[fit]))
+    encoder = Encoder(design, sites, encoding, *weights, fit=_gain(train, held))
+    if not versus_answer:
+        return encoder
+    known = {s: design.context_and_answer(s) for s in design.cells}
+    return replace(
+        encoder,
+        beyond_answer=_gain(replace(train, known=known[fit]), replace(held, known=known[test])),
+        readable={name: _readable(design, name, known, raw) for name in design.views},
     )
 
 

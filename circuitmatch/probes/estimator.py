@@ -3,30 +3,17 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
-from scipy.sparse import csr_array
+import torch
+from jaxtyping import Float
 from sklearn.base import BaseEstimator
-from sklearn.linear_model import Ridge
-from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from circuitmatch.probes import linear
+from circuitmatch.probes.linear import ALPHA, Labels, Target
+
 Rows = Float[np.ndarray, "n d"]
-Labels = Shaped[np.ndarray, "n *member"]
 
-METRICS = {
-    "number": "R2",
-    "boolean": "balanced accuracy",
-    "categorical": "accuracy",
-    "members": "AUC",
-}
-
-
-def kind_of(y: Labels) -> str:
-    if y.dtype.kind == "f":
-        return "number"
-    if y.dtype == bool:
-        return "boolean" if y.ndim == 1 else "members"
-    return "categorical" if y.ndim == 1 else "number"
+_CPU = torch.device("cpu")
 
 
 class StepProbe(BaseEstimator):
@@ -47,7 +34,7 @@ class StepProbe(BaseEstimator):
     decision function, so the rows of `coef_` are directions in the space of `X`.
     """
 
-    def __init__(self, alpha: float = 1e-4) -> None:
+    def __init__(self, alpha: float = ALPHA) -> None:
         self.alpha = alpha
 
     def __sklearn_tags__(self) -> Any:
@@ -56,19 +43,16 @@ class StepProbe(BaseEstimator):
         return tags
 
     def fit(self, X: Rows, y: Labels) -> "StepProbe":
-        X, y = validate_data(self, X, y, multi_output=True, dtype=np.float64)
-        self.kind_ = kind_of(y)
-        mean, scale = X.mean(0), X.std(0)
-        # Scaling up a column that only varies by rounding would fit the rounding.
-        scale[scale <= 1e-6 * (np.abs(mean) + scale.max())] = np.inf
-        X = (X - mean) / scale
-        if self.kind_ in ("number", "members"):
-            ridge = Ridge(alpha=self.alpha * len(X), solver="cholesky").fit(X, y.astype(float))
-            coef, intercept = ridge.coef_, ridge.intercept_
-        else:
-            coef, intercept = self._discriminant(X, y)
-        self.coef_ = coef / scale
-        self.intercept_ = intercept - self.coef_ @ mean
+        X, y = validate_data(self, X, y, multi_output=True, dtype=(np.float64, np.float32))
+        target = Target(y, _CPU)
+        (probe,) = linear.fit(_tensor(X), [target], self.alpha)
+        self.kind_ = target.kind
+        self.coef_ = probe.weights.double().numpy().T
+        self.intercept_ = probe.bias.numpy() - self.coef_ @ probe.centre.numpy()
+        if target.classes is not None:
+            self.classes_ = target.classes
+        elif y.ndim == 1:
+            self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
         return self
 
     def decision_function(self, X: Rows) -> Float[np.ndarray, "n *out"]:
@@ -87,33 +71,9 @@ class StepProbe(BaseEstimator):
         y = np.asarray(y)
         if not (y != y[:1]).any():
             return np.nan
-        if self.kind_ == "members":
-            return _mean_auc(self.decision_function(X), y)
-        if self.kind_ == "number":
-            return float(r2_score(y, self.predict(X), multioutput="variance_weighted"))
-        right = self.predict(X) == y
-        balanced = self.kind_ == "boolean"
-        return float((right[y].mean() + right[~y].mean()) / 2 if balanced else right.mean())
-
-    def _discriminant(
-        self, X: Rows, y: Labels
-    ) -> tuple[Float[np.ndarray, "class d"], Float[np.ndarray, "class"]]:
-        """scikit-learn's version estimates a covariance per class, which is slow for hundreds."""
-        self.classes_, label, sizes = np.unique(y, return_inverse=True, return_counts=True)
-        means = csr_array((1 / sizes[label], (label, np.arange(len(X))))) @ X
-        within = X - means[label]
-        covariance = within.T @ within / len(X) + self.alpha * np.eye(X.shape[1])
-        coef = np.linalg.solve(covariance, means.T).T
-        prior = np.log(sizes / len(X)) if self.kind_ == "categorical" else 0
-        return coef, prior - (coef * means).sum(1) / 2
+        decisions = _tensor(self.decision_function(X).reshape(len(y), -1))
+        return linear.score(decisions, Target(y, _CPU, self.kind_, getattr(self, "classes_", None)))
 
 
-def _mean_auc(values: Float[np.ndarray, "n member"], y: Bool[np.ndarray, "n member"]) -> float:
-    """Members that do not vary are left out."""
-    areas = []
-    for value, true in zip(values.reshape(y.shape).T.copy(), y.T.copy(), strict=True):
-        if true.any() and not true.all():
-            others = np.sort(value[~true])
-            below = sum(np.searchsorted(others, value[true], side) for side in ("left", "right"))
-            areas.append(np.mean(below) / 2 / len(others))
-    return float(np.mean(areas))
+def _tensor(X: Rows) -> torch.Tensor:
+    return torch.from_numpy(np.require(X, requirements="CW"))

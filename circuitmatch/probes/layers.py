@@ -1,19 +1,23 @@
 """Probing every step at every site, each score beside its controls."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from pydantic import BaseModel
+from torch import Tensor
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.points import Points
 from circuitmatch.models import Model
-from circuitmatch.probes.estimator import METRICS, Labels, StepProbe, kind_of
+from circuitmatch.probes import linear
+from circuitmatch.probes.linear import METRICS, Probe, Target
 from circuitmatch.probes.sample import Activations, Sample, thin
 from circuitmatch.probes.views import View, views
 from circuitmatch.progress import Progress, silent, track
-from circuitmatch.sites import Site
+from circuitmatch.sites import Site, Sites
 
 MAX_ROWS = 3_000
 _MIN_ROWS = 8
@@ -45,7 +49,17 @@ class ProbeRecord(BaseModel):
 @dataclass(frozen=True)
 class _Rows:
     cells: Cells
-    y: Labels
+    target: Target
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    """One thing to read: its rows in each sample where there are enough, and they vary."""
+
+    rows: dict[str, _Rows]
+
+
+_Scores = dict[tuple[_Job, Site, str], float]
 
 
 def probe_all(
@@ -54,91 +68,116 @@ def probe_all(
     fit: Sample,
     test: Sample,
     longer: Sample | None,
-    rng: np.random.Generator,
+    seed: int,
     progress: Progress = silent,
 ) -> list[ProbeRecord]:
     """Steps that do not vary on these inputs are left out."""
     samples = {"fit": fit, "test": test} | ({"longer": longer} if longer else {})
-    jobs = _jobs(samples, rng)
-    if not jobs:
+    plans = _plans(samples, seed, model.device)
+    if not plans:
         return []
     sites = model.sites_of("embed", "head", "mid", "mlp", "post")
-    real, shuffled = {}, {}
-    for name in track(list(samples), "Reading activations", progress):
-        parts = [r.cells for *_, rows in jobs for key, r in rows.items() if key.startswith(name)]
-        cells, batch = np.concatenate([np.zeros(0, np.int64), *parts]), samples[name].batch
-        real[name], shuffled[name] = (Activations(m, batch, sites, cells) for m in (model, control))
-
-    def scores(
-        read: dict[str, Activations], site: Site, rows: dict[str, _Rows], suffix: str = ""
-    ) -> list[float | None]:
-        """On held-out and on longer inputs."""
-        train = rows["fit" + suffix]
-        probe = StepProbe().fit(read["fit"](site, train.cells), train.y)
-        held = [(name, rows.get(name + suffix)) for name in ("test", "longer")]
-        return [probe.score(read[name](site, r.cells), r.y) if r else None for name, r in held]
-
+    jobs = [job for _, _, job, _ in plans]
+    rest = [job for *_, job in plans if job]
+    work = [(model, jobs + rest), (control, jobs)]
+    real, shuffled = (_scores(*x, samples, sites) for x in track(work, "Probing", progress))
     records = []
-    for view, encoding, rows in track(jobs, "Probing", progress):
-        train, held = rows["fit"], rows["test"]
-        context = StepProbe().fit(_context(fit.batch, train.cells, fit.batch), train.y)
-        baseline = context.score(_context(test.batch, held.cells, fit.batch), held.y)
-        has_rest = "fit rest" in rows and "test rest" in rows
-        for site in sites:
-            score, transfer = scores(real, site, rows)
-            untrained, untrained_transfer = scores(shuffled, site, rows)
-            assert score is not None and untrained is not None
-            records.append(
-                ProbeRecord(
-                    step=view.step.name,
-                    site=str(site),
-                    encoding=encoding,
-                    metric=METRICS[kind_of(held.y)],
-                    score=score,
-                    control=untrained,
-                    baseline=baseline,
-                    transfer=transfer,
-                    transfer_control=untrained_transfer,
-                    elsewhere=scores(real, site, rows, " rest")[0] if has_rest else None,
-                    rows=len(held.cells),
-                    transfer_rows=len(rows["longer"].cells) if "longer" in rows else 0,
-                    sequences=len(np.unique(test.batch.sequence[held.cells])),
-                )
+    for view, encoding, job, elsewhere in plans:
+        train, held = job.rows["fit"], job.rows["test"]
+        (probe,) = linear.fit(_context(fit.batch, train, fit.batch), [train.target])
+        baseline = linear.score(probe(_context(test.batch, held, fit.batch)), held.target)
+        records += [
+            ProbeRecord(
+                step=view.step.name,
+                site=str(site),
+                encoding=encoding,
+                metric=METRICS[held.target.kind],
+                score=real[job, site, "test"],
+                control=shuffled[job, site, "test"],
+                baseline=baseline,
+                transfer=real.get((job, site, "longer")),
+                transfer_control=shuffled.get((job, site, "longer")),
+                elsewhere=real[elsewhere, site, "test"] if elsewhere else None,
+                rows=len(held.cells),
+                transfer_rows=len(job.rows["longer"].cells) if "longer" in job.rows else 0,
+                sequences=len(np.unique(test.batch.sequence[held.cells])),
             )
+            for site in sites
+        ]
     return records
 
 
-def _jobs(
-    samples: dict[str, Sample], rng: np.random.Generator
-) -> list[tuple[View, str, dict[str, _Rows]]]:
-    """For each view and encoding, the rows of each sample, where there are enough that vary."""
-    jobs, fit = [], samples["fit"]
+def _scores(
+    model: Model, jobs: Iterable[_Job], samples: dict[str, Sample], sites: Sites
+) -> _Scores:
+    """One sample's activations are held at a time, and jobs on the same rows are done together."""
+    probes: dict[tuple[_Job, Site], Probe] = {}
+    scores: _Scores = {}
+    for name, sample in samples.items():
+        together: dict[bytes, list[_Job]] = {}
+        for job in dict.fromkeys(job for job in jobs if name in job.rows):
+            together.setdefault(job.rows[name].cells.tobytes(), []).append(job)
+        if not together:
+            continue
+        cells = [group[0].rows[name].cells for group in together.values()]
+        read = Activations(model, sample.batch, sites, np.concatenate(cells))
+        for group, own in zip(together.values(), cells, strict=True):
+            for site in sites:
+                X = read(site, own)
+                if name == "fit":
+                    fitted = linear.fit(X, [job.rows[name].target for job in group])
+                    probes |= {(job, site): x for job, x in zip(group, fitted, strict=True)}
+                    continue
+                for job in group:
+                    scores[job, site, name] = linear.score(
+                        probes[job, site](X), job.rows[name].target
+                    )
+    return scores
+
+
+def _plans(
+    samples: dict[str, Sample], seed: int, device: torch.device
+) -> list[tuple[View, str, _Job, _Job | None]]:
+    """For each view and encoding, a job where the step is needed, and one where it is not."""
+    known: dict[int, _Job] = {}
+
+    def job(view: View, encoding: str, chosen: dict[str, Points]) -> _Job | None:
+        rows: dict[str, _Rows] = {}
+        for name, points in chosen.items():
+            y = view.target(samples[name].trace, points, encoding)
+            if len(y) >= _MIN_ROWS and (y != y[:1]).any():
+                like = (rows["fit"].target.kind, rows["fit"].target.classes) if rows else ()
+                rows[name] = _Rows(points.cells, Target(y, device, *like))
+            elif name != "longer":
+                return None
+        # Steps with equal values, such as a count of 0 or 1 and its test, are probed once.
+        key = hash(tuple((x.cells.tobytes(), x.target.y.tobytes()) for x in rows.values()))
+        return known.setdefault(key, _Job(rows)) if rows else None
+
+    plans, fit = [], samples["fit"]
     for step in fit.program.steps:
         for view in views(fit.trace, step, fit.points(step.name)):
-            chosen = {}
+            needed, rest = {}, {}
             for name, sample in samples.items():
+                batch = sample.batch
                 points = sample.needed[step.name] if view.fixed else sample.points(step.name)
-                chosen[name] = sample, thin(view.anchored(points), MAX_ROWS, rng)
+                needed[name] = thin(view.anchored(points), batch, MAX_ROWS, seed)
                 if name != "longer" and len(step.indices) < 2:
-                    rest = np.setdiff1d(np.arange(len(sample.batch.symbols)), points.cells)
-                    chosen[f"{name} rest"] = sample, thin(Points.at(rest), MAX_ROWS, rng)
+                    others = np.flatnonzero(~batch.mask(points.cells))
+                    rest[name] = thin(Points.at(others), batch, MAX_ROWS, seed)
             for encoding in view.encodings:
-                rows = {}
-                for name, (sample, points) in chosen.items():
-                    y = view.target(sample.trace, points, encoding)
-                    if len(y) >= _MIN_ROWS and (y != y[:1]).any():
-                        rows[name] = _Rows(points.cells, y)
-                if "fit" in rows and "test" in rows:
-                    jobs.append((view, encoding, rows))
-    return jobs
+                if main := job(view, encoding, needed):
+                    plans.append((view, encoding, main, job(view, encoding, rest)))
+    return plans
 
 
-def _context(batch: Batch, cells: Cells, fitted_on: Batch) -> Float[np.ndarray, "n d"]:
+def _context(batch: Batch, rows: _Rows, fitted_on: Batch) -> Float[Tensor, "n d"]:
     """What a model knows without attention: the token and the place."""
     tokens = commonest(fitted_on.symbols)
-    place = batch.place[cells, None]
-    indicators = [batch.symbols[cells, None] == tokens, place == commonest(fitted_on.place)]
-    return np.hstack([*indicators, place, 1 / (place + 1)])
+    place = batch.place[rows.cells, None]
+    indicators = [batch.symbols[rows.cells, None] == tokens, place == commonest(fitted_on.place)]
+    matrix = np.hstack([*indicators, place, 1 / (place + 1)], dtype=np.float32)
+    return torch.from_numpy(matrix).to(rows.target.values.device)
 
 
 def commonest(values: np.ndarray) -> np.ndarray:

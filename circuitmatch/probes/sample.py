@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from scipy.sparse import csr_array
+from torch import Tensor
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Program, Trace
@@ -64,18 +66,24 @@ class Activations:
     """A model's activations at some cells of a batch, read in one pass."""
 
     def __init__(self, model: Model, batch: Batch, sites: Sites, cells: Cells) -> None:
-        at = np.zeros(len(batch.symbols), bool)
-        at[cells] = True
+        at = batch.mask(cells)
         self._row = np.cumsum(at) - 1
         found = model.run(batch, at, read=sites, logits=False).activations
-        self._values = {site: tensor.cpu().numpy() for site, tensor in found.items()}
+        self._values = found
 
-    def __call__(self, site: Site, cells: Cells) -> Float[np.ndarray, "n d"]:
-        return self._values[site][self._row[cells]]
+    def __call__(self, site: Site, cells: Cells) -> Float[Tensor, "n d"]:
+        values = self._values[site]
+        return values[torch.from_numpy(self._row[cells]).to(values.device)]
 
 
-def thin(points: Points, limit: int, rng: np.random.Generator) -> Points:
-    """At most `limit` of the points, in their order."""
+def thin(points: Points, batch: Batch, limit: int, seed: int) -> Points:
+    """At most `limit` of the points, in their order. Equal points give equal choices.
+
+    They come from few enough sequences that half of what the model computes is used.
+    """
     if len(points) <= limit:
         return points
-    return points.take(np.sort(rng.choice(len(points), limit, replace=False)))
+    rng = np.random.default_rng(seed)
+    turn = rng.permutation(len(batch))[batch.sequence[points.cells]]
+    near = np.argsort(turn, kind="stable")[: 2 * limit]
+    return points.take(np.sort(rng.choice(near, limit, replace=False)))

@@ -9,7 +9,7 @@ from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp.points import Points, pack
 from circuitmatch.crasp.syntax import Step
-from circuitmatch.probes.estimator import Labels
+from circuitmatch.probes.linear import Labels
 
 MAX_MEMBERS = 256
 _FITTING_CELLS = 4_000

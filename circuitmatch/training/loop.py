@@ -14,7 +14,7 @@ from circuitmatch.batch import Batch
 from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import pick_device
-from circuitmatch.models.padding import pad
+from circuitmatch.models.frames import frame
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import BOS, EOS, PAD
@@ -151,9 +151,12 @@ def _forward(
     for row, cell in enumerate(cells):
         for token in targets[cell] or ():
             wanted[row, batch.vocab.symbols[token]] = True
-    ids, positions, real = pad(batch, device)
+    covered = np.array([t is not None for t in targets])
+    padded = frame(batch, covered, np.arange(len(batch)), device)
+    ids, positions = padded.ids, padded.every.positions
     logits = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
-    return logits[real][cells], torch.from_numpy(wanted).to(device), batch.sequence[cells]
+    logits = padded.wanted.pick(padded.wanted.of(logits))
+    return logits, torch.from_numpy(wanted).to(device), batch.sequence[cells]
 
 
 @torch.no_grad()

@@ -1,0 +1,92 @@
+"""Cutting a batch into the rectangles that a transformer takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuitmatch.batch import Batch, Cells
+
+
+@dataclass(frozen=True)
+class Edit:
+    """At each cell, replace a site's activation by a row of `values`, or add that row to it."""
+
+    values: Float[Tensor, "row d"]
+    rows: Int[Tensor, "cell"]
+    """-1 leaves the cell alone."""
+    add: bool = False
+
+    def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
+        rows = self.rows[cells]
+        values = self.values[rows].to(old.dtype)
+        return torch.where(rows[..., None] >= 0, old + values if self.add else values, old)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Cells in a rectangle. A short row repeats its last cell, which causal attention hides."""
+
+    cells: Int[Tensor, "seq pos"]
+    places: Int[Tensor, "seq pos"]
+    positions: Int[Tensor, "seq pos"]
+    real: Int[Tensor, "n"]
+    """The entries that are not repeats, as indices into the flattened rectangle."""
+    flat: Cells
+    """The cells of those entries, on the host."""
+
+    def pick(self, x: Float[Tensor, "seq pos d"]) -> Float[Tensor, "n d"]:
+        x = x.flatten(0, 1)
+        return x if len(x) == len(self.real) else x[self.real]
+
+    def of(self, x: Float[Tensor, "seq all d"]) -> Float[Tensor, "seq pos d"]:
+        """Our entries of a tensor that has every place."""
+        return x[torch.arange(len(x), device=x.device)[:, None], self.places]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Some sequences, each cut after its last wanted cell, since later ones cannot matter."""
+
+    ids: Int[Tensor, "seq pos"]
+    every: Rows
+    wanted: Rows
+
+
+def frame(
+    batch: Batch,
+    at: Bool[np.ndarray, "cell"],
+    sequences: Int[np.ndarray, "seq"],
+    device: torch.device,
+) -> Frame:
+    """Each of the sequences must have a cell in `at`."""
+    cells = batch.cells(sequences)
+    wanted = cells[at[cells]]
+    sizes = np.add.reduceat(at[cells], np.flatnonzero(batch.place[cells] == 0), dtype=np.int64)
+    kept = cells[cells <= np.repeat(wanted[np.cumsum(sizes) - 1], batch.lengths[sequences])]
+
+    def rows(flat: Cells, sizes: Int[np.ndarray, "seq"]) -> tuple[Rows, np.ndarray]:
+        column = np.arange(sizes.max())
+        grid = flat[(np.cumsum(sizes) - sizes)[:, None] + np.minimum(column, sizes[:, None] - 1)]
+        places, real = batch.place[grid], np.flatnonzero(column < sizes[:, None])
+        arrays = grid, places, places + batch.offsets[sequences, None], real
+        cells, places, positions, entries = (torch.from_numpy(x).to(device) for x in arrays)
+        return Rows(cells, places, positions, entries, flat), grid
+
+    every, grid = rows(kept, batch.place[wanted[np.cumsum(sizes) - 1]] + 1)
+    ids = torch.from_numpy(batch.vocab.id_array[batch.symbols[grid]]).to(device)
+    return Frame(ids, every, every if len(kept) == len(wanted) else rows(wanted, sizes)[0])
+
+
+def groups(batch: Batch, at: Bool[np.ndarray, "cell"], tokens: int) -> Iterator[np.ndarray]:
+    """The sequences with a cell in `at`, in groups of like length and about this many tokens."""
+    reach = np.zeros(len(batch), np.int64)
+    reach[batch.sequence[at]] = batch.place[at] + 1
+    order = np.argsort(-reach, kind="stable")[: np.count_nonzero(reach)]
+    while len(order):
+        size = max(tokens // int(reach[order[0]]), 1)
+        yield order[:size]
+        order = order[size:]

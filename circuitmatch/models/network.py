@@ -1,0 +1,131 @@
+"""A bridge's layers as plain functions, so that a pass can start, stop and skip where it likes.
+
+No weight is copied: each function reads the bridge's own parameters when it is called.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+Map = Callable[[Tensor], Tensor]
+Positions = Int[Tensor, "seq pos"]
+Heads = Float[Tensor, "seq pos head d_head"]
+
+_FAMILIES = ("GPT2", "GPTNeoX", "Llama", "TransformerLensNative")
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+
+
+@dataclass(frozen=True)
+class Linear:
+    module: Any
+
+    @property
+    def weight(self) -> Float[Tensor, "out in"]:
+        weight = self.module.weight.detach()
+        return weight.T if isinstance(self.module, Conv1D) else weight
+
+    @property
+    def bias(self) -> Float[Tensor, "out"] | None:
+        return None if self.module.bias is None else self.module.bias.detach()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Block:
+    before_attention: Map
+    q: Linear
+    k: Linear
+    v: Linear
+    o: Linear
+    scale: float
+    mlp: Map | None
+    """With its norm."""
+
+
+@dataclass(frozen=True)
+class Network:
+    tokens: Map
+    positions: Map | None
+    rotate: Callable[[Heads, Positions], Heads] | None
+    blocks: tuple[Block, ...]
+    before_output: Map
+    output: Linear
+    d_head: int
+    parallel: bool
+    """Whether the MLP reads the block's input, not what attention made of it."""
+
+
+def network_of(bridge: Any) -> Network | None:
+    """None for an architecture or option that only TransformerLens' own pass can run."""
+    cfg = bridge.cfg
+    capped = max(cfg.attn_scores_soft_cap or 0, cfg.output_logits_soft_cap or 0) > 0
+    family = str(cfg.architecture).partition("For")[0].removesuffix("LMHeadModel")
+    if family not in _FAMILIES or capped or cfg.positional_embedding_type == "shortformer":
+        return None
+    return Network(
+        tokens=_own(bridge, "embed"),
+        positions=_own(bridge, "pos_embed"),
+        rotate=_rotation(bridge),
+        blocks=tuple(_block(block, cfg) for block in bridge.blocks),
+        before_output=_own(bridge, "ln_final"),
+        output=Linear(_own(bridge, "unembed")),
+        d_head=cfg.d_head,
+        parallel=bool(cfg.parallel_attn_mlp),
+    )
+
+
+def _own(parent: Any, name: str) -> Any:
+    """The module that a part of the bridge wraps, which has no hooks to pay for."""
+    return getattr(getattr(parent, name, None), "original_component", None)
+
+
+def _block(block: Any, cfg: Any) -> Block:
+    attention = _own(block, "attn")
+    scale = getattr(attention, "scaling", None) or 1 / attention.scale
+    q, k, v, o = (Linear(_own(block.attn, name)) for name in "qkvo")
+    return Block(_own(block, "ln1"), q, k, v, o, scale, None if cfg.attn_only else _mlp(block, cfg))
+
+
+def _mlp(block: Any, cfg: Any) -> Map:
+    own, norm, gate = _own(block, "mlp"), _own(block, "ln2"), _own(block.mlp, "gate")
+    up, down = (Linear(_own(block.mlp, name)) for name in ("in", "out"))
+    # Hugging Face spells this one out in six passes over memory.
+    fused = partial(F.gelu, approximate="tanh") if cfg.act_fn in _TANH_GELUS else None
+    activation = fused or getattr(own, "act", None) or own.act_fn
+    inner_norm = getattr(own, "ln", None)
+
+    def mlp(x: Tensor) -> Tensor:
+        x = norm(x)
+        hidden = activation(Linear(gate)(x)) * up(x) if gate else activation(up(x))
+        return down(inner_norm(hidden) if inner_norm else hidden)
+
+    return mlp
+
+
+def _rotation(bridge: Any) -> Callable[[Heads, Positions], Heads] | None:
+    """Hugging Face pairs the two halves of a head; TransformerLens' own model, neighbours."""
+    theirs, native = _own(bridge, "rotary_emb"), getattr(bridge.original_model, "rotary", None)
+
+    def rotate(x: Heads, positions: Positions) -> Heads:
+        if native:
+            cos, sin = native.cos_cached[positions], native.sin_cached[positions]
+        else:
+            cos, sin = theirs(x, positions)
+        turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        if native:
+            quarter = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
+        else:
+            first, second = turned.chunk(2, -1)
+            quarter = torch.cat([-second, first], -1)
+        return torch.cat([turned * cos[:, :, None] + quarter * sin[:, :, None], rest], -1)
+
+    return rotate if theirs or native else None

@@ -1,0 +1,34 @@
+"""What one forward pass over a frame is asked for, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from jaxtyping import Float
+from torch import Tensor
+
+from circuitmatch.models.frames import Edit, Frame, Rows
+from circuitmatch.sites import Site, Sites
+
+
+@dataclass(frozen=True)
+class Request:
+    """Sites here are single tensors: `.kv` has been split into its parts."""
+
+    read: Sites = ()
+    edits: Mapping[Site, Edit] = field(default_factory=dict)
+    logits: bool = True
+    everywhere: bool = False
+    """Read at every cell that can reach a wanted one, not just at those."""
+
+    def rows(self, frame: Frame, site: Site, layers: int) -> Rows:
+        """Where a site is read. Past the last keys and values, no cell reaches another."""
+        is_late = site.layer == layers - 1 and site.kind in ("q", "head", "mid", "mlp", "post")
+        return frame.every if self.everywhere and not is_late else frame.wanted
+
+
+@dataclass(frozen=True)
+class Run:
+    """Logits and activations at the chosen cells, in the order of the cells."""
+
+    logits: Float[Tensor, "n logit"]
+    activations: dict[Site, Float[Tensor, "n d"]]

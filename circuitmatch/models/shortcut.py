@@ -1,0 +1,161 @@
+"""A pass that gives what the hooks give, without the work that cannot change the result.
+
+It resumes at the first edit, stops after the last read, and runs its last layer only at the
+wanted cells.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from circuitmatch.models.frames import Frame, Rows
+from circuitmatch.models.network import Block, Heads, Network
+from circuitmatch.models.passes import Request, Run
+from circuitmatch.sites import Site
+
+Stream = Float[Tensor, "seq pos d_model"]
+
+
+@dataclass
+class Saved:
+    """From an unedited pass over a frame: each layer's input, and its heads' outputs."""
+
+    inputs: list[Stream] = field(default_factory=list)
+    heads: list[Heads] = field(default_factory=list)
+
+
+def save(network: Network, frame: Frame) -> tuple[Saved, Run]:
+    """An unedited pass that later ones can resume from."""
+    work = _Pass(network, frame, Request(), Saved())
+    run = work.run(None)
+    assert work.saving is not None
+    return work.saving, run
+
+
+def short_pass(network: Network, frame: Frame, request: Request, saved: Saved | None) -> Run:
+    return _Pass(network, frame, request, None).run(saved)
+
+
+class _Pass:
+    def __init__(
+        self, network: Network, frame: Frame, request: Request, saving: Saved | None
+    ) -> None:
+        self.network, self.frame, self.request, self.saving = network, frame, request, saving
+        self.found: dict[Site, Tensor] = {}
+        self.sites: dict[tuple[str, int], list[Site]] = {}
+        for site in dict.fromkeys([*request.edits, *request.read]):
+            self.sites.setdefault((site.kind, site.layer), []).append(site)
+
+    def run(self, saved: Saved | None) -> Run:
+        network, request, frame = self.network, self.request, self.frame
+        last = len(network.blocks) - 1
+        if not request.logits and not request.everywhere and not saved:
+            last = max(site.layer for site in request.read)
+        first = min([*request.edits, *request.read], default=Site("head", last))
+        if saved is None or first.kind in ("embed", "pos"):
+            first, saved, x = Site("embed"), None, self._embed()
+        else:
+            x = saved.inputs[first.layer]
+        for layer in range(first.layer, last + 1):
+            rows = frame.wanted if layer == last else frame.every
+            known = saved and layer == first.layer and not first.is_read
+            x = self._block(layer, x, rows, saved.heads[layer] if saved and known else None)
+            if self._done:
+                return Run(x.new_zeros(len(frame.wanted.flat), 0), self.found)
+        return Run(network.output(network.before_output(frame.wanted.pick(x))), self.found)
+
+    @property
+    def _done(self) -> bool:
+        return not self.request.logits and len(self.found) == len(self.request.read)
+
+    def _embed(self) -> Stream:
+        network, every = self.network, self.frame.every
+        x = network.tokens(self.frame.ids)
+        if network.positions:
+            x = x + self._tap("pos", 0, network.positions(every.positions), every)
+        return self._tap("embed", 0, x, every)
+
+    def _block(self, layer: int, x: Stream, rows: Rows, heads: Heads | None) -> Stream:
+        """`x` has every place, and the result has those of `rows`."""
+        block = self.network.blocks[layer]
+        if heads is None:
+            heads = self._attend(layer, block.before_attention(x), rows)
+        if self.saving:
+            self.saving.inputs.append(x)
+            self.saving.heads.append(heads)
+        heads = self._tap("head", layer, heads, rows)
+        if self._done:
+            return x
+        before = x if rows is self.frame.every else rows.of(x)
+        x = self._tap("mid", layer, block.o(heads.flatten(2)).add_(before), rows)
+        if block.mlp:
+            written = block.mlp(before if self.network.parallel else x)
+            x = x + self._tap("mlp", layer, written, rows)
+        return self._tap("post", layer, x, rows)
+
+    def _attend(self, layer: int, x: Stream, rows: Rows) -> Heads:
+        network, every, block = self.network, self.frame.every, self.network.blocks[layer]
+        split = (-1, network.d_head)
+        q = block.q(x if rows is every else rows.of(x)).unflatten(-1, split)
+        q = self._tap("q", layer, q, rows)
+        visible = None
+        if rows is not every:
+            visible = (torch.arange(x.shape[1], device=x.device) <= rows.places[..., None])[:, None]
+            untouched = self.sites.keys().isdisjoint([("k", layer), ("v", layer)])
+            few = 4 * q.shape[1] < network.d_head and 2 * q.shape[1] < x.shape[1]
+            if few and untouched and not network.rotate:
+                return _attend_folded(block, q, x, visible)
+        k = self._tap("k", layer, block.k(x).unflatten(-1, split), every)
+        v = self._tap("v", layer, block.v(x).unflatten(-1, split), every)
+        if network.rotate:
+            q, k = network.rotate(q, rows.positions), network.rotate(k, every.positions)
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=visible,
+            is_causal=visible is None,
+            scale=block.scale,
+            enable_gqa=k.shape[2] != q.shape[2],
+        ).transpose(1, 2)
+
+    def _tap(self, kind: str, layer: int, x: Tensor, rows: Rows) -> Tensor:
+        """Apply the edits of one tensor, and then its reads. `x` itself is never changed."""
+        sites, request = self.sites.get((kind, layer), ()), self.request
+        if edited := [site for site in sites if site in request.edits]:
+            old, x = x, x.clone() if edited[0].owner else x
+            for site in edited:
+                if site.owner:
+                    new = request.edits[site].applied(old[:, :, site.head], rows.cells)
+                    x[:, :, site.head] = new
+                else:
+                    x = request.edits[site].applied(x, rows.cells)
+        for site in sites:
+            if site in request.read:
+                part = x[:, :, site.head] if site.owner else x
+                asked = request.rows(self.frame, site, len(self.network.blocks))
+                self.found[site] = asked.pick(part if asked is rows else asked.of(part))
+        return x
+
+
+def _attend_folded(block: Block, q: Heads, x: Stream, visible: Tensor) -> Heads:
+    """For a few queries: take them back through the key weights, and average before the values.
+
+    No key or value is then computed. The key bias moves all of a query's scores alike.
+    """
+    _, queries, heads, d_head = q.shape
+
+    def per_head(weight: Tensor) -> Tensor:
+        shared = weight.unflatten(0, (-1, d_head))
+        return shared if len(shared) == heads else shared.repeat_interleave(heads // len(shared), 0)
+
+    back = einsum(q * block.scale, per_head(block.k.weight), "s q h e, h e d -> s h q d")
+    scores = (back.flatten(1, 2) @ x.mT).unflatten(1, (heads, queries))
+    pattern = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    mean = (pattern.flatten(1, 2) @ x).unflatten(1, (heads, queries))
+    z = einsum(mean, per_head(block.v.weight), "s h q d, h e d -> s q h e")
+    return z if block.v.bias is None else z + per_head(block.v.bias)

@@ -1,0 +1,130 @@
+"""Linear probes in closed form, from sums over rows. The probes of a site share a Gram matrix."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+
+Labels = Shaped[np.ndarray, "n *member"]
+Rows = Float[Tensor, "n d"]
+
+ALPHA = 1e-4
+METRICS = {
+    "number": "R2",
+    "boolean": "balanced accuracy",
+    "categorical": "accuracy",
+    "members": "AUC",
+}
+_CHUNK = 4_096
+
+
+def kind_of(y: Labels) -> str:
+    if y.dtype.kind == "f":
+        return "number"
+    if y.dtype == bool:
+        return "boolean" if y.ndim == 1 else "members"
+    return "categorical" if y.ndim == 1 else "number"
+
+
+class Target:
+    """Labels on a device: columns of numbers, or the place of each among `classes` (-1 if new)."""
+
+    def __init__(
+        self, y: Labels, device: torch.device, kind: str = "", classes: np.ndarray | None = None
+    ) -> None:
+        """Labels to score against take the `kind` and `classes` of those that were fitted."""
+        self.y, self.kind = y, kind or kind_of(y)
+        self.classes: np.ndarray | None = None
+        if self.kind in ("number", "members"):
+            values = np.require(y.reshape(len(y), -1), np.float32, "CW")
+        else:
+            self.classes = classes = np.unique(y) if classes is None else classes
+            place = np.searchsorted(classes, y).clip(max=len(classes) - 1)
+            values = np.where(classes[place] == y, place, -1)
+        self.values = torch.from_numpy(values).to(device)
+
+    @cached_property
+    def spread(self) -> Tensor:
+        return (self.values - self.values.mean(0)).square().sum()
+
+    def columns(self, rows: slice) -> Float[Tensor, "n column"]:
+        if self.classes is None:
+            return self.values[rows]
+        return torch.eye(len(self.classes), device=self.values.device)[self.values[rows]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`(X - centre) @ weights + bias` is the decision function."""
+
+    centre: Float[Tensor, "d"]
+    weights: Float[Tensor, "d column"]
+    bias: Float[Tensor, "column"]
+
+    def __call__(self, X: Rows) -> Float[Tensor, "n column"]:
+        return torch.addmm(self.bias, X - self.centre, self.weights)
+
+
+def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
+    """Ridge for numbers and members, and a linear discriminant for classes.
+
+    `alpha` is the penalty on standardised inputs, per row.
+    """
+    centre, size = X.mean(0), len(X)
+    # MPS has no doubles. Elsewhere, chunks are multiplied in single and summed in double.
+    exact = torch.float32 if X.device.type == "mps" else torch.float64
+    gram = torch.zeros(X.shape[1], X.shape[1], dtype=exact, device=X.device)
+    cross: list[Tensor] = [gram.new_zeros(()) for _ in targets]
+    totals, drift = list(cross), gram.new_zeros(X.shape[1])
+    for start in range(0, size, _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        x = X[rows] - centre
+        gram += x.T @ x
+        drift += x.sum(0)
+        for k, target in enumerate(targets):
+            y = target.columns(rows).to(x.dtype)
+            cross[k], totals[k] = cross[k] + (x.T @ y).to(exact), totals[k] + y.sum(0).to(exact)
+    scale = (gram.diagonal() / size).sqrt()
+    # Scaling up a column that only varies by rounding would fit the rounding.
+    scale = torch.where(scale <= 1e-6 * (centre.abs() + scale.max()), torch.inf, scale)[:, None]
+    penalised = gram / size / scale / scale.T + alpha * torch.eye(len(gram), device=X.device)
+    factors = torch.linalg.lu_factor(penalised)
+    probes = []
+    for target, product, total in zip(targets, cross, totals, strict=True):
+        share = total / size
+        covariance = (product - drift[:, None] * share) / size / scale
+        if target.classes is None:
+            weights, bias = torch.linalg.lu_solve(*factors, covariance), share
+        else:
+            means = covariance / share
+            weights = torch.linalg.solve(penalised - covariance @ means.T, means)
+            prior = share.log() if target.kind == "categorical" else 0
+            bias = prior - (weights * means).sum(0) / 2
+        probes.append(Probe(centre, (weights / scale).to(X.dtype), bias.to(X.dtype)))
+    return probes
+
+
+def score(decisions: Float[Tensor, "n column"], target: Target) -> float:
+    """The metric of the target's kind. The target must vary."""
+    if target.kind == "members":
+        return _mean_auc(decisions.cpu().numpy(), target.y.reshape(decisions.shape))
+    if target.kind == "number":
+        return float(1 - (decisions - target.values).square_().sum() / target.spread)
+    right = (decisions.max(1).indices == target.values).cpu().numpy()
+    if target.kind == "boolean":
+        return float((right[target.y].mean() + right[~target.y].mean()) / 2)
+    return float(right.mean())
+
+
+def _mean_auc(values: Float[np.ndarray, "n member"], y: Bool[np.ndarray, "n member"]) -> float:
+    """Members that do not vary are left out."""
+    areas = []
+    for value, true in zip(values.T.copy(), y.T.copy(), strict=True):
+        if true.any() and not true.all():
+            others = np.sort(value[~true])
+            below = sum(np.searchsorted(others, value[true], side) for side in ("left", "right"))
+            areas.append(np.mean(below) / 2 / len(others))
+    return float(np.mean(areas))

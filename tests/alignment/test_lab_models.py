@@ -1,0 +1,41 @@
+"""Checkpoints of lacoco-lab/decompiling_transformers, at reduced settings."""
+
+from dataclasses import replace
+
+import pytest
+
+import circuitmatch as cm
+
+
+@pytest.fixture
+def analyse(shared, example, small):
+    def run(model, program=None, **settings):
+        folder = shared / "data" / "models" / model
+        return cm.analyze(folder, example(program or model), settings=replace(small, **settings))
+
+    return run
+
+
+def test_heads_share_the_counts_of_majority(analyse):
+    counts = analyse("majority", lengths=(1, 30)).steps.loc["C"]
+    assert counts.verdict == "implemented"
+    assert len(counts.sites) >= 3 and "L0MLP" not in counts.sites
+    assert sum(counts.shapley.values()) > 0.85
+
+
+def test_one_head_of_aastar_holds_parity(analyse):
+    assert analyse("aastar", lengths=None).steps.sites["EVEN"] == ["L0H1"]
+
+
+def test_an_mlp_with_the_answer_is_not_a_depth_counter(analyse):
+    result = analyse("d2", lengths=(1, 30))
+    assert result.report.behaviour.agreement >= 0.99
+    assert result.scores.query("step == 'DEPTH' and site == 'L0MLP'").score.item() > 0.9
+    assert result.verdict != "implements"
+
+
+def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
+    result = analyse("unique_copy_step1100", "unique_copy", lengths=(20, 40), sequences=96)
+    assert result.verdict == "disagrees"
+    pred = result.scores.query("step == 'PRED' and site == 'L0H0'").iloc[0]
+    assert pred.control + 0.2 < pred.changed < 0.9

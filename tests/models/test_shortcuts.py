@@ -1,0 +1,90 @@
+"""Every shortcut against TransformerLens' plain hooks, on each architecture."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import circuitmatch as cm
+from circuitmatch.models import Edit, Runner, shortcut
+from circuitmatch.patching import Patcher
+from tests.models.tiny import native, strings, tiny
+
+OFFSETS = np.array([0, 7, 20, 1])
+BASE, SOURCE = (strings(seed).with_offsets(OFFSETS) for seed in (0, 1))
+CELLS = np.arange(len(BASE.symbols))
+SCORED = {"all": CELLS, "some": np.array([2, 5, 6, 13, 20, 24]), "one each": np.array([8, 25, 33])}
+MODELS = {
+    "gpt2": tiny,
+    "gpt2 relu": lambda: tiny(activation_function="relu"),
+    "neox": lambda: tiny("gpt_neox"),
+    "neox in series": lambda: tiny("gpt_neox", use_parallel_residual=False),
+    "llama": lambda: tiny("llama"),
+    "llama grouped": lambda: tiny("llama", num_key_value_heads=1),
+    "native": native,
+    "native rotary": lambda: native(positional_embedding_type="rotary", rotary_dim=4),
+    "native grouped": lambda: native(n_key_value_heads=1, act_fn="solu_ln"),
+    "native bare": lambda: native(attn_only=True, normalization_type=None),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def models(request):
+    model = cm.load_model(MODELS[request.param](), "cpu")
+    assert model.network is not None
+    return model, replace(model, shortcuts=False)
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
+def test_reads_and_patches(models, scored):
+    sites = models[0].sites
+    theirs = models[1].run(BASE, BASE.mask(scored), sites)
+    patchers = [Patcher(model, BASE, SOURCE, CELLS, scored) for model in models]
+    patchers[1].prefetch(sites)
+    for site in sites:
+        ours = models[0].run(BASE, BASE.mask(scored), [site], logits=False)
+        assert_close(ours.activations[site], theirs.activations[site])
+        assert_close(*(x.interchange((site,)) for x in patchers))
+    for several in (sites[3::4], models[0].sites_of("head")[1:], ()):
+        assert_close(*(x.interchange(several) for x in patchers))
+
+
+def test_gradients(models):
+    gradients = []
+    for model in models:
+        nudge = torch.zeros(len(CELLS), model.cfg.d_head, requires_grad=True)
+        edits = {cm.Site("head"): Edit(nudge, torch.from_numpy(CELLS), add=True)}
+        runner = Runner(model, BASE, BASE.mask(SCORED["some"]), resume=True)
+        gradients += torch.autograd.grad(runner.run(edits=edits).logits[:, 0].sum(), nudge)
+    assert gradients[0].abs().max() > 1e-3
+    assert_close(*gradients)
+
+
+def test_a_bridge_with_a_hook_of_its_own_is_run_through_its_hooks():
+    bridge = native()
+    bridge.add_perma_hook("blocks.0.attn.hook_z", lambda z, hook: 0 * z)
+    model = cm.load_model(bridge, "cpu")
+    ids = torch.from_numpy(BASE.row(0))[None]
+    assert_close(model.run(strings(0)).logits[:9], bridge(ids)[0].detach())
+
+
+def test_frames_shrink_when_memory_runs_out(monkeypatch):
+    model = cm.load_model(tiny(), "cpu")
+    wanted, real = model.run(BASE).logits, shortcut.short_pass
+
+    def cramped(network, frame, *rest):
+        if frame.ids.numel() > room:
+            raise torch.OutOfMemoryError
+        return real(network, frame, *rest)
+
+    monkeypatch.setattr(shortcut, "short_pass", cramped)
+    room = 15
+    assert_close(model.run(BASE).logits, wanted)
+    room = 5
+    with pytest.raises(cm.CircuitMatchError, match="does not fit"):
+        model.run(BASE)

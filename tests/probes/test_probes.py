@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from sklearn.model_selection import GroupKFold, cross_val_score
+
+import circuitmatch as cm
+from circuitmatch.probes import StepProbe, probe_data, probe_groups, probe_layers
+
+
+@pytest.mark.parametrize(
+    ("label", "chance"),
+    [
+        (lambda x: x[:, 0] - 2 * x[:, 1], 0.0),
+        (lambda x: x[:, 0] > 1, 0.5),
+        (lambda x: x[:, :4].argmax(1), 0.25),
+        (lambda x: x[:, :3] > 0, 0.5),
+    ],
+)
+def test_a_probe_finds_what_is_there_and_only_that(label, chance):
+    X, noise = np.random.default_rng(0).normal(size=(2, 2_000, 8))
+    y = label(X)
+    found, absent = (StepProbe().fit(x[::2], y[::2]).score(x[1::2], y[1::2]) for x in (X, noise))
+    assert found > 0.9
+    assert absent == pytest.approx(chance, abs=0.07)
+
+
+def test_counts_are_stored_per_position_and_shuffled_weights_pass_too(trained, example):
+    task = cm.tasks.get("bin_majority")
+    table = probe_layers(
+        trained("bin_majority"),
+        example("bin_majority"),
+        task.sample(600),
+        task.sample(99, (51, 99)),
+    )
+    rows = table.query("step == 'C_1' and site == 'L0H0'").set_index("encoding")
+    assert rows.score["per-position"] > 0.98 > rows.score["raw"]
+    assert rows.control["per-position"] > 0.9
+    assert rows.baseline["per-position"] < 0.2
+    assert rows.transfer["per-position"] > 0.95
+
+
+def test_pred_is_categorical_and_only_a_row_of_exists_is_readable(analysed):
+    probes = analysed("unique_copy").probes.set_index(["step", "site", "encoding"])
+    pred = probes.loc["PRED", "L0H0", "categorical"]
+    assert pred.score > 0.8 and pred.control < 0.3
+    assert probes.score["EXISTS", "L1H0", "row"] > 0.8
+    assert probes.score["EXISTS", "L0H0", "row"] < 0.3
+
+
+def test_probe_data_works_with_scikit_learn(trained, example):
+    given = trained("unique_copy"), example("unique_copy"), cm.tasks.get("unique_copy").sample(120)
+    X, y = probe_data(*given, step="PRED", site="L0H0")
+    groups = probe_groups(*given, step="PRED")
+    assert cross_val_score(StepProbe(), X, y, groups=groups, cv=GroupKFold(3)).min() > 0.8

@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import circuitmatch as cm
+
+
+def test_run_prints_json(cli, examples):
+    status, out, _ = cli("run", examples / "bin_majority.crasp", "<bos> 1 1", "--json")
+    (result,) = json.loads(out)
+    assert (status, result["accepts"], result["steps"]["C_1"]) == (0, True, [0, 1, 2])
+
+
+def test_run_traces_families(cli, examples):
+    _, out, _ = cli("run", examples / "unique_copy.crasp", "<bos> 5 9 <sep> 5 9", "--trace")
+    assert "PRED[a]" in out and "predicts {} 9 <eos>" in out
+
+
+def test_run_does_not_import_torch(examples):
+    code = (
+        "import sys; from circuitmatch.cli import app;"
+        f"app(['run', {str(examples / 'd2.crasp')!r}, 'a b'], standalone_mode=False);"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_train_then_analyze_a_file_of_inputs(cli, examples, tmp_path):
+    model, inputs = tmp_path / "m.pt", tmp_path / "inputs.txt"
+    status, out, _ = cli("train", "bin_majority", "--out", model, "--steps", 2, "--max-length", 9)
+    assert status == 0 and "has not learnt" in out
+    batch = cm.tasks.get("bin_majority").sample(150, (1, 9))
+    inputs.write_text("\n".join(" ".join(batch.tokens(n)) for n in range(len(batch))))
+    program = examples / "bin_majority.crasp"
+    status, out, _ = cli("analyze", model, program, "--inputs", inputs, "--out", tmp_path / "out")
+    assert status == 0 and "Verdict: disagrees" in out
+    assert json.loads((tmp_path / "out/report.json").read_text())["inputs"]["source"] == "file"
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("analyze {e}/aastar.crasp {e}/aastar.pt", "the order is: analyze MODEL PROGRAM"),
+        ("analyze {t}/none.pt {e}/aastar.crasp", "there is no model at"),
+        ("analyze {t}/cut.pt {e}/aastar.crasp", "truncated"),
+        ("analyze {e}/aastar.pt {t}/none.crasp", "cannot read the program"),
+        ("analyze {e}/bin_majority.pt {e}/bin_majority.crasp --task d2", "trained on bin_majority"),
+        ("analyze {e}/aastar.pt {e}/d2.crasp --inputs {t}/few.txt", "has 6 tokens"),
+        ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/few.txt", "too few inputs"),
+        ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/odd.txt", "line 2: the token z"),
+        ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/long.txt", "context is 152"),
+        ("analyze {e}/aastar.pt {e}/aastar.crasp --device tpu", "not a device"),
+        ("analyze {e}/aastar.pt {e}/aastar.crasp --out {t}/few.txt/out", "cannot write"),
+        ("run {e}/aastar.crasp", "give either tokens or --inputs"),
+        ("train nothing --out {t}/m.pt", "no built-in task"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(cli, examples, tmp_path, monkeypatch, command, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cut.pt").write_bytes((examples / "aastar.pt").read_bytes()[:999])
+    for name, text in {"few": "<bos> a a", "odd": "a\na z", "long": "a " * 200}.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    status, out, error = cli(*(word.format(e=examples, t=tmp_path) for word in command.split()))
+    assert (status, out) == (2, "")
+    assert cause in error and error.count("error:") == 1
+    assert not (tmp_path / "out").exists()

@@ -24,6 +24,6 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 examples: $(READY)
-	$(BIN)/circuitmatch train unique_copy --out examples/unique_copy.pt
+	$(BIN)/circuitmatch train unique_copy --steps 6000 --eval-every 1000 --out examples/unique_copy.pt
 	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt
-	$(BIN)/circuitmatch train aastar --out examples/aastar.pt
+	$(BIN)/circuitmatch train aastar --steps 4000 --eval-every 4000 --out examples/aastar.pt

@@ -85,7 +85,7 @@ class Batch:
         return self.symbols[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     def tokens(self, index: int) -> list[str]:
-        return [self.vocab.tokens[symbol] for symbol in self.row(index)]
+        return [self.vocab.tokens[symbol] for symbol in self.row(index).tolist()]
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Batch":
         symbols = self.symbols[self.cells(sequences)]

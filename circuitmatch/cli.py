@@ -139,10 +139,18 @@ def train(
     batch_size: int = 64,
     dropout: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
     eval_every: Annotated[int, typer.Option(help="Steps between checks for 100%.")] = 3_000,
+    positions: Annotated[str, typer.Option(help="ape (learned) or nope (none).")] = "ape",
+    penalty: Annotated[float, typer.Option(help="On position-to-position attention.")] = 0.0,
+    warmup: Annotated[int, typer.Option(help="Steps over which the rate rises.")] = 0,
+    snapshot_every: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Also save MODEL.stepN.pt every N steps.")
+    ] = 0,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> None:
     """Train a small GPT-2 on TASK, with random position offsets.
+
+    If it is killed, the same command goes on from MODEL.pt.state.
 
     Example: circuitmatch train bin_majority --out model.pt
     """
@@ -152,12 +160,21 @@ def train(
     check_writable(out.parent)
     from circuitmatch import training
 
-    recipe = training.Recipe(
-        layers, heads, d_model, max_length, steps, lr, batch_size, dropout, eval_every, seed=seed
-    )
+    shape = layers, heads, d_model, max_length, steps, lr, batch_size, dropout, eval_every
+    recipe = training.Recipe(*shape, seed=seed, positions=positions, penalty=penalty, warmup=warmup)
+    state = out.with_name(f"{out.name}.state")
     with _progress() as progress:
-        checkpoint = training.train(chosen, recipe, device, progress)
+        checkpoint = training.train(
+            chosen,
+            recipe,
+            device,
+            progress,
+            state=state,
+            snapshot_every=snapshot_every,
+            on_snapshot=lambda step, x: x.save(out.with_suffix(f".step{step}{out.suffix}")),
+        )
     checkpoint.save(out)
+    state.unlink(missing_ok=True)
     accuracy = checkpoint.training["accuracy"]
     typer.echo(f"Saved {out} after {checkpoint.training['steps_taken']:,} steps.")
     typer.echo(f"Sequences right, of {recipe.eval_size:,} in each range of lengths:")

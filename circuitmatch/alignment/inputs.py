@@ -112,10 +112,11 @@ def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> I
         return batch.with_vocab(vocab).distinct()
 
     select, report = _halves(empty, draw(settings.sequences, (low, high)), settings)
-    bins = {}
-    for lengths in ((low, (low + high) // 2), ((low + high) // 2 + 1, high)):
-        shortest, longest = map(task.tokens_at, lengths)
-        bins[lengths] = _between(report, shortest, longest)
+    middle = (low + high) // 2
+    bins = {
+        (low, middle): _between(report, 1, task.tokens_at(middle)),
+        (middle + 1, high): _between(report, task.tokens_at(middle) + 1, task.tokens_at(high)),
+    }
     beyond = [(k * high + 1, min((k + 1) * high, fits[-1])) for k in (1, 2)]
     further = {x: empty.of(draw(_BIN_SEQUENCES, x)) for x in beyond if task.lengths_in(x)}
     batches = [sample.batch for sample in further.values()]

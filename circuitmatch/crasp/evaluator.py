@@ -206,7 +206,7 @@ class Evaluator(ABC):
         return concat(parts)
 
     def _proposes_exactly(self, expr: s.Expr) -> bool:
-        """Whether all that `_propose` gives is not zero. Checking doubles the work at each level."""
+        """Whether `_propose` gives no zeros. Checking would double the work at each level."""
         match expr:
             case s.Logic() | s.Quantifier(_, "any"):
                 return True

@@ -49,7 +49,7 @@ def hooked_pass(bridge: Any, frame: Frame, request: Request) -> Run:
         rows = request.rows(frame, site, bridge.cfg.n_layers)
         found[site] = rows.pick(rows.of(part(whole(activation), site)))
 
-    hooks = [(hook_name(site), partial(edit, site)) for site in request.edits]
+    hooks: list[tuple[str, Any]] = [(hook_name(x), partial(edit, x)) for x in request.edits]
     hooks += [(hook_name(site), partial(read, site)) for site in request.read]
     logits = frame.wanted.pick(frame.wanted.of(_run(bridge, frame, hooks)))
     return Run(logits if request.logits else logits[:, :0], found)

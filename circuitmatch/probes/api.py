@@ -9,8 +9,8 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError
 from circuitmatch.models import Model
-from circuitmatch.probes.linear import Labels
 from circuitmatch.probes.layers import ProbeRecord, probe_all
+from circuitmatch.probes.linear import Labels
 from circuitmatch.probes.sample import Activations, Sample
 from circuitmatch.probes.views import View, views
 from circuitmatch.sites import Site

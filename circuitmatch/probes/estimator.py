@@ -76,4 +76,4 @@ class StepProbe(BaseEstimator):
 
 
 def _tensor(X: Rows) -> torch.Tensor:
-    return torch.from_numpy(np.require(X, requirements="CW"))
+    return torch.from_numpy(np.require(X, requirements=["C", "W"]))

@@ -39,7 +39,7 @@ class Target:
         self.y, self.kind = y, kind or kind_of(y)
         self.classes: np.ndarray | None = None
         if self.kind in ("number", "members"):
-            values = np.require(y.reshape(len(y), -1), np.float32, "CW")
+            values = np.require(y.reshape(len(y), -1), np.float32, ["C", "W"])
         else:
             self.classes = classes = np.unique(y) if classes is None else classes
             place = np.searchsorted(classes, y).clip(max=len(classes) - 1)

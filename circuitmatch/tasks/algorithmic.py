@@ -3,89 +3,177 @@
 from collections import Counter
 from collections.abc import Callable
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 
 from circuitmatch.tasks.task import Defaults, Targets, Task
 from circuitmatch.vocab import BOS, EOS, SEP
 
+Word = list[str]
+
 _BITS = ("0", "1")
 _LETTERS = tuple(ascii_lowercase)
 _NUMBERS = tuple(map(str, range(150)))
 
 
-def _after_separator(tokens: list[str]) -> Targets:
-    start = tokens.index(SEP)
-    return [(tokens[t + 1],) if start <= t < len(tokens) - 1 else None for t in range(len(tokens))]
-
-
-def _commonest(word: list[str]) -> str | None:
-    (first, most), *rest = Counter(word).most_common(2)
-    return None if rest and rest[0][1] == most else first
-
-
-def _untied_bits(rng: np.random.Generator, n: int) -> list[str]:
-    zeros = rng.choice([k for k in range(n + 1) if 2 * k != n])
-    return [_BITS[int(k >= zeros)] for k in rng.permutation(n)]
-
-
-def _bin_majority(rng: np.random.Generator, n: int) -> list[str]:
-    word = _untied_bits(rng, n)
-    return [BOS, *word, SEP, str(_commonest(word))]
-
-
-def _interleaved(rng: np.random.Generator, n: int) -> list[str]:
-    words = [_untied_bits(rng, n // 3) for _ in range(3)]
-    dealt = [bit for turn in zip(*words, strict=True) for bit in turn]
-    return [BOS, *dealt, SEP, *(str(_commonest(word)) for word in words), EOS]
-
-
-def _majority(rng: np.random.Generator, n: int) -> list[str]:
-    while True:
-        word = [_LETTERS[k] for k in rng.integers(len(_LETTERS), size=n)]
-        if answer := _commonest(word):
-            return [BOS, *word, SEP, answer]
-
-
-def _distinct(rng: np.random.Generator, n: int) -> list[str]:
-    return [_NUMBERS[k] for k in rng.permutation(len(_NUMBERS))[:n]]
-
-
-def _unique_copy(rng: np.random.Generator, n: int) -> list[str]:
-    word = _distinct(rng, n)
-    return [BOS, *word, SEP, *word, EOS]
-
-
-def _sort(rng: np.random.Generator, n: int) -> list[str]:
-    word = _distinct(rng, n)
-    return [BOS, *word, SEP, *sorted(word, key=int), EOS]
-
-
 def _task(
     name: str,
     alphabet: tuple[str, ...],
-    draw: Callable[[np.random.Generator, int], list[str]],
+    question: Callable[[np.random.Generator, int], Word],
+    answer: Callable[[Word], Word],
     tokens_at: Callable[[int], int],
     defaults: Defaults,
-    length_step: int = 1,
+    **rest: Any,
 ) -> Task:
-    return Task(name, alphabet, "token", draw, _after_separator, tokens_at, defaults, length_step)
+    def draw(rng: np.random.Generator, n: int) -> Word:
+        word = question(rng, n)
+        return [BOS, *word, SEP, *answer(word)]
+
+    def targets(tokens: Word) -> Targets:
+        start = tokens.index(SEP)
+        return [*[None] * start, *((token,) for token in answer(tokens[1:start])), None]
+
+    return Task(name, alphabet, "token", draw, targets, tokens_at, defaults, **rest)
+
+
+def _uniform(alphabet: tuple[str, ...], rng: np.random.Generator, n: int) -> Word:
+    return [alphabet[k] for k in rng.integers(len(alphabet), size=n).tolist()]
+
+
+def _bits(rng: np.random.Generator, n: int) -> Word:
+    zeros = rng.integers(n + 1)
+    return [_BITS[k] for k in (rng.permutation(n) >= zeros).tolist()]
+
+
+def _untied(draw: Callable[[], Word]) -> Word:
+    while True:
+        word = draw()
+        (_, most), *rest = Counter(word).most_common(2)
+        if not rest or rest[0][1] < most:
+            return word
+
+
+def _untied_bits(rng: np.random.Generator, n: int) -> Word:
+    return _untied(lambda: _bits(rng, n))
+
+
+def _interleaved(rng: np.random.Generator, n: int) -> Word:
+    words = [_untied_bits(rng, n // 3) for _ in range(3)]
+    return [bit for turn in zip(*words, strict=True) for bit in turn]
+
+
+def _commonest(word: Word) -> Word:
+    return [Counter(word).most_common(1)[0][0]]
+
+
+def _distinct(rng: np.random.Generator, n: int) -> Word:
+    return [_NUMBERS[k] for k in rng.permutation(len(_NUMBERS))[:n].tolist()]
+
+
+def _summands(rng: np.random.Generator, n: int) -> Word:
+    def number(digits: int) -> Word:
+        return ["1"] * (digits > 1) + _uniform(_BITS, rng, max(digits - 1, 1))
+
+    first = int(rng.integers(1, n - 1))
+    return [*number(first), "+", *number(n - 1 - first)]
+
+
+def _sum(word: Word) -> Word:
+    return [*f"{sum(int(x, 2) for x in ''.join(word).split('+')):b}", EOS]
+
+
+def _twice(n: int) -> int:
+    return 2 * n + 3
 
 
 TASKS = [
-    _task("bin_majority", _BITS, _bin_majority, lambda n: n + 3, Defaults(1, 1, 16)),
+    _task(
+        "bin_majority",
+        _BITS,
+        _untied_bits,
+        _commonest,
+        lambda n: n + 3,
+        Defaults(1, 1, 16),
+        summary="the commoner bit",
+    ),
     _task(
         "bin_majority_interleave",
         _BITS,
         _interleaved,
+        lambda word: [*(bit for k in range(3) for bit in _commonest(word[k::3])), EOS],
         lambda n: n + 6,
         Defaults(2, 4, 256, lr=1e-4),
-        3,
+        length_step=3,
+        min_length=3,
+        summary="the commoner bit of each of three interleaved strings",
     ),
-    _task("majority", _LETTERS, _majority, lambda n: n + 3, Defaults(1, 2, 256)),
-    _task("sort", _NUMBERS, _sort, lambda n: 2 * n + 3, Defaults(1, 2, 256, lr=1e-4)),
-    # Without dropout, the induction head takes several times as many steps to form.
     _task(
-        "unique_copy", _NUMBERS, _unique_copy, lambda n: 2 * n + 3, Defaults(2, 1, 64, dropout=0.1)
+        "majority",
+        _LETTERS,
+        lambda rng, n: _untied(lambda: _uniform(_LETTERS, rng, n)),
+        _commonest,
+        lambda n: n + 3,
+        Defaults(1, 2, 256),
+        summary="the commonest letter",
+    ),
+    _task(
+        "sort",
+        _NUMBERS,
+        _distinct,
+        lambda word: [*sorted(word, key=int), EOS],
+        _twice,
+        Defaults(1, 2, 256, lr=1e-4),
+        summary="distinct symbols in ascending order",
+    ),
+    _task(
+        "unique_copy",
+        _NUMBERS,
+        _distinct,
+        lambda word: [*word, EOS],
+        _twice,
+        # Without dropout, the induction head takes several times as many steps to form.
+        Defaults(2, 1, 64, dropout=0.1),
+        summary="a copy of distinct symbols",
+    ),
+    _task(
+        "unique_reverse",
+        _NUMBERS,
+        _distinct,
+        lambda word: [*reversed(word), EOS],
+        _twice,
+        Defaults(2, 1, 64, dropout=0.1),
+        summary="distinct symbols backwards",
+    ),
+    _task(
+        "repeat_copy",
+        ("a", "b"),
+        lambda rng, n: _uniform(("a", "b"), rng, n),
+        lambda word: [*word, EOS],
+        _twice,
+        Defaults(4, 4, 256),
+        summary="a copy of symbols that repeat",
+        no_program="n bits must cross <sep>, and a program's counts carry only O(log n)",
+    ),
+    _task(
+        "parity",
+        _BITS,
+        _bits,
+        lambda word: [_BITS[word.count("1") % 2]],
+        lambda n: n + 3,
+        Defaults(4, 2, 256, lr=1e-4),
+        summary="1 if the number of 1s is odd, else 0",
+        no_program="it needs the remainder of a count, and only a position's can be tested",
+    ),
+    _task(
+        "addition",
+        (*_BITS, "+"),
+        _summands,
+        _sum,
+        lambda n: 2 * n + 2,
+        Defaults(12, 12, 768, lr=1e-4),
+        min_length=4,
+        summary="the sum of two binary numbers",
+        no_program="adding 0 is copying, which needs n bits to cross <sep>",
     ),
 ]

@@ -38,20 +38,24 @@ class Task:
     draw: Callable[[np.random.Generator, int], list[str]]
     targets: Callable[[list[str]], Targets]
     tokens_at: Callable[[int], int]
-    """How many tokens a sequence of length `n` has."""
+    """The most tokens that a sequence of length `n` has."""
     defaults: Defaults
     length_step: int = 1
-    """Only multiples of this are lengths."""
+    min_length: int = 1
+    """Lengths start here, and go up by `length_step`."""
     train_lengths: tuple[int, int] = (1, 50)
     max_length: int = 150
+    summary: str = ""
+    no_program: str = ""
+    """Why it has no C-RASP program, if it has none."""
 
     @property
     def vocab(self) -> Vocab:
         return Vocab.of((*self.alphabet, BOS, SEP, EOS, PAD))
 
     def lengths_in(self, lengths: tuple[int, int]) -> range:
-        low, high = max(lengths[0], 1), min(lengths[1], self.max_length)
-        return range(low + -low % self.length_step, high + 1, self.length_step)
+        low, high = max(lengths[0], self.min_length), min(lengths[1], self.max_length)
+        return range(low + (self.min_length - low) % self.length_step, high + 1, self.length_step)
 
     def sample(
         self,
@@ -64,8 +68,8 @@ class Task:
         allowed = self.lengths_in((low, high))
         if not allowed or high > self.max_length:
             raise InputError(
-                f"the task {self.name} cannot draw lengths {low} to {high}: its lengths are the "
-                f"multiples of {self.length_step} up to {self.max_length}"
+                f"the task {self.name} cannot draw lengths {low} to {high}: its lengths go from "
+                f"{self.min_length} to {self.max_length} in steps of {self.length_step}"
             )
         rng = np.random.default_rng(seed)
         drawn = [self.draw(rng, int(length)) for length in rng.choice(allowed, n)]

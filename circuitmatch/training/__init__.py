@@ -1,5 +1,6 @@
-"""Training small transformers on the built-in tasks."""
+"""Training small transformers on tasks."""
 
-from circuitmatch.training.loop import Recipe, train
+from circuitmatch.training.loop import train
+from circuitmatch.training.recipe import Recipe
 
 __all__ = ["Recipe", "train"]

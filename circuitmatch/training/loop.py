@@ -1,87 +1,131 @@
 """The training recipe of Huang et al. (arXiv 2410.02140), on a Hugging Face GPT-2."""
 
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float
-from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from circuitmatch.batch import Batch
 from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import pick_device
-from circuitmatch.models.frames import frame
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
+from circuitmatch.training import resume
+from circuitmatch.training.forward import position_penalty
+from circuitmatch.training.objective import Labelled
+from circuitmatch.training.recipe import Recipe
 from circuitmatch.vocab import BOS, EOS, PAD
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """The paper's settings. One left as None is the task's own."""
-
-    layers: int | None = None
-    heads: int | None = None
-    d_model: int | None = None
-    max_length: int | None = None
-    """Train on lengths up to this. The position table covers three times as much."""
-    steps: int = 30_000
-    lr: float | None = None
-    batch_size: int = 64
-    dropout: float | None = None
-    eval_every: int = 3_000
-    """Training ends at the first evaluation with every sequence right."""
-    eval_size: int = 2_000
-    seed: int = 0
+SAVE_SECONDS = 20.0
+"""The most work that a kill loses."""
 
 
 def train(
-    task: Task, recipe: Recipe | None = None, device: str = "auto", progress: Progress = silent
+    task: Task,
+    recipe: Recipe | None = None,
+    device: str = "auto",
+    progress: Progress = silent,
+    *,
+    state: str | Path | None = None,
+    snapshot_every: int = 0,
+    on_snapshot: Callable[[int, Checkpoint], None] | None = None,
 ) -> Checkpoint:
-    """Train on fresh samples, each at a random position offset, and measure the result."""
-    recipe = recipe or Recipe()
-    for name, value in asdict(recipe).items():
-        if name not in ("dropout", "seed") and value is not None and not value > 0:
-            raise InputError(f"{name} must be above 0, not {value}")
-    longest = recipe.max_length or task.train_lengths[1]
-    given = {name: value for name, value in asdict(recipe).items() if value is not None}
-    recipe = Recipe(**{**asdict(task.defaults), "max_length": longest, **given})
-    where = pick_device(device)
-    rng = np.random.default_rng(recipe.seed)
-    bins = [(k * longest + 1, min((k + 1) * longest, task.max_length)) for k in (1, 2)]
-    bins = [(1, longest), *filter(task.lengths_in, bins)]
-    held_out = [task.sample(recipe.eval_size, lengths, rng) for lengths in bins]
-    # Stopping is decided on its own sample, so that the reported accuracy is not selected on.
-    stopping = task.sample(recipe.eval_size, bins[0], rng)
+    """Train on fresh samples, each at a random position offset, and measure the result.
 
+    With `state`, the run keeps its progress in that file, and a later call goes on from there to
+    the weights that an unbroken run would reach. The caller deletes it once the result is safe.
+    """
+    run = _Run(task, (recipe or Recipe()).resolved(task), pick_device(device))
+    recipe, identity = run.recipe, {"task": task.name, **asdict(run.recipe)}
+    step = resume.load(Path(state), identity, run.model, run.optimizer) if state else 0
+    saved = time.monotonic()
     with torch.random.fork_rng():
-        torch.manual_seed(recipe.seed)
-        model = _new_model(task, recipe, task.tokens_at(bins[-1][1])).to(where)
-        steps = _fit(model, task, recipe, bins[0], stopping, rng, progress)
-    accuracy = {
-        f"{low}-{high}": _accuracy(model, task, batch)
-        for (low, high), batch in zip(bins, held_out, strict=True)
-    }
-    return Checkpoint(
-        config=model.config.to_diff_dict(),
-        weights={key: value.cpu() for key, value in model.state_dict().items()},
-        vocab=list(task.vocab.tokens),
-        task=task.name,
-        train_lengths=bins[0],
-        training={"recipe": asdict(recipe), "steps_taken": steps, "accuracy": accuracy},
-    )
+        for step in range(step + 1, recipe.steps + 1):  # noqa: B020
+            run.step(step)
+            progress("Training", step, recipe.steps)
+            if on_snapshot and snapshot_every and step % snapshot_every == 0:
+                on_snapshot(step, run.checkpoint(step))
+            if step % recipe.eval_every == 0:
+                right, loss = run.stopping.measure(run.model)
+                progress(f"Step {step}: loss {loss:.4f}, {right:.2%} of sequences right", 1, 1)
+                if right == 1:
+                    break
+            if state and time.monotonic() - saved >= SAVE_SECONDS:
+                resume.save(Path(state), identity, step, run.model, run.optimizer)
+                saved = time.monotonic()
+    return run.checkpoint(step)
+
+
+class _Run:
+    def __init__(self, task: Task, recipe: Recipe, device: torch.device) -> None:
+        self.task, self.recipe, self.bins = task, recipe, recipe.length_bins(task)
+        rng = np.random.default_rng([recipe.seed, 0])
+        # Stopping is decided on its own sample, so that the reported accuracy is not selected on.
+        self.stopping, *self.held_out = (
+            Labelled.of(task, task.sample(recipe.eval_size, lengths, rng))
+            for lengths in (self.bins[0], *self.bins)
+        )
+        with torch.random.fork_rng():
+            torch.manual_seed(recipe.seed)
+            self.model = _new_model(task, recipe, task.tokens_at(self.bins[-1][1])).to(device)
+        self.weights = [p for p in self.model.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": 0.01},
+            {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, fused=True)
+
+    def step(self, step: int) -> None:
+        """All that is random in a step follows from its number, which makes resuming exact."""
+        recipe, model = self.recipe, self.model.train()
+        assert recipe.lr
+        rng = np.random.default_rng([recipe.seed, step])
+        if recipe.dropout:
+            torch.manual_seed(int(rng.integers(2**62)))
+        batch = self.task.sample(recipe.batch_size, self.bins[0], rng)
+        # Random offsets let short sequences train the whole position table.
+        batch = batch.with_offsets(rng.integers(model.config.n_positions - batch.lengths + 1))
+        loss = Labelled.of(self.task, batch).loss(model)
+        if recipe.penalty:
+            loss = loss + recipe.penalty * position_penalty(model)
+        if not loss.isfinite():
+            raise InputError(f"the loss is not finite at step {step}; try a lower learning rate")
+        falling = (recipe.steps - step + 1) / max(recipe.steps - recipe.warmup, 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = recipe.lr * min(step / max(recipe.warmup, 1), falling)
+        self.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        self.optimizer.step()
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        measured = [sample.measure(self.model) for sample in self.held_out]
+        names = [f"{low}-{high}" for low, high in self.bins]
+        accuracy, loss = (dict(zip(names, x, strict=True)) for x in zip(*measured, strict=True))
+        weights = {key: x.detach().cpu().clone() for key, x in self.model.state_dict().items()}
+        weights["lm_head.weight"] = weights["transformer.wte.weight"]
+        return Checkpoint(
+            config=self.model.config.to_diff_dict(),
+            weights=weights,
+            vocab=list(self.task.vocab.tokens),
+            task=self.task.name,
+            train_lengths=self.bins[0],
+            training={
+                "recipe": asdict(self.recipe),
+                "steps_taken": step,
+                "accuracy": accuracy,
+                "loss": loss,
+            },
+        )
 
 
 def _new_model(task: Task, recipe: Recipe, n_ctx: int) -> Any:
     assert recipe.layers and recipe.heads and recipe.d_model and recipe.dropout is not None
-    if recipe.d_model % recipe.heads:
-        raise InputError(f"a width of {recipe.d_model} does not divide into {recipe.heads} heads")
-    if not 0 <= recipe.dropout < 1:
-        raise InputError(f"dropout must be at least 0 and below 1, not {recipe.dropout}")
     ids = task.vocab.symbols
     config = GPT2Config(
         vocab_size=len(ids),
@@ -96,75 +140,7 @@ def _new_model(task: Task, recipe: Recipe, n_ctx: int) -> Any:
         eos_token_id=ids[EOS],
         pad_token_id=ids[PAD],
     )
-    return GPT2LMHeadModel(config)
-
-
-def _fit(
-    model: torch.nn.Module,
-    task: Task,
-    recipe: Recipe,
-    lengths: tuple[int, int],
-    stopping: Batch,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> int:
-    """Train in place, and return the number of steps taken."""
-    assert recipe.lr
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=recipe.lr)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / recipe.steps)
-    n_ctx = model.get_parameter("transformer.wpe.weight").shape[0]
-    for step in range(1, recipe.steps + 1):
-        batch = task.sample(recipe.batch_size, lengths, rng)
-        # Random offsets let short sequences train the whole position table.
-        batch = batch.with_offsets(rng.integers(n_ctx - batch.lengths + 1))
-        logits, wanted, _ = _forward(model.train(), task, batch)
-        criterion = F.cross_entropy if task.score == "token" else F.binary_cross_entropy_with_logits
-        loss = criterion(logits, wanted.float())
-        if not loss.isfinite():
-            raise InputError(f"the loss is not finite at step {step}; try a lower learning rate")
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        progress("Training", step, recipe.steps)
-        if step % recipe.eval_every == 0:
-            right = _accuracy(model, task, stopping)
-            progress(f"Step {step}: loss {loss.item():.4f}, {right:.2%} of sequences right", 1, 1)
-            if right == 1:
-                break
-    return step
-
-
-def _forward(
-    model: torch.nn.Module, task: Task, batch: Batch
-) -> tuple[Float[Tensor, "n vocab"], Bool[Tensor, "n vocab"], np.ndarray]:
-    """Logits and targets at the positions that the loss covers, and the sequence of each."""
-    device = next(model.parameters()).device
-    targets = [t for n in range(len(batch)) for t in task.targets(batch.tokens(n))]
-    cells = np.flatnonzero([t is not None for t in targets])
-    wanted = np.zeros((len(cells), len(batch.vocab)), dtype=bool)
-    for row, cell in enumerate(cells):
-        for token in targets[cell] or ():
-            wanted[row, batch.vocab.symbols[token]] = True
-    covered = np.array([t is not None for t in targets])
-    padded = frame(batch, covered, np.arange(len(batch)), device)
-    ids, positions = padded.ids, padded.every.positions
-    logits = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
-    logits = padded.wanted.pick(padded.wanted.of(logits))
-    return logits, torch.from_numpy(wanted).to(device), batch.sequence[cells]
-
-
-@torch.no_grad()
-def _accuracy(model: torch.nn.Module, task: Task, batch: Batch) -> float:
-    """The share of sequences that are right at every position that the loss covers."""
-    wrong = 0
-    for part in np.array_split(np.argsort(batch.lengths), -(-len(batch) // 64)):
-        logits, wanted, sequence = _forward(model.eval(), task, batch.take(part))
-        given = logits > 0 if task.score == "set" else logits == logits.amax(1, keepdim=True)
-        wrong += len(np.unique(sequence[(given != wanted).any(1).cpu().numpy()]))
-    return (len(batch) - wrong) / len(batch)
+    model = GPT2LMHeadModel(config)
+    if recipe.positions == "nope":
+        model.transformer.wpe.weight.requires_grad_(False).zero_()
+    return model

@@ -12,7 +12,8 @@ def test_samples_are_seeded_and_have_the_stated_size(name):
     one, same, other = (task.sample(30, (6, 40), seed) for seed in (1, 1, 2))
     assert np.array_equal(one.symbols, same.symbols)
     assert not np.array_equal(one.symbols, other.symbols)
-    assert set(one.lengths) <= {task.tokens_at(n) for n in task.lengths_in((6, 40))}
+    for n in task.lengths_in((6, 12)):
+        assert n < task.sample(20, (n, n)).lengths.max() <= task.tokens_at(n)
 
 
 def test_each_example_program_gives_its_tasks_targets(examples):
@@ -31,5 +32,5 @@ def test_each_example_program_gives_its_tasks_targets(examples):
 def test_unknown_tasks_and_impossible_lengths_are_named():
     with pytest.raises(cm.CircuitMatchError, match="did you mean unique_copy"):
         cm.tasks.get("uniq_copy")
-    with pytest.raises(cm.CircuitMatchError, match="multiples of 2"):
+    with pytest.raises(cm.CircuitMatchError, match="in steps of 2"):
         cm.tasks.get("aastar").sample(1, (3, 3))

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.training import Recipe, train
+from circuitmatch.models.frames import frame
+from circuitmatch.training import Recipe, loop, train
+from circuitmatch.training.forward import position_penalty, wanted_logits
+from tests.models.tiny import plain_logits, strings, tiny
 
 TASK = cm.tasks.get("bin_majority")
 BRIEF = Recipe(max_length=8, steps=20, eval_size=200)
@@ -31,3 +34,43 @@ def test_the_seed_decides_the_weights():
 def test_impossible_shapes_are_named():
     with pytest.raises(cm.CircuitMatchError, match="16 does not divide into 3 heads"):
         train(TASK, replace(BRIEF, heads=3))
+
+
+@pytest.mark.parametrize("cells", [np.arange(35), np.array([2, 5, 10, 25, 30])])
+def test_the_training_pass_gives_hugging_faces_logits(cells):
+    hf, batch = tiny(), strings(0).with_offsets(np.array([0, 7, 20, 1]))
+    one = frame(batch, batch.mask(cells), np.arange(4), hf.device)
+    torch.testing.assert_close(wanted_logits(hf, one), plain_logits(hf, batch)[cells])
+
+
+def test_the_penalty_is_the_sum_over_causal_pairs():
+    hf, total = tiny(), 0
+    table = hf.transformer.wpe.weight
+    for block in hf.transformer.h:
+        for head in (0, 8):
+            q, k = (table @ block.attn.c_attn.weight[:, x + head :][:, :8] for x in (0, 16))
+            total += sum((q[i] @ k[j]) ** 2 for i in range(40) for j in range(i + 1))
+    torch.testing.assert_close(position_penalty(hf), total / 40, rtol=1e-4, atol=0)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    recipe, state, seen = replace(BRIEF, dropout=0.1, penalty=1e-3), tmp_path / "state", []
+
+    def dying(stage, step, total):
+        seen.append(step)
+        if len(seen) == 8:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(TASK, recipe, "cpu", dying, state=state)
+    with pytest.raises(cm.CircuitMatchError, match="unfinished run with seed 0"):
+        train(TASK, replace(recipe, seed=1), "cpu", state=state)
+    resumed, whole = train(TASK, recipe, "cpu", dying, state=state), train(TASK, recipe, "cpu")
+    assert seen[8] == 8
+    assert all(torch.equal(x, resumed.weights[key]) for key, x in whole.weights.items())
+
+
+def test_without_positions_the_table_stays_zero():
+    weights = train(TASK, replace(BRIEF, positions="nope"), "cpu").weights
+    assert not weights["transformer.wpe.weight"].any()

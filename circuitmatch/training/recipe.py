@@ -1,0 +1,60 @@
+"""The settings of a training run."""
+
+from dataclasses import asdict, dataclass
+
+from circuitmatch.errors import InputError
+from circuitmatch.tasks import Task
+
+POSITIONS = ("ape", "nope")
+_MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of Huang et al. (arXiv 2410.02140). One left as None is the task's own."""
+
+    layers: int | None = None
+    heads: int | None = None
+    d_model: int | None = None
+    max_length: int | None = None
+    """Train on lengths up to this."""
+    steps: int = 30_000
+    lr: float | None = None
+    batch_size: int = 64
+    dropout: float | None = None
+    eval_every: int = 3_000
+    """Training ends at the first evaluation with every sequence right."""
+    eval_size: int = 2_000
+    seed: int = 0
+    positions: str = "ape"
+    """`ape`: learned, with random offsets. `nope`: none."""
+    penalty: float = 0.0
+    """The weight of the penalty on attention from position to position."""
+    warmup: int = 0
+    bins: int = 3
+    """The context covers this many times `max_length`, and accuracy is measured in each part."""
+
+    def resolved(self, task: Task) -> "Recipe":
+        """With the task's own settings filled in, and all of them checked."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        full = {**asdict(task.defaults), "max_length": task.train_lengths[1], **given}
+        if self.positions not in POSITIONS:
+            raise InputError(f"positions are ape (learned) or nope (none), not {self.positions}")
+        for name, value in full.items():
+            if name != "positions" and not (value >= 0 if name in _MAY_BE_ZERO else value > 0):
+                least = "at least" if name in _MAY_BE_ZERO else "above"
+                raise InputError(f"{name} must be {least} 0, not {value}")
+        if full["d_model"] % full["heads"]:
+            raise InputError(
+                f"a width of {full['d_model']} does not divide into {full['heads']} heads"
+            )
+        if full["dropout"] >= 1:
+            raise InputError(f"dropout must be below 1, not {full['dropout']}")
+        return Recipe(**full)
+
+    def length_bins(self, task: Task) -> list[tuple[int, int]]:
+        """The training lengths, and then those beyond them that the task has."""
+        assert self.max_length
+        size = self.max_length
+        beyond = [(k * size + 1, min((k + 1) * size, task.max_length)) for k in range(1, self.bins)]
+        return [(1, size), *filter(task.lengths_in, beyond)]

@@ -1,0 +1,47 @@
+"""The file from which a killed training run goes on."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from circuitmatch.errors import InputError
+from circuitmatch.files import write_atomically
+
+FORMAT = 1
+
+
+def save(
+    path: Path,
+    identity: dict[str, Any],
+    step: int,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+) -> None:
+    states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, "run": identity, "step": step, **states}, buffer)
+    write_atomically({path: buffer.getvalue()})
+
+
+def load(
+    path: Path, identity: dict[str, Any], model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> int:
+    """Restore the model and the optimizer, and return the steps taken: 0 if there is no file."""
+    if not path.exists():
+        return 0
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        theirs = {"format": stored["format"], **stored["run"]}
+    except Exception:  # A damaged archive surfaces as almost any exception.
+        raise InputError(f"{path} is not a training state; delete it to start afresh") from None
+    for name, value in ({"format": FORMAT} | identity).items():
+        if theirs.get(name, value) != value:
+            raise InputError(
+                f"{path} is from an unfinished run with {name} {theirs[name]}, not {value}; "
+                "repeat that run's settings to finish it, or delete the file to start afresh"
+            )
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    return int(stored["step"])

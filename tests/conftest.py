@@ -36,7 +36,7 @@ def trained(examples):
 
 @pytest.fixture(scope="session")
 def small():
-    return cm.Settings(pairs=96, sequences=256, lengths=(1, 16))
+    return cm.Settings(pairs=160, sequences=384, lengths=(1, 16))
 
 
 @pytest.fixture(scope="session")

@@ -165,9 +165,11 @@ class Judge:
         if len(steps) == 1 or finding.level == Level.PARTIAL:
             return finding
         written = writer.write(name, steps, sites)
-        if written is None or grade(written) < Level.IMPLEMENTED:
-            result = f"scores only {written.strict:.2f}" if written else "cannot be tested"
-            reason = f"The group passes, but writing this step alone {result}."
+        if written is None:
+            reason = f"Its group passes at {where}, but too few pairs test this step alone."
+            return replace(finding, level=Level.CONFOUNDED, reason=reason, is_evidence=False)
+        if grade(written) < Level.IMPLEMENTED:
+            reason = f"The group passes, but writing this step alone scores {written.strict:.2f}."
             return replace(finding, level=Level.PARTIAL, reason=reason)
         return replace(
             finding, reason=f"{finding.reason} Writing it alone scores {written.score:.2f}."

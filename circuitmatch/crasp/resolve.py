@@ -1,5 +1,6 @@
 """From a parse tree to typed syntax: binds names, checks types, refuses what is not C-RASP."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -107,6 +108,9 @@ class Resolver:
                 return s.Number(self._number(node))
             case "truth":
                 return s.Truth(parts[0] == "true")
+            case "period":
+                modulus, remainder = (self._digits(x, node) for x in re.findall(r"\d+", parts[0]))
+                return self._position_test(modulus, remainder, "!" not in parts[0], node)
             case "negated":
                 return s.Not(self._boolean(parts[0], scope))
             case "conjunction" | "body_and":
@@ -142,7 +146,9 @@ class Resolver:
         raise self._error(node, f"{parts[0]} is a token, not a value; test it with Q[{parts[0]}]")
 
     def _number(self, node: Node) -> int:
-        digits = node.children[0]
+        return self._digits(node.children[0], node)
+
+    def _digits(self, digits: str, node: Node) -> int:
         if len(digits) > 18 or int(digits) > MAX_NUMBER:
             raise self._error(node, f"a number may be at most {MAX_NUMBER:,}")
         return int(digits)
@@ -259,11 +265,13 @@ class Resolver:
             raise self._error(side, f"the position here is {scope.position}, not {_word(position)}")
         if divisor.data != "number" or other.data != "number" or op not in ("==", "!="):
             raise self._error(side, "a position is tested with numbers and == or !=: i % 3 == 1")
-        modulus, remainder = self._number(divisor), self._number(other)
+        return self._position_test(self._number(divisor), self._number(other), op == "==", other)
+
+    def _position_test(self, modulus: int, remainder: int, equal: bool, node: Node) -> s.Expr:
         if remainder >= modulus:
-            raise self._error(other, f"dividing by {modulus} never leaves {remainder}")
+            raise self._error(node, f"dividing by {modulus} never leaves {remainder}")
         test = s.Periodic(modulus, remainder)
-        return test if op == "==" else s.Not(test)
+        return test if equal else s.Not(test)
 
     def _window(self, window: Node) -> tuple[int, int | None]:
         """The least and greatest distance `i - j` that the conditions allow."""

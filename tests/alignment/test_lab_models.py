@@ -30,7 +30,7 @@ def test_one_head_of_aastar_holds_parity(analyse):
 def test_an_mlp_with_the_answer_is_not_a_depth_counter(analyse):
     result = analyse("d2", lengths=(1, 30))
     assert result.report.behaviour.agreement >= 0.99
-    assert result.scores.query("step == 'DEPTH' and site == 'L0MLP'").score.item() > 0.9
+    assert result.scores.query("step == 'DEPTH' and site == 'L0MLP'").changed.item() > 0.9
     assert result.verdict != "implements"
 
 

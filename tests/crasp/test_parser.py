@@ -15,6 +15,7 @@ def last(line):
     [
         ("#[j <= i] Q_b and P >= 1", "(#[j <= i] (Q_b and P)) >= 1"),
         ("#[j <= i] Q_a - #[j <= i] Q_b", "(#[j <= i] Q_a) - (#[j <= i] Q_b)"),
+        ("#[j <= i] Q_b and j % 2 != 1 >= 1", "(#[j <= i] (Q_b and (j % 2 != 1))) >= 1"),
         ("P or P and not P", "P or (P and (not P))"),
         ("not C >= 1", "not (C >= 1)"),
         ("C + 2 * C - 1", "(C + (2 * C)) - 1"),

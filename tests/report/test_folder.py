@@ -22,7 +22,7 @@ def test_the_folder_has_the_fixed_keys_and_the_same_bytes_each_time(analysed, tm
     assert report["steps"][0].keys() >= {"verdict", "sites", "score", "interval"}
     assert report["scores"][0].keys() >= {"steps", "sites", "score", "control", "pairs"}
     assert report["probes"][0].keys() >= {"step", "site", "encoding", "score", "control"}
-    assert Report.model_validate(report) == result.report
+    assert Report.model_validate(report).model_dump_json() == result.report.model_dump_json()
 
 
 def test_names_stay_text_in_html(analysed):

@@ -12,6 +12,7 @@ from circuitmatch.vocab import Vocab
 if TYPE_CHECKING:
     from circuitmatch import tasks
     from circuitmatch.alignment import Settings
+    from circuitmatch.compiler import compile
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze
 
@@ -26,6 +27,7 @@ __all__ = [
     "Trace",
     "Vocab",
     "analyze",
+    "compile",
     "load_model",
     "load_program",
     "parse_program",
@@ -37,6 +39,7 @@ __all__ = [
 _LAZY = {
     "Alignment": "result",
     "analyze": "result",
+    "compile": "compiler",
     "Model": "models",
     "load_model": "models",
     "Settings": "alignment",

@@ -18,7 +18,7 @@ from circuitmatch import tasks
 from circuitmatch.batch import encode, read_lines
 from circuitmatch.crasp import display, load_program
 from circuitmatch.errors import CircuitMatchError, InputError
-from circuitmatch.files import check_writable
+from circuitmatch.files import check_writable, write_atomically
 from circuitmatch.progress import Progress
 
 app = typer.Typer(
@@ -127,6 +127,37 @@ def run(
 
 
 @app.command()
+def compile(
+    program: ProgramPath,
+    out: Annotated[Path, typer.Option(metavar="MODEL.pt", help="Where the checkpoint goes.")],
+    truth: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write each step's sites.")
+    ] = None,
+    context: Annotated[int, typer.Option(help="It is exact up to this many tokens.")] = 320,
+) -> None:
+    """Build a transformer that computes PROGRAM exactly.
+
+    Example: circuitmatch compile examples/d4.crasp --out d4.pt --truth d4.json
+    """
+    parsed = load_program(program)
+    for path in filter(None, (out, truth)):
+        _check_file(path)
+    import circuitmatch as cm
+
+    model = cm.compile(parsed, context, device="cpu")
+    model.save(out)
+    if truth:
+        write_atomically({truth: (json.dumps(model.truth, indent=1) + "\n").encode()})
+    cfg = model.cfg
+    typer.echo(
+        f"Saved {out}: layers {cfg.n_layers}, heads per layer {cfg.n_heads}, width {cfg.d_model}; "
+        f"exact up to {context} tokens. Its vocabulary is {model.vocab}."
+    )
+    for step, sites in model.truth.items():
+        typer.echo(f"  {step}: {' + '.join(sites) or 'a constant'}")
+
+
+@app.command()
 def train(
     task: Annotated[str, typer.Argument(help=f"One of {', '.join(tasks.names())}.")],
     out: Annotated[Path, typer.Option(metavar="MODEL.pt", help="Where the checkpoint goes.")],
@@ -155,9 +186,7 @@ def train(
     Example: circuitmatch train bin_majority --out model.pt
     """
     chosen = tasks.get(task)
-    if out.is_dir():
-        raise InputError(f"{out} is a folder; give a file name such as {out / 'model.pt'}")
-    check_writable(out.parent)
+    _check_file(out)
     from circuitmatch import training
 
     shape = layers, heads, d_model, max_length, steps, lr, batch_size, dropout, eval_every
@@ -190,6 +219,12 @@ def main() -> None:
     except CircuitMatchError as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2)
+
+
+def _check_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file")
+    check_writable(path.parent)
 
 
 def _span(text: str) -> tuple[int, int]:

@@ -39,3 +39,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_case = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_case, n=1)
     return f"; did you mean {by_case[close[0]]}?" if close else ""
+
+
+def brief(error: Exception) -> str:
+    """Another library's message, on one line."""
+    return " ".join(str(error).split())[:240]

@@ -8,6 +8,7 @@ nothing proposes any is the vocabulary enumerated.
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from jaxtyping import Shaped
@@ -23,7 +24,7 @@ Domains = dict[str, Domain]
 _CHUNK = 2_000_000
 _NARROW = 4
 _DENSE = 9
-_OPS: dict[str, Callable[..., np.ndarray]] = {
+OPS: dict[str, Callable[..., Any]] = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     **{"==": operator.eq, "!=": operator.ne, "+": operator.add, "-": operator.sub},
     **{"min": np.minimum, "max": np.maximum},
@@ -77,7 +78,7 @@ class Evaluator(ABC):
                 values[inner.origin] = self.step_value(step, inner)
                 return values
             case s.Order(op, a, b):
-                return _OPS[op](self._column(a, points), self._column(b, points))
+                return OPS[op](self._column(a, points), self._column(b, points))
             case s.Not(body):
                 return ~self.value(body, points)
             case s.Logic(op, operands):
@@ -89,7 +90,7 @@ class Evaluator(ABC):
                 values[open_rows.origin] = op == "and"
                 return values
             case s.Binary(op, left, right):
-                return _OPS[op](self.value(left, points), self.value(right, points))
+                return OPS[op](self.value(left, points), self.value(right, points))
             case s.Scale(body, factor):
                 return factor * self.value(body, points)
             case s.Conditional(test, then, otherwise):
@@ -242,11 +243,11 @@ class Evaluator(ABC):
             case s.Compare(op, left, right):
                 for side, other, flip in ((left, right, 1), (right, left, -1)):
                     if not other.free & unbound.keys():
-                        holds_at_zero = _OPS[op](0, flip * self.value(other, query))
+                        holds_at_zero = OPS[op](0, flip * self.value(other, query))
                         sparse = self.solve(side, query.take(~holds_at_zero), unbound)
                         everything = self.solve(s.Truth(True), query.take(holds_at_zero), unbound)
                         return concat([sparse, everything])
-                return None if _OPS[op](0, 0) else union(left, right)
+                return None if OPS[op](0, 0) else union(left, right)
             case s.Arithmetic(_, left, right):
                 return union(left, right)
             case s.Scale(body):
@@ -281,7 +282,7 @@ class Evaluator(ABC):
                 return max(self._cost(body, unbound), 2)
             case s.Quantifier(body, "any" | "sum", index):
                 return self._cost(body, unbound | {index.name})
-            case s.Compare(op, _, s.Number(limit)) if _OPS[op](0, limit):
+            case s.Compare(op, _, s.Number(limit)) if OPS[op](0, limit):
                 return _DENSE
             case s.Not() | s.Order() | s.Quantifier():
                 return _DENSE

@@ -21,12 +21,14 @@ class Checkpoint(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True, frozen=True)
 
     config: dict[str, Any]
-    """A Hugging Face config, with its `model_type`."""
+    """A Hugging Face config, or a HookedTransformer's; `model_type` says which."""
     weights: dict[str, torch.Tensor]
     vocab: list[str]
     """The tokens in id order."""
     task: str | None = None
     train_lengths: tuple[int, int] | None = None
+    labels: list[str] = []
+    """What each dimension of the residual stream holds, in a compiled model."""
     training: dict[str, Any] = {}
     """A record of how it was trained. Nothing depends on it."""
 

@@ -13,10 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, Pre
 from transformers.utils import logging
 
 from circuitmatch.batch import Batch
-from circuitmatch.errors import ModelError
+from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import pick_device
 from circuitmatch.models.model import Model
+from circuitmatch.models.native import MODEL_TYPE, native_bridge
 from circuitmatch.vocab import Vocab
 
 ARCHITECTURES = ("gpt2", "gpt_neox", "llama")
@@ -27,7 +28,8 @@ _GPT2_POSITIONS = "transformer.wpe.weight"
 
 
 def load_model(
-    source: "str | Path | Model | TransformerBridge | PreTrainedModel", device: str = "auto"
+    source: "str | Path | Model | Checkpoint | TransformerBridge | PreTrainedModel",
+    device: str = "auto",
 ) -> Model:
     """Load our `.pt`, a Hugging Face folder or hub name, or a copy of a live model.
 
@@ -42,12 +44,14 @@ def load_model(
     elif isinstance(source, PreTrainedModel):
         _check_architecture(source.config.model_type, type(source).__name__)
         model = _bridged(copy.deepcopy(source), type(source).__name__)
+    elif isinstance(source, Checkpoint):
+        model = _from_checkpoint(source, "a checkpoint")
     elif not isinstance(source, str | Path):
         raise ModelError(
             f"a {type(source).__name__} is not a path, a TransformerBridge or a Hugging Face model"
         )
     elif Path(source).is_file():
-        model = _from_checkpoint(Path(source))
+        model = _from_checkpoint(Checkpoint.load(Path(source)), str(source))
     elif Path(source).is_dir() or _is_hub_name(source):
         model = _from_pretrained(str(source))
     else:
@@ -95,24 +99,31 @@ def _check_architecture(kind: object, name: str) -> None:
         )
 
 
-def _from_checkpoint(path: Path) -> Model:
-    stored = Checkpoint.load(path)
-    _check_architecture(stored.config.get("model_type"), str(path))
-    try:
-        with torch.random.fork_rng():
-            hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stored.config))
-        hf.load_state_dict(stored.weights)
-    except Exception as error:  # Each architecture rejects a bad config in its own way.
-        raise ModelError(f"the weights in {path} do not fit its config: {_brief(error)}") from None
-    if len(stored.vocab) != hf.config.vocab_size:
+def _from_checkpoint(stored: Checkpoint, name: str) -> Model:
+    if stored.config.get("model_type") == MODEL_TYPE:
+        model = Model(native_bridge(stored.config, stored.weights, name), name=name)
+        _check_finite(model.bridge, name)
+    else:
+        _check_architecture(stored.config.get("model_type"), name)
+        try:
+            with torch.random.fork_rng():
+                hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stored.config))
+            hf.load_state_dict(stored.weights)
+        except Exception as error:  # Each architecture rejects a bad config in its own way.
+            raise ModelError(
+                f"the weights in {name} do not fit its config: {brief(error)}"
+            ) from None
+        model = _bridged(hf, name)
+    if len(stored.vocab) != model.cfg.d_vocab:
         raise ModelError(
-            f"{path} names {len(stored.vocab)} tokens, but its model has {hf.config.vocab_size}"
+            f"{name} names {len(stored.vocab)} tokens, but its model has {model.cfg.d_vocab}"
         )
     return replace(
-        _bridged(hf, str(path)),
+        model,
         vocab=Vocab.of(stored.vocab),
         task=stored.task,
         train_lengths=stored.train_lengths,
+        labels=tuple(stored.labels),
     )
 
 
@@ -134,7 +145,7 @@ def _from_pretrained(name: str) -> Model:
         raise
     except Exception as error:  # The library has no one type for a bad file or a failed download.
         kind = "folder" if Path(name).is_dir() else "hub model (there is no such local path)"
-        raise ModelError(f"cannot load {name} as a Hugging Face {kind}: {_brief(error)}") from None
+        raise ModelError(f"cannot load {name} as a Hugging Face {kind}: {brief(error)}") from None
     finally:
         if bars:
             logging.enable_progress_bar()
@@ -176,7 +187,3 @@ def _bridged(hf: Any, name: str) -> Model:
             "so the config has an option that the bridge ignores (such as scale_attn_weights)"
         )
     return Model(bridge, name=name, parity=difference)
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:240]

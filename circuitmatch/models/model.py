@@ -37,6 +37,8 @@ class Model:
     """The largest difference between the bridge's logits and the source model's, at load."""
     notes: tuple[str, ...] = ()
     """What had to be assumed to load it."""
+    labels: tuple[str, ...] = field(default=(), repr=False)
+    """What each dimension of the residual stream holds, in a compiled model."""
     shortcuts: bool = True
     """If false, every pass goes through the bridge's hooks, and so meets any that were added."""
 

@@ -10,7 +10,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import PreTrainedModel
 
 from circuitmatch import plots
-from circuitmatch.alignment import Report, Settings, run_analysis
+from circuitmatch.alignment import Analysis, Report, Settings
 from circuitmatch.alignment.records import ScoreRecord, StepRecord, WritingRecord
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
@@ -85,7 +85,9 @@ def analyze(
     """
     program = program if isinstance(program, Program) else load_program(program)
     settings = settings or Settings()
-    return Alignment(run_analysis(load_model(model), program, task, inputs, settings, progress))
+    return Alignment(
+        Analysis(load_model(model), program, task, inputs, settings, progress).report()
+    )
 
 
 def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Matching a model to a program: pairs, search, scores and verdicts."""
 
-from circuitmatch.alignment.analysis import run_analysis
+from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.records import Report
 from circuitmatch.alignment.settings import Settings
 
-__all__ = ["Report", "Settings", "run_analysis"]
+__all__ = ["Analysis", "Report", "Settings"]

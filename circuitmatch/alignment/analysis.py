@@ -1,227 +1,206 @@
 """The whole analysis, stage by stage, from a model and a program to a `Report`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from circuitmatch.alignment.behaviour import agreement, behaviour, other_heads
-from circuitmatch.alignment.experiment import Experiment, owners, plan
-from circuitmatch.alignment.findings import Finding, Judge, Level, grade
-from circuitmatch.alignment.hypotheses import restates_token
-from circuitmatch.alignment.inputs import Inputs, for_probes, prepare
+from circuitmatch.alignment import counterexamples, das, wiring
+from circuitmatch.alignment.behaviour import behaviour, model_answers, other_heads
+from circuitmatch.alignment.describe import by_length, describe, fold_parts, notes
+from circuitmatch.alignment.experiment import plan
+from circuitmatch.alignment.findings import Finding, Level, grade
+from circuitmatch.alignment.inputs import for_probes, prepare
+from circuitmatch.alignment.judge import Judge
+from circuitmatch.alignment.near_misses import near_miss
+from circuitmatch.alignment.patterns import compare_patterns
 from circuitmatch.alignment.records import (
+    AttentionRecord,
     Behaviour,
-    LengthRecord,
     ModelRecord,
+    OtherHeads,
     ProgramRecord,
     Report,
-    StepRecord,
+    SubspaceRecord,
 )
-from circuitmatch.alignment.search import shapley
-from circuitmatch.alignment.settings import AGREES, PASSES_LOW, Settings
-from circuitmatch.alignment.verdicts import STEP_VERDICTS, decide
-from circuitmatch.alignment.writing import MODES, Writer
+from circuitmatch.alignment.settings import MARGIN, Settings
+from circuitmatch.alignment.verdicts import decide
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
-from circuitmatch.crasp.printer import format_step
-from circuitmatch.crasp.syntax import Step
+from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import probe_all
 from circuitmatch.progress import Progress, track
-from circuitmatch.sites import Site, Sites, names
+from circuitmatch.sites import Site
 from circuitmatch.tasks import Task
 
 _PACKAGES = ("circuitmatch", "torch", "transformer-lens", "transformers", "numpy", "scikit-learn")
 
 
-def run_analysis(
-    model: Model,
-    program: Program,
-    task: str | Task | None,
-    sequences: Batch | str | Path | None,
-    settings: Settings,
-    progress: Progress,
-) -> Report:
-    inputs = prepare(model, program, task, sequences, settings)
-    program, seed = inputs.select.program, settings.seed
-    models = model, model.shuffled(seed)
+class Analysis:
+    """Making one places the steps. `report` adds the evidence that is shown beside them."""
 
-    progress("Comparing answers, choosing pairs", 0, 2)
-    answers = behaviour(*models, inputs.report, seed)
-    progress("Comparing answers, choosing pairs", 1, 2)
-    experiments, tolerance = plan(models, inputs, settings)
-    progress("Comparing answers, choosing pairs", 2, 2)
-    for experiment in experiments:
-        experiment.sweep(progress)
+    def __init__(
+        self,
+        model: Model,
+        program: Program,
+        task: str | Task | None,
+        sequences: Batch | str | Path | None,
+        settings: Settings,
+        progress: Progress,
+    ) -> None:
+        self.settings, self._progress = settings, progress
+        self.inputs = inputs = prepare(model, program, task, sequences, settings)
+        self.program = inputs.select.program
+        self.models = model, model.shuffled(settings.seed)
+        progress("Comparing answers, choosing pairs", 0, 2)
+        self.behaviour = self._behaviour()
+        progress("Comparing answers, choosing pairs", 1, 2)
+        self.experiments, self._tolerance = plan(self.models, inputs, settings)
+        progress("Comparing answers, choosing pairs", 2, 2)
+        for experiment in self.experiments:
+            experiment.sweep(progress)
+        self._judge = Judge(inputs.select, self.experiments)
+        self._judge.place_all(progress)
+        self._others = self._other_heads()
 
-    writers = {experiment: Writer(experiment) for experiment in experiments}
-    judge = Judge(inputs.select, writers)
-    for step in track(program.steps, "Placing steps", progress):
-        judge.place(step.name)
-    findings = judge.findings
-    steps = [
-        _describe(step, findings[step.name], writers)
-        for step in track(program.steps, "Writing steps", progress)
-    ]
-    others = None
-    if placed := [x for x in findings.values() if x.level >= Level.PARTIAL]:
-        credited = owners([site for x in placed for site in (*x.sites, *_relays(x))])
-        others = other_heads(model, credited, *experiments[-1].samples, seed)
-    verdict, summary = decide(answers, findings, others)
+    @property
+    def findings(self) -> dict[str, Finding]:
+        return self._judge.findings
 
-    by_length = _by_length(model, inputs, experiments, findings, settings, progress)
-    probes = probe_all(*models, *for_probes(inputs), inputs.longer, seed, progress)
-    cfg = model.cfg
-    return Report(
-        verdict=verdict,
-        summary=summary,
-        notes=[*model.notes, *inputs.notes, *_notes(answers, by_length, inputs)],
-        behaviour=answers,
-        steps=steps,
-        other_heads=others,
-        by_length=by_length,
-        scores=[
-            record
-            for experiment in experiments
-            for record in experiment.table(
-                [x.sites for x in findings.values() if x.experiment is experiment]
-            )
-        ],
-        writing=[record for x in writers.values() for record in x.writing],
-        encoders=[record for x in writers.values() for record in x.encoders],
-        probes=probes,
-        model=ModelRecord(
-            name=model.name,
-            layers=cfg.n_layers,
-            heads=cfg.n_heads,
-            d_model=cfg.d_model,
-            context=cfg.n_ctx,
-            device=model.device.type,
-            parity=model.parity,
-        ),
-        program=ProgramRecord(
-            name=program.name, text=program.source or str(program), score=inputs.select.readout.mode
-        ),
-        inputs=inputs.record.model_copy(update={"offset_agreement": tolerance}),
-        settings=asdict(settings),
-        versions={name: version(name) for name in _PACKAGES},
-    )
-
-
-def _carriers(finding: Finding) -> Sites:
-    """Other single sites that pass. The embedding is the whole input, so it always would."""
-    experiment = finding.experiment
-    if experiment is None:
-        return ()
-    return tuple(
-        site
-        for site in experiment.swept
-        if site.kind != "embed"
-        and (finding.level < Level.PARTIAL or site not in finding.sites)
-        and grade(experiment.report.record(finding.steps, (site,))) == Level.IMPLEMENTED
-    )
-
-
-def _later_carriers(finding: Finding) -> list[Site]:
-    return [site for site in _carriers(finding) if site.depth > finding.sites[-1].depth]
-
-
-def _relays(finding: Finding) -> list[Site]:
-    """Later heads that hand the step on. They are part of its mechanism, not another one."""
-    return [site for site in _later_carriers(finding) if site.kind == "head"]
-
-
-def _describe(step: Step, finding: Finding, writers: dict[Experiment, Writer]) -> StepRecord:
-    """The step's record, with the evidence that is shown but that its verdict did not need."""
-    record = StepRecord(
-        name=step.name,
-        definition=format_step(step),
-        verdict=STEP_VERDICTS[finding.level],
-        reason=finding.reason,
-        is_evidence=finding.is_evidence,
-    )
-    experiment, score, sites = finding.experiment, finding.score, finding.sites
-    if experiment is None or score is None:
-        return record
-    record.score, record.interval, record.pairs = score.score, score.interval, score.pairs
-    record.control, record.chance = score.control, score.chance
-    record.tested_at, record.carriers = names(sites), names(_carriers(finding))
-    record.tested_with = [name for name in finding.steps if name != step.name]
-    alike = [
-        x[0]
-        for x in experiment.testable
-        if len(x) == 1 and x[0] != step.name and experiment.same_effect(x, (step.name,))
-    ]
-    record.indistinguishable_from = alike
-    if finding.level < Level.PARTIAL:
-        return record
-    record.sites = names(sites)
-    if len(sites) > 1:
-        rng = experiment.settings.rng("shapley")
-        record.shapley = shapley(experiment.report.real, finding.steps, sites, rng)
-    # A table in keys and values is spread over positions, and an encoder sees one at a time.
-    is_table = sites[0].is_read and (sites[0].kind == "kv" or len(step.indices) > 1)
-    # An encoder regresses the current token out, which would leave nothing of such a step.
-    if not is_table and not restates_token(experiment.samples[0].program, step.name):
-        writer = writers[experiment]
-        alike.sort(key=lambda name: -round(writer.encoder((name,), sites).fit, 2))
-        record.indistinguishable_from = alike
-        written = [writer.write(step.name, finding.steps, sites, mode) for mode in MODES]
-        best = max((x.score for x in written if x), default=1.0)
-        if finding.level == Level.IMPLEMENTED and best < PASSES_LOW:
-            record.reason += (
-                f" Writing it there scores only {best:.2f}: the sites decide the step, but may "
-                "not hold it in a linear form."
-            )
-        for site in _later_carriers(finding):
-            if site.kind in ("q", "k", "v"):
-                writer.write(step.name, finding.steps, (site,), "add")
-    return record
-
-
-def _by_length(
-    model: Model,
-    inputs: Inputs,
-    experiments: list[Experiment],
-    findings: dict[str, Finding],
-    settings: Settings,
-    progress: Progress,
-) -> list[LengthRecord]:
-    """Agreement, and each step's score at the sites already chosen, in each bin of lengths."""
-    records = []
-    bins = [(span, x) for span, x in inputs.bins.items() if len(x.batch) and len(x.answered)]
-    for span, sample in track(bins, "Scoring by length", progress):
-        scores = []
-        for experiment in experiments:
-            tests = {
-                (x.steps, x.sites): None for x in findings.values() if x.experiment is experiment
-            }
-            steps = list(dict.fromkeys(steps for steps, _ in tests))
-            # Long sequences have many scored positions each, or cost many times more for one.
-            size = settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
-            if trial := tests and experiment.on(sample, steps, max(size, 16)):
-                for bench in (trial.real, trial.control):
-                    bench.patcher.prefetch(site for _, sites in tests for site in sites)
-                pairs = trial.pairs
-                scorable = (x for x in tests if pairs.enough(pairs.counterfactual(x[0]).changed))
-                scores += [trial.record(*x) for x in scorable]
-        measured = agreement(model, sample, settings.seed)
-        records.append(LengthRecord(lengths=span, behaviour=measured, scores=scores))
-    return records
-
-
-def _notes(answers: Behaviour, by_length: list[LengthRecord], inputs: Inputs) -> list[str]:
-    notes = []
-    if answers.left_out > answers.positions / 4:
-        notes.append(
-            f"The program predicts no token, or several, at {answers.left_out:,} scored positions. "
-            f"The verdict covers only the other {answers.positions:,}."
+    def report(self) -> Report:
+        inputs, settings, progress, model = (
+            self.inputs,
+            self.settings,
+            self._progress,
+            self.models[0],
         )
-    worst = min(by_length, key=lambda x: x.behaviour.agreement, default=None)
-    if worst and worst.behaviour.interval[1] < min(answers.interval[0], AGREES):
-        low, high = inputs.record.lengths
-        notes.append(
-            f"The verdict is for lengths {low} to {high} together. At lengths {worst.lengths[0]} "
-            f"to {worst.lengths[1]} agreement is {worst.behaviour.agreement:.1%}."
+        writers, full = self._judge.writers, not settings.brief
+        subspaces = self._subspaces() if full else []
+        verdict, summary = decide(self.behaviour, self.findings, self._others)
+        described = [
+            describe(step, self.findings[step.name], writers, full)
+            for step in track(self.program.steps, "Writing steps", progress)
+        ]
+        steps, parts = fold_parts(inputs.written, described)
+        places = [x.place for x in self.findings.values() if x.place]
+        written = inputs.written
+        report = Report(
+            verdict=verdict,
+            summary=summary,
+            notes=[*model.notes, *inputs.notes],
+            behaviour=self.behaviour,
+            steps=steps,
+            parts=parts,
+            other_heads=self._others,
+            scores=[
+                record
+                for x in self.experiments
+                for record in x.table([place.sites for place in places if place.experiment is x])
+            ],
+            writing=[record for x in writers.values() for record in x.writing],
+            encoders=[record for x in writers.values() for record in x.encoders],
+            subspaces=subspaces,
+            model=ModelRecord(
+                name=model.name,
+                layers=model.cfg.n_layers,
+                heads=model.cfg.n_heads,
+                d_model=model.cfg.d_model,
+                context=model.cfg.n_ctx,
+                device=model.device.type,
+                parity=model.parity,
+            ),
+            program=ProgramRecord(
+                name=written.name,
+                text=written.source or str(written),
+                score=inputs.select.readout.mode,
+            ),
+            inputs=inputs.record.model_copy(update={"offset_agreement": self._tolerance}),
+            settings=asdict(settings),
+            versions={name: version(name) for name in _PACKAGES},
         )
-    return notes
+        if full:
+            self._add_context(report)
+        report.notes += notes(report)
+        return report
+
+    def _add_context(self, report: Report) -> None:
+        """Evidence that no verdict rests on."""
+        inputs, settings, progress = self.inputs, self.settings, self._progress
+        edges = track(wiring.edges(self.program, self.findings), "Tracing paths", progress)
+        report.wiring = [wiring.trace_edge(*edge, self.findings) for edge in edges]
+        report.attention = self._attention()
+        report.by_length = by_length(self.models[0], inputs, self.findings, settings, progress)
+        fit, test = for_probes(inputs)
+        report.probes = probe_all(*self.models, fit, test, inputs.longer, settings.seed, progress)
+        progress("Seeking counterexamples", 0, 1)
+        report.counterexamples = counterexamples.search(
+            self.models[0], inputs.report, 2 * settings.pairs, settings.rng("counterexamples")
+        )
+        progress("Seeking counterexamples", 1, 1)
+
+    def _behaviour(self) -> Behaviour:
+        model, inputs = self.models[0], self.inputs
+        found, given = behaviour(*self.models, inputs.report, self.settings.seed)
+        if found.agreement < 1:
+            both = model_answers(model, inputs.select), given
+            found.near_miss = near_miss(
+                inputs.written, inputs.select, inputs.report, both, model.n_logits
+            )
+        return found
+
+    def _other_heads(self) -> OtherHeads | None:
+        """A head that is needed may do a small share of a count, so it is offered to each."""
+        judge, model, seed = self._judge, self.models[0], self.settings.seed
+        if not any(x.credited for x in self.findings.values()):
+            return None
+        samples, credited = self.experiments[-1].samples, judge.credited_heads
+        others = other_heads(model, credited, *samples, seed)
+        if others.needed:
+            judge.absorb(
+                [Site.parse(head) for head in sorted(others.alone, key=others.alone.__getitem__)][
+                    :8
+                ]
+            )
+        if judge.credited_heads == credited:
+            return others
+        return other_heads(model, judge.credited_heads, *samples, seed)
+
+    def _subspaces(self) -> list[SubspaceRecord]:
+        """For each step not found whole. A subspace that passes makes it partial, and no more."""
+        wanted = {
+            name: x.place.experiment
+            for name, x in self.findings.items()
+            if x.level in (Level.NOT_FOUND, Level.PARTIAL)
+            and x.place
+            and (name,) in x.place.experiment.testable
+        }
+        records: list[SubspaceRecord] = []
+        for name in track(list(wanted), "Searching subspaces", self._progress):
+            experiment, finding = wanted[name], self.findings[name]
+            if any(experiment.same_effect((name,), tuple(x.steps)) for x in records):
+                continue
+            if not (record := das.search(self._judge.writers[experiment], (name,))):
+                continue
+            records.append(record)
+            passes = grade(record) == Level.IMPLEMENTED and record.strict >= record.placebo + MARGIN
+            if passes and not record.is_answer:
+                reason = (
+                    f"{finding.reason} A learned subspace of {record.sites[0]}, of rank "
+                    f"{record.rank}, scores {record.score:.2f} (placebo {record.placebo:.2f}, "
+                    f"untrained {record.control:.2f})."
+                )
+                if finding.level == Level.NOT_FOUND and finding.place:
+                    sites = (Site.parse(record.sites[0]),)
+                    place = replace(finding.place, steps=(name,), sites=sites, first=sites)
+                    finding = Finding(Level.PARTIAL, reason, place, record, True, learned=True)
+                self.findings[name] = replace(finding, reason=reason)
+        return records
+
+    def _attention(self) -> list[AttentionRecord]:
+        records = []
+        for step in self.program.steps:
+            place = self.findings[step.name].credited
+            if place and own_count(step):
+                heads = sorted({site.owner for site in place.sites if site.owner})
+                records += compare_patterns(self.models, self.inputs.report, step.name, heads)
+        return records

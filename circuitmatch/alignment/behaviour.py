@@ -13,46 +13,65 @@ from circuitmatch.patching import mean_ablations
 from circuitmatch.probes.sample import Sample
 from circuitmatch.sites import Site, names
 
-_SHOWN_MISMATCHES = 5
+SHOWN_MISMATCHES = 5
 
 
 def agreement(
     model: Model, sample: Sample, seed: int, edits: dict[Site, Edit] | None = None
 ) -> Agreement:
-    given = sample.readout.answers(_outputs(model, sample, edits=edits))
+    given = model_answers(model, sample, edits)
     return _summarise(given == sample.answers[sample.answered], sample, seed)
 
 
-def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behaviour:
+def model_answers(model: Model, sample: Sample, edits: dict[Site, Edit] | None = None) -> Answers:
+    """At the cells where the program has an answer."""
+    return sample.readout.answers(_outputs(model, sample, edits=edits))
+
+
+def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> tuple[Behaviour, Answers]:
+    """Also returns the model's answers."""
     outputs = _outputs(model, sample)
     given, wanted = sample.readout.answers(outputs), sample.answers[sample.answered]
-    predicted = sample.predictions[np.flatnonzero(sample.answers[sample.is_scored] != UNDEFINED)]
     right = given == wanted
     failure = None
-    for who, answers, matrix in (("program", wanted, predicted), ("model", given, outputs)):
+    for who, answers, matrix in (
+        ("program", wanted, _predicted(sample)),
+        ("model", given, outputs),
+    ):
         if (row := _failing_answer(answers, right)) is not None:
             same = answers == answers[row]
             failure = failure or (
                 f"where the {who} answers {sample.readout.describe(matrix, row)}, they agree at "
                 f"{right[same].sum():,} of {same.sum():,} positions"
             )
-    batch, cells = sample.batch, sample.answered
-    wrong = np.flatnonzero(~right)
-    mismatches: dict[str, Mismatch] = {}
-    for row in wrong[np.argsort(batch.place[cells[wrong]], kind="stable")]:
-        prefix = " ".join(batch.tokens(batch.sequence[cells[row]])[: batch.place[cells[row]] + 1])
-        program, answer = (sample.readout.describe(x, row) for x in (predicted, outputs))
-        mismatches[prefix] = Mismatch(input=prefix, program=program, model=answer)
-        if len(mismatches) == _SHOWN_MISMATCHES:
-            break
-    return Behaviour(
+    found = Behaviour(
         **dict(_summarise(right, sample, seed)),
         control=agreement(control, sample, seed).agreement,
         constant=np.unique(wanted, return_counts=True)[1].max() / len(wanted),
         left_out=int(sample.is_scored.sum()) - len(wanted),
         rare_failure=failure,
-        mismatches=list(mismatches.values()),
+        mismatches=mismatches(model, sample, outputs),
     )
+    return found, given
+
+
+def mismatches(model: Model, sample: Sample, outputs: csr_array | None = None) -> list[Mismatch]:
+    """The shortest prefixes after which model and program differ."""
+    outputs = _outputs(model, sample) if outputs is None else outputs
+    batch, cells, predicted = sample.batch, sample.answered, _predicted(sample)
+    wrong = np.flatnonzero(sample.readout.answers(outputs) != sample.answers[cells])
+    found: dict[str, Mismatch] = {}
+    for row in wrong[np.argsort(batch.place[cells[wrong]], kind="stable")]:
+        prefix = " ".join(batch.tokens(batch.sequence[cells[row]])[: batch.place[cells[row]] + 1])
+        program, answer = (sample.readout.describe(x, row) for x in (predicted, outputs))
+        found[prefix] = Mismatch(input=prefix, program=program, model=answer)
+        if len(found) == SHOWN_MISMATCHES:
+            break
+    return list(found.values())
+
+
+def _predicted(sample: Sample) -> csr_array:
+    return sample.predictions[np.flatnonzero(sample.answers[sample.is_scored] != UNDEFINED)]
 
 
 def offset_agreement(model: Model, sample: Sample, rng: np.random.Generator) -> float:

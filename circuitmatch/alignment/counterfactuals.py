@@ -99,6 +99,10 @@ class Pairs:
         return cells[self.source.answers[self.paired[cells]] != UNDEFINED]
 
     @cached_property
+    def every_cell(self) -> Cells:
+        return np.arange(len(self.paired))
+
+    @cached_property
     def pair(self) -> Int[np.ndarray, "n"]:
         """The pair of each scored cell."""
         return self.base.batch.sequence[self.cells]
@@ -136,6 +140,11 @@ class Pairs:
         if steps not in self._cache:
             self._cache[steps] = self._outcome(self.swapped(steps), steps)
         return self._cache[steps]
+
+    def define(self, key: Steps, trace: Trace, swapped: Steps) -> None:
+        """Give `key` the counterfactual of this run, in which a swap took only some paths."""
+        self._cache[key] = self._outcome(trace, swapped)
+        self._cache["", *key] = self.chance(swapped)
 
     def chance(self, steps: Steps) -> Counterfactual:
         """The counterfactual at the same cells, from the unrelated source."""

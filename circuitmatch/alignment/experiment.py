@@ -1,5 +1,6 @@
 """Interchange experiments for one way of pairing inputs: pairs, sweeps, and their controls."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -16,9 +17,10 @@ from circuitmatch.alignment.records import ScoreRecord
 from circuitmatch.alignment.scores import Bench, Outcome
 from circuitmatch.alignment.settings import AGREES, Settings
 from circuitmatch.models import Model
+from circuitmatch.patching.interchange import Bases
 from circuitmatch.probes.sample import Sample
 from circuitmatch.progress import Progress, track
-from circuitmatch.sites import READS, Site, Sites, names, site_set
+from circuitmatch.sites import READS, Sites, names, site_set
 
 _HEADS_READ = 8
 
@@ -36,6 +38,11 @@ class Trial:
     ) -> None:
         self.pairs, self._pairing = pairs, pairing
         self.real, self.control = (Bench(model, pairs, steps, seed) for model in models)
+
+    def narrowed(self, real: Bases, control: Bases) -> "Trial":
+        other = copy.copy(self)
+        other.real, other.control = self.real.narrowed(real), self.control.narrowed(control)
+        return other
 
     def record(self, steps: Steps, sites: Sites) -> ScoreRecord:
         return ScoreRecord(
@@ -176,7 +183,3 @@ def is_constant(sample: Sample, name: str) -> bool:
     """Whether a plain step has one value wherever it is needed."""
     step = sample.program.step(name)
     return not step.indices and len(np.unique(sample.trace.at(name, sample.points(name).cells))) < 2
-
-
-def owners(sites: Sequence[Site]) -> set[Site]:
-    return {site.owner for site in sites if site.owner}

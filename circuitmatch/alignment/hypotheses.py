@@ -15,17 +15,6 @@ def gathers(step: s.Step) -> bool:
     return step.expr.has(s.Count) or step.expr.has(s.Periodic)
 
 
-def only_counts(step: s.Step) -> bool:
-    """Whether it reads nothing outside its counts, so that attention alone must supply it."""
-
-    def outside(expr: s.Expr) -> bool:
-        if isinstance(expr, s.Ref | s.IsToken | s.Periodic):
-            return True
-        return not isinstance(expr, s.Count) and any(map(outside, expr.children))
-
-    return step.expr.has(s.Count) and not outside(step.expr)
-
-
 def uses(program: Program, name: str, kind: type[s.Expr]) -> bool:
     return any(step.expr.has(kind) for step in program.lineage(name))
 

@@ -1,6 +1,6 @@
 """Tying a program to a model, and finding, splitting and binning the inputs to compare them on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ from circuitmatch.alignment.settings import MIN_SEQUENCES, Settings
 from circuitmatch.batch import Batch, encode, read_lines
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.rewrite import separate_counts
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.models import Model
 from circuitmatch.probes.sample import Sample
@@ -37,6 +38,8 @@ class Inputs:
     bins: dict[Lengths, Sample]
     record: InputsRecord
     notes: list[str]
+    written: Program
+    """The program as its author wrote it. The samples have it with one count a step."""
 
 
 def prepare(
@@ -53,9 +56,21 @@ def prepare(
     chosen = _task(model, program, task, required=inputs is None)
     fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
     vocab = model.vocab_for(program.vocab, fallback)
-    program = program.with_vocab(vocab)
+    written = program.with_vocab(vocab)
+    program = separate_counts(written)
     readout = Readout.of(program, model.n_logits, chosen.score if chosen else None)
     empty = Sample(program, readout, Batch.from_symbols(vocab, []))
+    return replace(_gather(model, empty, chosen, inputs, settings), written=written)
+
+
+def _gather(
+    model: Model,
+    empty: Sample,
+    chosen: Task | None,
+    inputs: Batch | str | Path | None,
+    settings: Settings,
+) -> Inputs:
+    vocab = empty.batch.vocab
     if isinstance(inputs, Batch):
         return _from_batch(model, empty, inputs.with_vocab(vocab), "batch", "", settings)
     if inputs is not None:
@@ -130,7 +145,7 @@ def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> I
         report_sequences=len(report.batch),
     )
     longer = empty.of(sum(batches[1:], batches[0])) if further else None
-    return Inputs(select, report, longer, None, bins | further, record, [])
+    return Inputs(select, report, longer, None, bins | further, record, [], empty.program)
 
 
 def _from_batch(
@@ -171,7 +186,7 @@ def _from_batch(
         report_sequences=len(report.batch),
     )
     longer, limit = (bins[transfer], transfer[0] - 1) if transfer else (None, None)
-    return Inputs(select, report, longer, limit, bins, record, notes)
+    return Inputs(select, report, longer, limit, bins, record, notes, empty.program)
 
 
 def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sample]:

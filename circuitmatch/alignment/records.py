@@ -28,6 +28,8 @@ class Score(BaseModel):
     """The smallest of those three, where base and source have the same current token."""
     chance: float
     """The score against the program's output for an unrelated source."""
+    specific: float | None = None
+    """Agreement where that output differs from the one for the real source."""
     recovered: float
     """How far the logits moved: 0 not at all, 1 as sure of the new output as of the old."""
     pairs: int
@@ -55,6 +57,47 @@ class ScoreRecord(Score):
 
 class WritingRecord(ScoreRecord):
     mode: Literal["add", "replace"]
+
+
+class SubspaceRecord(ScoreRecord):
+    """A learned subspace. `control` is the same search in the model with shuffled weights."""
+
+    rank: int
+    by_rank: dict[int, float]
+    """The scores, on held-out pairs of the selection split, by which the rank was chosen."""
+    placebo: float
+    """The score of a random subspace of the same rank."""
+    is_answer: bool
+    """Whether a subspace that held only the answer would pass as well."""
+
+
+class EdgeRecord(BaseModel):
+    """Whether the sites of `target` read those of `source`, by path patching."""
+
+    source: str
+    target: str
+    source_sites: list[str]
+    target_sites: list[str]
+    verdict: Literal["confirmed", "partial", "absent", "untestable", "internal"]
+    """`internal`: both steps are in one head or MLP."""
+    through: str | None = None
+    """The narrowest input that passes, or the best: `q`, `k`, `v`, or `all`."""
+    score: float | None = None
+    inputs: dict[str, ScoreRecord] = {}
+
+
+class AttentionRecord(BaseModel):
+    """The mass that a head's attention shares with the pattern that its step predicts."""
+
+    step: str
+    head: str
+    pattern: str
+    """`range`: even over the count's range. `matches`: even over the positions that it counts."""
+    overlap: float
+    control: float
+    uniform: float
+    """The overlap that even attention over the whole prefix would have."""
+    positions: int
 
 
 class EncoderRecord(BaseModel):
@@ -85,6 +128,8 @@ class StepRecord(BaseModel):
     """The sites that the score is for: `sites`, or the closest miss."""
     tested_with: list[str] = []
     """Other steps that were swapped along with it."""
+    in_subspace: bool = False
+    """Whether the score is for some directions of the sites, which hold other things too."""
     is_evidence: bool = False
     """Whether finding it says more about the model than that it gives the right answers."""
     carriers: list[str] = []
@@ -109,6 +154,25 @@ class Mismatch(BaseModel):
     model: str
 
 
+class NearMiss(BaseModel):
+    """A program one edit away that fitted the model better on the selection split."""
+
+    line: str
+    agreement: float
+    sequences: int
+    """Held-out inputs on which the two programs differ."""
+    followed: int
+    """Those on which the model sides with the edited one."""
+
+
+class Counterexamples(BaseModel):
+    """From made-up inputs, which the task may never allow."""
+
+    tried: int
+    failing: int
+    shortest: list[Mismatch]
+
+
 class Behaviour(Agreement):
     control: float
     constant: float
@@ -118,6 +182,7 @@ class Behaviour(Agreement):
     rare_failure: str | None = None
     """An answer on which they clearly disagree, however seldom it occurs."""
     mismatches: list[Mismatch] = []
+    near_miss: NearMiss | None = None
 
 
 class OtherHeads(BaseModel):
@@ -173,12 +238,18 @@ class Report(BaseModel):
     notes: list[str]
     behaviour: Behaviour
     steps: list[StepRecord]
+    parts: list[StepRecord] = []
+    """Counts written inside larger expressions: `M.1` is the first in the step `M`."""
     other_heads: OtherHeads | None
-    by_length: list[LengthRecord]
+    wiring: list[EdgeRecord] = []
+    attention: list[AttentionRecord] = []
+    subspaces: list[SubspaceRecord] = []
+    counterexamples: Counterexamples | None = None
+    by_length: list[LengthRecord] = []
     scores: list[ScoreRecord]
     writing: list[WritingRecord]
     encoders: list[EncoderRecord]
-    probes: list[ProbeRecord]
+    probes: list[ProbeRecord] = []
     model: ModelRecord
     program: ProgramRecord
     inputs: InputsRecord

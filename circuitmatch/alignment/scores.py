@@ -1,19 +1,22 @@
 """Comparing a patched model with the program's counterfactual."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import coo_array
 
 from circuitmatch.alignment.counterfactuals import Counterfactual, Pairs
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.records import Score
+from circuitmatch.alignment.settings import PASSES
 from circuitmatch.alignment.statistics import Mask, interval
 from circuitmatch.crasp.readout import Answers
 from circuitmatch.models import Model
 from circuitmatch.patching import Patcher
-from circuitmatch.patching.interchange import Logits
-from circuitmatch.sites import Sites
+from circuitmatch.patching.interchange import Bases, Logits
+from circuitmatch.sites import Site, Sites
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,36 @@ class Bench:
             model, pairs.base.batch, pairs.source.batch, pairs.paired, pairs.cells
         )
         self._clean = pairs.base.readout.align(self.patcher.interchange(()))
-        # +1 at logits that the intervention should turn on, and -1 at those it should turn off.
-        self._directions = {}
+        self._directions: dict[Steps, coo_array] = {}
         for x in steps:
-            new = pairs.counterfactual(x)
-            change = (new.predictions - pairs.predictions).multiply(new.changed[:, None]).tocoo()
-            self._directions[x] = change
-        self._outcomes: dict[Sites, Outcome] = {}
+            self.watch(x)
+        self.bases: Bases | None = None
+        self._outcomes: dict[tuple[Bases | None, Sites], Outcome] = {}
+
+    def watch(self, steps: Steps) -> None:
+        """Measure `recovered` for these steps in the passes to come."""
+        new = self.pairs.counterfactual(steps)
+        # +1 at logits that the intervention should turn on, and -1 at those it should turn off.
+        change = (new.predictions - self.pairs.predictions).multiply(new.changed[:, None])
+        self._directions[steps] = change.tocoo()
+
+    def narrowed(self, bases: Bases) -> "Bench":
+        """The same bench, swapping only these directions of each site."""
+        other = copy.copy(self)
+        other.bases = bases
+        return other
 
     def outcome(self, sites: Sites) -> Outcome:
-        if sites not in self._outcomes:
-            self._outcomes[sites] = self.digest(self.patcher.interchange(sites))
-        return self._outcomes[sites]
+        key = self.bases, sites
+        if key not in self._outcomes:
+            self._outcomes[key] = self.digest(self.patcher.interchange(sites, self.bases))
+        return self._outcomes[key]
+
+    def moves_answers(self, site: Site) -> bool:
+        return bool((self.outcome((site,)).answers != self.outcome(()).answers).any())
+
+    def passes(self, steps: Steps, sites: Sites) -> bool:
+        return self.strict(steps, sites) >= PASSES
 
     def digest(self, logits: Logits) -> Outcome:
         readout = self.pairs.base.readout
@@ -71,7 +92,7 @@ class Bench:
     def score(self, steps: Steps, outcome: Outcome) -> Score:
         """The steps must change the program's output somewhere in the pairs."""
         pairs, new = self.pairs, self.pairs.counterfactual(steps)
-        right = outcome.answers == new.answers
+        right, valid = outcome.answers == new.answers, new.changed | new.unchanged
         sides = [new.changed, *filter(pairs.enough, [new.unchanged])]
         alike = [cases & pairs.same_token for cases in (new.changed, new.unchanged, new.distinct)]
 
@@ -86,8 +107,9 @@ class Bench:
             distinct=share(new.distinct),
             same_token=self._least(right, *alike) if pairs.enough(alike[0]) else None,
             chance=self._against(pairs.chance(steps), outcome),
+            specific=share(valid & (pairs.chance(steps).answers != new.answers)),
             recovered=outcome.recovered[steps],
-            pairs=len(np.unique(pairs.pair[new.changed | new.unchanged])),
+            pairs=len(np.unique(pairs.pair[valid])),
             n_changed=new.changed.sum(),
             n_unchanged=new.unchanged.sum(),
             n_distinct=new.distinct.sum(),

@@ -1,6 +1,6 @@
 """Finding the sites that behave most like some steps. It only ever sees the selection split."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, permutations
 
 import numpy as np
@@ -10,25 +10,41 @@ from circuitmatch.alignment.scores import Bench
 from circuitmatch.alignment.settings import MARGIN, PASSES, TIE
 from circuitmatch.sites import Site, Sites, site_set
 
+_LATECOMERS = 6
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
 
 
-def find_sites(bench: Bench, steps: Steps, allowed: Sites) -> Sites:
-    """The earliest site or set that passes, or failing that the closest miss.
+def find_sites(
+    whole: Bench | None,
+    narrow: Callable[[Sites], tuple[Bench, Sites]],
+    steps: Steps,
+    allowed: Sites,
+) -> tuple[Bench | None, Sites]:
+    """The earliest site or set that passes, or failing that the closest miss among whole sites.
 
     Later sites carry what earlier ones computed, hence the earliest. What components write is
-    tried before what heads read, since a head's input is only where its result comes from.
+    tried first, since a head's input is only where its result comes from, and embeddings last.
+    `narrow` gives a bench that swaps only some directions, and the sites that have such.
     """
-    written = [site for site in allowed if not site.is_read]
-    read = [site for site in allowed if site.is_read]
+
+    def stage(site: Site) -> tuple[int, tuple[int, int]]:
+        return 2 if site.kind in ("embed", "pos") else site.is_read, site.depth
+
     tried: list[Sites] = []
-    for options in (*_by_depth(bench, steps, written), *_by_depth(bench, steps, read)):
-        found = list(options)
-        tried += found
-        if found and max(bench.strict(steps, sites) for sites in found) >= PASSES:
-            return _simplest(bench, steps, found)
-    return _simplest(bench, steps, tried) if tried else ()
+    for _, group in groupby(sorted(allowed, key=stage), key=stage):
+        here = tuple(group)
+        earlier = tuple(x for x in allowed if x.kind == "head" and x.depth < here[0].depth)
+        if whole:
+            found = list(_options(whole, steps, here, earlier))
+            tried += found
+            if any(whole.passes(steps, sites) for sites in found):
+                return whole, _simplest(whole, steps, found)
+        bench, useful = narrow(here)
+        found = list(_options(bench, steps, useful, ()))
+        if any(bench.passes(steps, sites) for sites in found):
+            return bench, _simplest(bench, steps, found)
+    return (whole, _simplest(whole, steps, tried)) if whole and tried else (None, ())
 
 
 def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) -> dict[str, float]:
@@ -47,20 +63,13 @@ def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) 
     return {str(site): float(gain / len(orders)) for site, gain in zip(sites, gains, strict=True)}
 
 
-def _by_depth(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Iterator[Sites]]:
-    """The options that end at each depth in turn. Nothing is run until they are asked for."""
-
-    def options(here: list[Site]) -> Iterator[Sites]:
-        yield from ((site,) for site in here)
-        for kind in dict.fromkeys(site.kind for site in here if site.owner):
-            yield from _best_set(bench, steps, [site for site in here if site.kind == kind])
-        if here[0].kind == "head":
-            so_far = [site for site in sites if site.kind == "head" and site.depth <= here[0].depth]
-            if len(so_far) > len(here):
-                yield from _best_set(bench, steps, so_far)
-
-    for _, here in groupby(sorted(sites), key=lambda site: site.depth):
-        yield options(list(here))
+def _options(bench: Bench, steps: Steps, here: Sites, earlier: Sites) -> Iterator[Sites]:
+    """Sites of one depth alone and in sets, and with the heads before them."""
+    yield from ((site,) for site in here)
+    for kind in dict.fromkeys(site.kind for site in here if site.owner):
+        yield from _best_set(bench, steps, [site for site in here if site.kind == kind])
+    if earlier and here and here[0].kind == "head":
+        yield from _best_set(bench, steps, [*earlier, *here])
 
 
 def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
@@ -75,15 +84,28 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
     )
     grown = [site_set(ranked[:n]) for n in sorted({*sizes, len(sites)}) if n <= len(sites)]
     best = _simplest(bench, steps, grown)
-    top = bench.strict(steps, best)
     # A set can fail only because one member holds another step, so a low score is still pruned
     # if the logits move.
-    if top >= MARGIN or bench.outcome(best).recovered[steps] >= MARGIN:
-        for site in reversed(ranked):
-            rest = tuple(other for other in best if other != site)
-            if rest and rest != best and _no_worse(bench.strict(steps, rest), top):
-                best, top = rest, max(top, bench.strict(steps, rest))
+    if max(bench.strict(steps, best), bench.outcome(best).recovered[steps]) >= MARGIN:
+        best = _pruned(bench, steps, best, ranked)
+    # A head that corrects the others moves the logits the wrong way alone, and so ranks last.
+    while sites[0].kind == "head" and 2 * MARGIN <= bench.strict(steps, best) < 1 - TIE:
+        others = [x for x in ranked if x not in best and bench.moves_answers(x)][-_LATECOMERS:]
+        wider = (site_set([*best, site]) for site in others)
+        better = max(wider, key=lambda x: bench.strict(steps, x), default=best)
+        if _no_worse(bench.strict(steps, best), bench.strict(steps, better)):
+            break
+        best = _pruned(bench, steps, better, ranked)
     yield best
+
+
+def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sites:
+    top = bench.strict(steps, sites)
+    for site in reversed(ranked):
+        rest = tuple(other for other in sites if other != site)
+        if rest and rest != sites and _no_worse(bench.strict(steps, rest), top):
+            sites, top = rest, max(top, bench.strict(steps, rest))
+    return sites
 
 
 def _simplest(bench: Bench, steps: Steps, options: list[Sites]) -> Sites:

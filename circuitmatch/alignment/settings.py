@@ -40,6 +40,8 @@ class Settings:
     """At most this many inputs are used, and about 32 times as many tokens."""
     lengths: tuple[int, int] | None = None
     """Lengths to draw from a task. By default, those that the model was trained on."""
+    brief: bool = False
+    """Place the steps and stop: no probes, wiring, subspaces, other lengths or counterexamples."""
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):

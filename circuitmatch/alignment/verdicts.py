@@ -3,6 +3,7 @@
 from circuitmatch.alignment.findings import Finding, Level
 from circuitmatch.alignment.records import Behaviour, OtherHeads, StepVerdict, Verdict
 from circuitmatch.alignment.settings import AGREES, MIN_CASES
+from circuitmatch.alignment.statistics import wilson
 
 STEP_VERDICTS: dict[Level, StepVerdict] = {
     Level.IDLE: "untestable",
@@ -18,10 +19,22 @@ def decide(
     behaviour: Behaviour, findings: dict[str, Finding], others: OtherHeads | None
 ) -> tuple[Verdict, str]:
     agreement = f"{behaviour.agreement:.1%} of {behaviour.positions:,} scored positions"
+    miss, hint = behaviour.near_miss, ""
+    if miss and 2 * miss.followed > miss.sequences:
+        hint = (
+            f" It is closer to the program with {miss.line}, which it follows on {miss.followed:,} "
+            f"of the {miss.sequences:,} inputs where the two differ."
+        )
     if behaviour.interval[1] < AGREES:
-        return "disagrees", f"The model gives the program's answer at only {agreement}."
+        return "disagrees", f"The model gives the program's answer at only {agreement}.{hint}"
     if behaviour.rare_failure:
-        return "disagrees", f"The model agrees at {agreement}, but {behaviour.rare_failure}."
+        return "disagrees", f"The model agrees at {agreement}, but {behaviour.rare_failure}.{hint}"
+    if miss and hint:
+        is_clear = wilson(miss.followed, miss.sequences)[0] > 0.5
+        return (
+            "disagrees" if is_clear else "inconclusive",
+            f"The model agrees at {agreement}.{hint}",
+        )
     if behaviour.agreement < AGREES or behaviour.positions < MIN_CASES:
         return "inconclusive", (
             f"The model agrees at {agreement}, which does not settle whether it gives the "
@@ -56,7 +69,4 @@ def decide(
         )
     if missing := at(Level.NOT_FOUND):
         return "differs", f"{agrees}, but no intermediate step is found in it ({missing})."
-    return "inconclusive", (
-        f"{agrees}, but no step could be tested apart from the answer. If a step contains several "
-        "counts, give each a line of its own."
-    )
+    return "inconclusive", f"{agrees}, but no step could be tested apart from the answer."

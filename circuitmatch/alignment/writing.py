@@ -9,6 +9,7 @@ from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.records import EncoderRecord, WritingRecord
 from circuitmatch.alignment.scores import Bench, Outcome
 from circuitmatch.crasp.relevance import needed
+from circuitmatch.probes.directions import Directions
 from circuitmatch.probes.encoder import Design, Encoder, fit_encoder
 from circuitmatch.sites import Sites, names
 
@@ -20,20 +21,31 @@ class Writer:
     """Fits each encoder once, and keeps a record of all that it measured."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+        self.experiment = experiment
         self._designs: dict[Steps, Design] = {}
+        self._directions: dict[Steps, tuple[Directions, Directions]] = {}
         self._encoders: dict[tuple[Steps, Sites], list[Encoder]] = {}
         self._written: dict[tuple[str, Steps, Sites, Mode], WritingRecord] = {}
 
     def design(self, steps: Steps) -> Design:
         if steps not in self._designs:
-            experiment = self._experiment
+            experiment = self.experiment
             self._designs[steps] = Design(steps, *experiment.samples, experiment.settings.seed)
         return self._designs[steps]
 
+    def directions(self, steps: Steps) -> tuple[Directions, Directions]:
+        """In the model and in its control."""
+        if steps not in self._directions:
+            sites = tuple(x for x in self.experiment.swept if not x.is_read)
+            real, control = (
+                Directions(x, self.design(steps), sites) for x in self.experiment.models
+            )
+            self._directions[steps] = real, control
+        return self._directions[steps]
+
     def encoder(self, steps: Steps, sites: Sites) -> Encoder:
         if (steps, sites) not in self._encoders:
-            models = self._experiment.models
+            models = self.experiment.models
             fitted = [fit_encoder(x, self.design(steps), sites, x is models[0]) for x in models]
             self._encoders[steps, sites] = fitted
         return self._encoders[steps, sites][0]
@@ -46,12 +58,12 @@ class Writer:
         `add` adds E(new) - E(old), and so keeps whatever else the sites hold. `replace` sets them
         to E(new), and so tests that they hold nothing else that matters.
         """
-        if (name,) not in self._experiment.testable:
+        if (name,) not in self.experiment.testable:
             return None
         key = name, steps, sites, mode
         if key not in self._written:
             self.encoder(steps, sites)
-            trial = self._experiment.report
+            trial = self.experiment.report
             benches = zip((trial.real, trial.control), self._encoders[steps, sites], strict=True)
             outcomes = (_written(bench, encoder, name, mode) for bench, encoder in benches)
             self._written[key] = WritingRecord(**trial.fields((name,), sites, *outcomes), mode=mode)

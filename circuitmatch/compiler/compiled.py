@@ -28,7 +28,7 @@ MAX_PARAMETERS = 150_000_000
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CompiledModel(Model):
     truth: dict[str, list[str]]
-    """For each step, the heads that do its counting and the MLP that writes it."""
+    """For each step, the heads that do its counting and the MLPs that do the rest."""
     decoys: list[str]
     checkpoint: Checkpoint = field(repr=False)
     _readers: dict[str, tuple[np.ndarray, np.ndarray]] = field(repr=False)
@@ -65,7 +65,7 @@ def compile(
     last = program.steps[-1]
     is_label = program.scoring is not None and program.scoring.mode == "label"
     predicts = program.outputs or (last.is_boolean and len(last.indices) == 1)
-    outputs = Readout.of(program, max(vocab.ids) + 1).outputs if predicts and not is_label else ()
+    outputs = Readout.of(program).outputs if predicts and not is_label else ()
     circuit = lower(program, outputs, context)
     layers = arrange(circuit, disguise)
     blueprint = Blueprint(circuit, layers, vocab, context)
@@ -120,6 +120,6 @@ def _truth(circuit: Circuit, layers: list[Layer]) -> dict[str, list[str]]:
         sites = []
         for n, layer in enumerate(layers):
             sites += [Site("head", n, h) for h, x in enumerate(layer.heads) if step in x.steps]
-            sites += [Site("mlp", n) for x in layer.writes if x.step == step and x.is_result]
+            sites += [Site("mlp", n) for x in layer.writes if x.step == step]
         found[step] = found.get(circuit.aliases.get(step, ""), names(site_set(sites)))
     return found

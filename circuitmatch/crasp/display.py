@@ -59,7 +59,7 @@ def _predicted(program: Program, trace: Trace) -> dict[int, str]:
     """The output at each scored cell: a token, or a set in braces."""
     if not program.outputs or (program.scoring and program.scoring.mode == "label"):
         return {}
-    readout = Readout.of(program, max(trace.batch.vocab.ids) + 1)
+    readout = Readout.of(program)
     cells = np.flatnonzero(readout.scored(trace))
     predictions = readout.predictions(trace, cells)
     return {cell: readout.describe(predictions, row) for row, cell in enumerate(cells.tolist())}

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+from jaxtyping import Int
+
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_output, format_scoring, format_step
@@ -52,6 +55,17 @@ class Program:
             self._check_tokens(inputs.vocab)
         trace = Trace(self.steps, inputs)
         return trace.override(overrides) if overrides else trace
+
+    def predict(self, batch: Batch) -> Int[np.ndarray, "n"]:
+        """A number for the output at each scored position, or -1 where there is no single token.
+
+        It is a token's id, a label, or a code for a set. `Model.predict` gives the same form.
+        """
+        from circuitmatch.crasp.readout import Readout
+
+        program = self.with_vocab(self.vocab or batch.vocab)
+        readout, trace = Readout.of(program), program.run(batch)
+        return readout.answers(readout.predictions(trace, np.flatnonzero(readout.scored(trace))))
 
     def with_vocab(self, vocab: Vocab) -> "Program":
         return replace(self, vocab=vocab)

@@ -31,8 +31,10 @@ class Readout:
     """Logits that are compared: the model's, or two for a label."""
 
     @classmethod
-    def of(cls, program: Program, width: int, default_mode: str | None = None) -> "Readout":
-        """`width` is the number of logits that the model gives."""
+    def of(
+        cls, program: Program, width: int | None = None, default_mode: str | None = None
+    ) -> "Readout":
+        """`width` is the number of logits that the model gives; by default, as many as are needed."""
         assert program.vocab is not None
         last, outputs = program.steps[-1], program.outputs
         is_label = not outputs and not last.indices
@@ -41,7 +43,7 @@ class Readout:
             if last.indices or not last.is_boolean:
                 cause = f"a label is read against the last step, and {last.name} is not a Boolean"
                 raise ProgramError(f"{cause}; add predict lines", name=program.name)
-            if width > 2:
+            if width and width > 2:
                 raise ProgramError(
                     f"the last step {last.name} is read as a label, which needs a model with one "
                     f"or two logits, and this one has {width}; say which token is which, as in "
@@ -50,6 +52,7 @@ class Readout:
                 )
             label = s.Output(s.Symbol("true"), s.Ref(last.name))
             return cls("label", (label,), scoring.where, program.vocab, 2)
+        width = width or max(program.vocab.ids) + 1
         if not outputs:
             if len(last.indices) != 1 or not last.is_boolean:
                 raise ProgramError(

@@ -19,10 +19,19 @@ class Edit:
     rows: Int[Tensor, "cell"]
     """-1 leaves the cell alone."""
     add: bool = False
+    basis: Float[Tensor, "d rank"] | None = None
+    """If set, only the span of these orthonormal columns is replaced."""
+
+    @property
+    def learns(self) -> bool:
+        return self.values.requires_grad or (self.basis is not None and self.basis.requires_grad)
 
     def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
         rows = self.rows[cells]
         values = self.values[rows].to(old.dtype)
+        if self.basis is not None:
+            basis = self.basis.to(old.dtype)
+            values = old + (values - old) @ basis @ basis.T
         return torch.where(rows[..., None] >= 0, old + values if self.add else values, old)
 
 

@@ -55,14 +55,14 @@ def hooked_pass(bridge: Any, frame: Frame, request: Request) -> Run:
     return Run(logits if request.logits else logits[:, :0], found)
 
 
-def attention(bridge: Any, frame: Frame, head: Site) -> Float[Tensor, "seq query key"]:
-    found = []
+def attention(bridge: Any, frame: Frame, heads: list[Site]) -> dict[Site, Tensor]:
+    found = {}
 
-    def read(pattern: Tensor, hook: object) -> None:
-        found.append(pattern[:, head.head])
+    def read(head: Site, pattern: Tensor, hook: object) -> None:
+        found[head] = pattern[:, head.head].float()
 
-    _run(bridge, frame, [(f"blocks.{head.layer}.attn.hook_pattern", read)])
-    return found[0]
+    _run(bridge, frame, [(f"blocks.{x.layer}.attn.hook_pattern", partial(read, x)) for x in heads])
+    return found
 
 
 def _run(bridge: Any, frame: Frame, hooks: list[tuple[str, Any]]) -> Tensor:

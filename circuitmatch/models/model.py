@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program
+from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.models.frames import Edit, frame
 from circuitmatch.models.hooks import attention, hook_name
@@ -129,12 +131,21 @@ class Model:
         """Run on the batch, and keep results at the cells of `at` (by default, all)."""
         return Runner(self, batch, at).run(read, edits, logits)
 
+    def predict(self, program: Program, batch: Batch) -> Int[np.ndarray, "n"]:
+        """The output, read how and where the program says, in the form of `Program.predict`."""
+        program = program.with_vocab(vocab := self.vocab_for(program.vocab, batch.vocab))
+        readout, batch = Readout.of(program, self.n_logits), batch.with_vocab(vocab)
+        logits = self.run(batch, readout.scored(program.run(batch))).logits.cpu().numpy()
+        return readout.answers(readout.model_predictions(readout.align(logits)))
+
     @torch.no_grad()
-    def attention(self, batch: Batch, head: Site) -> Float[Tensor, "seq query key"]:
-        """A head's attention pattern, padded to the longest sequence."""
+    def attention(
+        self, batch: Batch, heads: list[Site]
+    ) -> dict[Site, Float[Tensor, "seq query key"]]:
+        """The heads' attention patterns, padded to the longest sequence."""
         self.check(batch)
         whole = frame(batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device)
-        return attention(self.bridge, whole, head)
+        return attention(self.bridge, whole, heads)
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """What the activation of a head or an MLP adds to the residual stream."""

@@ -119,7 +119,7 @@ class Runner:
 
     def _passes(self, request: Request) -> Iterator[tuple[Frame, Run]]:
         model, network = self._model, self._model.network
-        learns = any(edit.values.requires_grad for edit in request.edits.values())
+        learns = any(edit.learns for edit in request.edits.values())
         for n, one in enumerate(self._cut()):
             with torch.set_grad_enabled(learns):
                 if network is None:

@@ -1,6 +1,6 @@
 """Running a base input with some activations taken from a source input, or written outright."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from circuitmatch.models import Edit, Model, Runner
 from circuitmatch.sites import Site, Sites
 
 Logits = Float[np.ndarray, "n logit"]
+Bases = Callable[[Site], Float[Tensor, "d rank"]]
+"""For each site, orthonormal columns that span the directions to swap."""
 
 
 class Patcher:
@@ -41,11 +43,29 @@ class Patcher:
         if parts:
             self._sources |= self._source.everywhere(parts)
 
-    def interchange(self, sites: Sites) -> Logits:
+    def interchange(self, sites: Sites, bases: Bases | None = None) -> Logits:
         """The base's logits with the source's activations at the sites. No sites, no change."""
-        self.prefetch(sites)
-        parts = (part for site in sites for part in site.parts)
-        return self._logits({p: Edit(self._sources[p], self._paired) for p in parts})
+        return self._logits(self._swaps(sites, bases))
+
+    def differentiable(
+        self, site: Site, basis: Float[Tensor, "d rank"]
+    ) -> Float[Tensor, "n logit"]:
+        """An interchange within one subspace, with gradients to its basis."""
+        return self._base.run(edits=self._swaps((site,), lambda _: basis)).logits
+
+    def paths(
+        self, senders: Sites, frozen: Sites, receivers: list[Sites], bases: Bases | None = None
+    ) -> Iterator[Logits]:
+        """For each set of receivers, the logits when a swap of the senders reaches them alone.
+
+        The `frozen` sites keep the base's activations on the way, so no path leads through them.
+        """
+        cells = torch.arange(self._size, device=self.model.device)
+        held = self._base.everywhere(frozen) if frozen else {}
+        edits = {site: Edit(x, cells) for site, x in held.items()} | self._swaps(senders, bases)
+        reached = self._base.everywhere([site for sites in receivers for site in sites], edits)
+        for sites in receivers:
+            yield self._logits({site: Edit(reached[site], cells) for site in sites})
 
     def write(
         self, sites: Sites, cells: Cells, values: Float[np.ndarray, "n d"], add: bool
@@ -60,6 +80,14 @@ class Patcher:
         widths = [self.model.width(part) for part in parts]
         pieces = zip(parts, full.split(widths, dim=1), strict=True)
         return self._logits({part: Edit(piece, where, add) for part, piece in pieces})
+
+    def _swaps(self, sites: Sites, bases: Bases | None) -> dict[Site, Edit]:
+        self.prefetch(sites)
+        return {
+            part: Edit(self._sources[part], self._paired, basis=bases(part) if bases else None)
+            for site in sites
+            for part in site.parts
+        }
 
     def _logits(self, edits: dict[Site, Edit]) -> Logits:
         return self._base.run(edits=edits).logits.cpu().numpy()

@@ -1,0 +1,135 @@
+"""Placing every step of a program, and the heads that are left over."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from circuitmatch.alignment import hypotheses
+from circuitmatch.alignment.evidence import Evidence, own_cases
+from circuitmatch.alignment.experiment import Experiment, is_constant
+from circuitmatch.alignment.findings import Finding, Level, grade
+from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.placing import Placer
+from circuitmatch.alignment.writing import Writer
+from circuitmatch.crasp import syntax as s
+from circuitmatch.probes.sample import Sample
+from circuitmatch.progress import Progress, track
+from circuitmatch.sites import Site, Sites, site_set
+
+
+class Judge:
+    def __init__(self, sample: Sample, experiments: Sequence[Experiment]) -> None:
+        self._sample, self._program = sample, sample.program
+        self.writers = {experiment: Writer(experiment) for experiment in experiments}
+        self.findings: dict[str, Finding] = {}
+
+    def place_all(self, progress: Progress) -> None:
+        """In the program's order; but what the token alone gives is everywhere, so it goes last."""
+        program = self._program
+        names = [step.name for step in program.steps]
+        order = sorted(names, key=lambda name: hypotheses.restates_token(program, name))
+        for name in track(order, "Placing steps", progress):
+            self.findings[name] = self._place(name)
+        self.findings = {name: self.findings[name] for name in names}
+
+    def absorb(self, heads: Sequence[Site]) -> None:
+        """Add each head to a count that it helps with, if that raises the count's score."""
+        for name, finding in self.findings.items():
+            place = finding.credited
+            if not place or place.sites[0].kind != "head":
+                continue
+            if not self._program.step(name).expr.has(s.Count):
+                continue
+            select, sites = place.experiment.select, place.sites
+            for head in heads if not place.within else ():
+                more = site_set([*sites, head])
+                if select.strict(place.steps, more) > select.strict(place.steps, sites):
+                    sites = more
+            if sites != place.sites:
+                wider = replace(place, sites=sites, first=sites)
+                found = Evidence(self.writers[place.experiment], name, wider, self._idle).weigh()
+                self.findings[name] = found if found.level >= finding.level else finding
+
+    @property
+    def credited_heads(self) -> set[Site]:
+        """With the later heads that hand a step on, which are part of its mechanism."""
+        sites: list[Site] = []
+        for finding in self.findings.values():
+            if place := finding.credited:
+                relays = (x for x in later_carriers(finding) if x.kind == "head")
+                sites += [*place.sites, *place.first, *relays]
+        return {site.owner for site in sites if site.owner}
+
+    @property
+    def _idle(self) -> list[str]:
+        return [name for name, x in self.findings.items() if x.level == Level.IDLE]
+
+    def _place(self, name: str) -> Finding:
+        best = None
+        for found in self._attempts(name):
+            best = found if best is None or found.level > best.level else best
+            if best.level == Level.IMPLEMENTED:
+                break
+        best = best or self._untestable(name)
+        if hypotheses.restates_token(self._program, name):
+            # Any model has the current token, so having it shows nothing about a deeper program.
+            alone = not any(map(hypotheses.gathers, self._program.steps))
+            best = replace(best, is_evidence=best.is_evidence and alone)
+            if best.level < Level.IMPLEMENTED and not alone:
+                reason = "It restates the current token, and no site holds it apart from that."
+                best = Finding(Level.IDLE, reason)
+        return best
+
+    def _attempts(self, name: str) -> Iterator[Finding]:
+        """The step alone, then in groups, and then alone again if a whole site fell short."""
+        for experiment, writer in self.writers.items():
+            tests = [(x, True) for x in experiment.testable if self._tests(experiment, name, x)]
+            for steps, whole in [*tests, *[((name,), False)] * ((name,) in experiment.testable)]:
+                if place := Placer(writer, steps, self.findings).search(whole):
+                    yield Evidence(writer, name, place, self._idle).weigh()
+                elif whole:
+                    reason = "The model has no site for it between the steps before and after it."
+                    yield Finding(Level.NOT_FOUND, reason)
+
+    @staticmethod
+    def _tests(experiment: Experiment, name: str, steps: Steps) -> bool:
+        pairs = experiment.chosen[1]
+        return name in steps and (len(steps) == 1 or pairs.enough(own_cases(pairs, name, steps)))
+
+    def _untestable(self, name: str) -> Finding:
+        sample, experiments = self._sample, list(self.writers)
+        if name not in hypotheses.reaching_output(self._program, sample.readout):
+            return Finding(Level.IDLE, "No output depends on it.")
+        if any(name in x.steps and x.affects_output((name,)) for x in experiments):
+            return Finding(
+                Level.UNTESTED,
+                "Swapping it gives a new, defined output too seldom to score; give more inputs, "
+                "or more varied ones.",
+            )
+        if is_constant(sample, name):
+            value = sample.trace.at(name, sample.points(name).cells)[0].item()
+            shown = str(value).lower()
+            return Finding(Level.IDLE, f"It is constant on these inputs: always {shown}.")
+        if any(name in x.steps for x in experiments) or self._program.step(name).indices:
+            return Finding(Level.IDLE, "Swapping it never changes the output on these inputs.")
+        return Finding(Level.UNTESTED, "No pair of these inputs differs in it where it is scored.")
+
+
+def carriers(finding: Finding) -> Sites:
+    """Other single sites that pass. The embedding is the whole input, so it always would."""
+    place = finding.place
+    if place is None:
+        return ()
+    trial, own = place.experiment.report, place.sites if finding.credited else ()
+    return tuple(
+        site
+        for site in place.experiment.swept
+        if site.kind != "embed"
+        and site not in own
+        and trial.real.passes(place.steps, (site,))
+        and grade(trial.record(place.steps, (site,))) == Level.IMPLEMENTED
+    )
+
+
+def later_carriers(finding: Finding) -> list[Site]:
+    assert finding.place
+    return [site for site in carriers(finding) if site.depth > finding.place.first[-1].depth]

@@ -1,0 +1,68 @@
+"""The directions along which a site holds a step, for sites that hold other things too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuitmatch.models import Model
+from circuitmatch.probes.encoder import Design
+from circuitmatch.probes.sample import Activations
+from circuitmatch.probes.views import Matrix
+from circuitmatch.sites import Site, Sites
+
+Basis = Float[Tensor, "d rank"]
+"""Orthonormal columns."""
+
+# Inputs are not standardised: a direction that barely varies must not get a large weight.
+_PENALTY = 1e-5
+_NEGLIGIBLE = 1e-3
+
+
+@dataclass(frozen=True)
+class Reading:
+    basis: Basis
+    """The span of the shortest probe, with its most useful directions first."""
+    fit: float
+    """Its R² on sequences of the fitting set that it was not fitted to."""
+
+
+class Directions:
+    """Ridge probes of a design's steps. They see only the sample that sites are chosen on."""
+
+    def __init__(self, model: Model, design: Design, sites: Sites) -> None:
+        self._model, self._design, self._sites = model, design, sites
+        self._read: Activations | None = None
+        self._readings: dict[Sites, Reading] = {}
+
+    def basis(self, site: Site) -> Basis:
+        return self.at((site,)).basis
+
+    def at(self, sites: Sites) -> Reading:
+        if sites not in self._readings:
+            design, batch = self._design, self._design.fit.batch
+            cells, values = design.cells[design.fit], design.values[design.fit]
+            self._read = self._read or Activations(self._model, batch, self._sites, cells)
+            X = torch.cat([self._read(site, cells) for site in sites], 1).cpu().numpy()
+            unseen = batch.sequence[cells] % 3 == 0
+            targets = (design.features(values, x, batch, cells) for x in design.encodings[:2])
+            fit, basis = max((_ridge(X, y, unseen) for y in targets), key=lambda found: found[0])
+            self._readings[sites] = Reading(torch.from_numpy(basis).to(self._model.device), fit)
+        return self._readings[sites]
+
+
+def _ridge(X: Matrix, y: Matrix, unseen: np.ndarray) -> tuple[float, Matrix]:
+    if unseen.all() or not unseen.any():
+        return 0.0, np.zeros((X.shape[1], 0), np.float32)
+    X, y = X - X[~unseen].mean(0), (y - y[~unseen].mean(0)).astype(np.float32)
+    gram = (X[~unseen].T @ X[~unseen]).astype(np.float64)
+    ridge = (_PENALTY * np.trace(gram) + 1e-12) * np.eye(len(gram))
+    weights = np.linalg.solve(gram + ridge, X[~unseen].T @ y[~unseen])
+    spread = np.square(y[unseen]).sum()
+    fit = 1 - np.square(y[unseen] - X[unseen] @ weights).sum() / spread if spread > 1e-9 else 0
+    # The eigenvectors of what the probe predicts, carried back to the activation.
+    sizes, turns = np.linalg.eigh(weights.T @ gram @ weights)
+    useful = turns[:, sizes > _NEGLIGIBLE * sizes[-1]][:, ::-1]
+    return float(fit), np.linalg.qr(weights @ useful)[0].astype(np.float32)

@@ -58,7 +58,7 @@ def _methods(made: Planted, case: Case, result: cm.Alignment) -> dict[str, tuple
             site = min(best.site, key=cm.Site.parse, default=None)
             passes = site is not None and best.score.max() >= BASELINE_PASSES
             verdict = "implemented" if passes else "not-found"
-            placed.append((step.name, verdict, [site] * passes, best.score.max()))
+            placed.append((step.name, verdict, [site] if passes else [], best.score.max()))
         agrees = result.report.behaviour.agreement >= 0.98
         everything = agrees and all(x[1] == "implemented" for x in placed)
         found[method] = (

@@ -36,6 +36,7 @@ class _Draft:
     def __init__(self, rng: random.Random, depth: int) -> None:
         self.rng, self.letters, self.most = rng, "abcd"[: rng.randint(2, 4)], depth
         self.lines = [f"vocab {' '.join(self.letters)} <bos>"]
+        self.names: dict[str, str] = {}
         self.batch = strings(cm.Vocab.parse(self.lines[0][6:]), 80, 0)
         self.cells = np.flatnonzero(self.batch.position > 0)
 
@@ -57,7 +58,10 @@ class _Draft:
         return program
 
     def add(self, letter: str, text: str, indices: str = "") -> str:
-        name = f"{letter}{len(self.lines)}"
+        """A step that is already there is used again."""
+        name = self.names.setdefault(text, f"{letter}{len(self.lines)}")
+        if name != f"{letter}{len(self.lines)}":
+            return name
         ranges = f" for {indices} in Sigma" if indices else ""
         self.lines.append(f"{name}{f'[{indices}]' if indices else ''} := {text}{ranges}")
         return name

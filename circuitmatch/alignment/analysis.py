@@ -1,6 +1,6 @@
 """The whole analysis, stage by stage, from a model and a program to a `Report`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from circuitmatch.alignment import counterexamples, das, wiring
 from circuitmatch.alignment.behaviour import behaviour, model_answers, other_heads
 from circuitmatch.alignment.describe import by_length, describe, fold_parts, notes
 from circuitmatch.alignment.experiment import plan
-from circuitmatch.alignment.findings import Finding, Level, grade
+from circuitmatch.alignment.findings import Finding, Level
 from circuitmatch.alignment.inputs import for_probes, prepare
 from circuitmatch.alignment.judge import Judge
 from circuitmatch.alignment.near_misses import near_miss
@@ -22,7 +22,7 @@ from circuitmatch.alignment.records import (
     Report,
     SubspaceRecord,
 )
-from circuitmatch.alignment.settings import MARGIN, Settings
+from circuitmatch.alignment.settings import Settings
 from circuitmatch.alignment.verdicts import decide
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
@@ -166,7 +166,7 @@ class Analysis:
         return other_heads(model, judge.credited_heads, *samples, seed)
 
     def _subspaces(self) -> list[SubspaceRecord]:
-        """For each step not found whole. A subspace that passes makes it partial, and no more."""
+        """For each step that was not found whole, or one of those that cannot be told apart."""
         wanted = {
             name: x.place.experiment
             for name, x in self.findings.items()
@@ -176,24 +176,13 @@ class Analysis:
         }
         records: list[SubspaceRecord] = []
         for name in track(list(wanted), "Searching subspaces", self._progress):
-            experiment, finding = wanted[name], self.findings[name]
+            experiment = wanted[name]
             if any(experiment.same_effect((name,), tuple(x.steps)) for x in records):
                 continue
             if not (record := das.search(self._judge.writers[experiment], (name,))):
                 continue
             records.append(record)
-            passes = grade(record) == Level.IMPLEMENTED and record.strict >= record.placebo + MARGIN
-            if passes and not record.is_answer:
-                reason = (
-                    f"{finding.reason} A learned subspace of {record.sites[0]}, of rank "
-                    f"{record.rank}, scores {record.score:.2f} (placebo {record.placebo:.2f}, "
-                    f"untrained {record.control:.2f})."
-                )
-                if finding.level == Level.NOT_FOUND and finding.place:
-                    sites = (Site.parse(record.sites[0]),)
-                    place = replace(finding.place, steps=(name,), sites=sites, first=sites)
-                    finding = Finding(Level.PARTIAL, reason, place, record, True, learned=True)
-                self.findings[name] = replace(finding, reason=reason)
+            self._judge.consider_subspace(name, record)
         return records
 
     def _attention(self) -> list[AttentionRecord]:

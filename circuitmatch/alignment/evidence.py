@@ -1,6 +1,6 @@
 """What a passing score shows. `docs/method.md` gives the reason for each rule."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from circuitmatch.crasp import Borrowed
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.printer import format_step
+from circuitmatch.crasp.readout import Answers
 from circuitmatch.crasp.rewrite import nearby_windows
 
 _REASONS = {
@@ -58,15 +59,17 @@ class Evidence:
                 return replace(_noted(finding, "It depends on the place alone."), is_evidence=False)
         if level < Level.PARTIAL:
             return finding
-        if self._comes_free():
+        if self.comes_free():
             return _demoted(
                 finding,
                 Level.CONFOUNDED,
                 f"On these inputs the current token and its place give it, so {place.where} may "
                 "pass by holding those.",
             )
-        if level == Level.IMPLEMENTED and (other := self._another_range()):
+        if level == Level.IMPLEMENTED and (other := self._better_hypothesis()):
             return _demoted(finding, Level.PARTIAL, other)
+        if len(place.steps) > 1 and (merged := self._only_combined(finding)):
+            return merged
         if experiment.decides_answer(place.steps):
             return self._beyond_answer(finding)
         return self._own_part(finding) if len(place.steps) > 1 else finding
@@ -81,7 +84,7 @@ class Evidence:
     def _answers(self) -> np.ndarray:
         return self._place.trial.real.outcome(self._place.sites).answers
 
-    def _comes_free(self) -> bool:
+    def comes_free(self) -> bool:
         """Whether a model could have a step that should take work from its embeddings alone."""
         if hypotheses.restates_token(self._program, self._name):
             return False
@@ -90,15 +93,33 @@ class Evidence:
         design = self._writer.design((self._name,))
         return design.follows_from_token(self._name, and_place, limits.MIN_CASES)
 
-    def _another_range(self) -> str | None:
-        """A count that is one position off seldom changes the output, so it can pass by mistake."""
-        step, pairs = self._program.step(self._name), self._experiment.report.pairs
-        if step.indices or not isinstance(step.expr, s.Count):
-            return None
-        own, answers = pairs.counterfactual(self._place.steps), self._answers
+    def _better_hypothesis(self) -> str | None:
+        """A step can pass by being much like what the sites hold. Look where the two differ."""
+        own, answers = (
+            self._experiment.report.pairs.counterfactual(self._place.steps),
+            self._answers,
+        )
         valid = own.changed | own.unchanged
         if (answers == own.answers)[valid].all():
             return None
+        for label, other in self._lookalikes():
+            cases = valid & (other != own.answers)
+            followed = int((answers == other)[cases].sum())
+            if cases.any() and wilson(followed, cases.sum())[0] > 0.5:
+                return (
+                    f"It passes, but the sites hold {label}: the model follows that at {followed} "
+                    f"of the {cases.sum()} positions where the two differ."
+                )
+        return None
+
+    def _lookalikes(self) -> Iterator[tuple[str, Answers]]:
+        """The counterfactuals of later steps, and of a count whose range is one position off."""
+        step, pairs = self._program.step(self._name), self._experiment.report.pairs
+        for later in self._experiment.testable:
+            if len(later) == 1 and step.name in self._program.ancestors[later[0]]:
+                yield later[0], pairs.counterfactual(later).answers
+        if step.indices or not isinstance(step.expr, s.Count):
+            return
         base, readout = pairs.base.trace, pairs.base.readout
         borrowed = dict.fromkeys(self._place.steps, Borrowed(pairs.source.trace, pairs.paired))
         here = np.flatnonzero(pairs.paired >= 0)
@@ -107,15 +128,23 @@ class Evidence:
             values[here] += pairs.source.trace.value(count, Points.at(pairs.paired[here]))
             values[here] -= base.value(count, Points.at(here))
             trace = base.override({**borrowed, step.name: values})
-            other = readout.answers(readout.predictions(trace, pairs.cells))
-            cases = valid & (other != own.answers)
-            followed = int((answers == other)[cases].sum())
-            if cases.any() and wilson(followed, cases.sum())[0] > 0.5:
-                return (
-                    f"It passes, but the sites hold {format_step(replace(step, expr=count))}: the "
-                    f"model follows that at {followed} of {cases.sum()} telling positions."
-                )
-        return None
+            answers = readout.answers(readout.predictions(trace, pairs.cells))
+            yield format_step(replace(step, expr=count)), answers
+
+    def _only_combined(self, finding: Finding) -> Finding | None:
+        """A site that holds only a sum passes for its terms as a group, and for writing each."""
+        place = self._place
+        if place.sites[0].is_read:
+            return None
+        unread = self._writer.encoder(place.steps, place.sites).unread
+        own, best = unread[self._name], unread[""]
+        if own <= max(limits.UNREAD, limits.UNREAD_FACTOR * best) or best > 1 - limits.READABLE:
+            return None
+        reason = (
+            f"Its group passes at {place.where}, which holds only a combination: a probe misses "
+            f"{own:.2f} of this step, and {best:.2f} of that combination."
+        )
+        return _demoted(finding, Level.NOT_FOUND, reason)
 
     def _beyond_answer(self, finding: Finding) -> Finding:
         """Any site that holds the answer passes for these steps, so interchange is not enough."""

@@ -23,6 +23,8 @@ from circuitmatch.progress import Progress, track
 from circuitmatch.sites import READS, Sites, names, site_set
 
 _HEADS_READ = 8
+_IDLE = 1e-3
+"""A head with less than this share of the largest effect has no inputs worth patching."""
 
 
 class Trial:
@@ -120,8 +122,10 @@ class Experiment:
                     bench.outcome((site,))
 
         run(written, "Patching heads and MLPs")
-        heads = sorted(model.sites_of("head"), key=lambda h: -self.select.outcome((h,)).effect)
-        read = tuple(site for site in model.sites_of(*READS) if site.owner in heads[:_HEADS_READ])
+        effect = {head: self.select.outcome((head,)).effect for head in model.sites_of("head")}
+        heads = sorted(effect, key=lambda head: -effect[head])[:_HEADS_READ]
+        heads = [x for x in heads if effect[x] >= _IDLE * effect[heads[0]]]
+        read = tuple(site for site in model.sites_of(*READS) if site.owner in heads)
         run(read, "Patching queries, keys, values")
         self.swept = site_set((*written, *read))
 

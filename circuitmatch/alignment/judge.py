@@ -9,6 +9,8 @@ from circuitmatch.alignment.experiment import Experiment, is_constant
 from circuitmatch.alignment.findings import Finding, Level, grade
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.placing import Placer
+from circuitmatch.alignment.records import SubspaceRecord
+from circuitmatch.alignment.settings import MARGIN, PASSES_LOW
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.sample import Sample
@@ -29,6 +31,7 @@ class Judge:
         order = sorted(names, key=lambda name: hypotheses.restates_token(program, name))
         for name in track(order, "Placing steps", progress):
             self.findings[name] = self._place(name)
+            self._check_sharing(name)
         self.findings = {name: self.findings[name] for name in names}
 
     def absorb(self, heads: Sequence[Site]) -> None:
@@ -48,6 +51,28 @@ class Judge:
                 wider = replace(place, sites=sites, first=sites)
                 found = Evidence(self.writers[place.experiment], name, wider, self._idle).weigh()
                 self.findings[name] = found if found.level >= finding.level else finding
+
+    def consider_subspace(self, name: str, record: SubspaceRecord) -> None:
+        """A learned subspace that passes makes a missing step partial, and no more."""
+        finding = self.findings[name]
+        assert finding.place
+        if grade(record) < Level.IMPLEMENTED or record.strict < record.placebo + MARGIN:
+            return
+        sites = site_set(map(Site.parse, record.sites))
+        place = replace(finding.place, steps=(name,), sites=sites, first=sites)
+        reason = (
+            f"{finding.reason} A learned subspace of {place.where}, of rank {record.rank}, scores "
+            f"{record.score:.2f} (placebo {record.placebo:.2f}, untrained {record.control:.2f})"
+        )
+        if record.is_answer:
+            finding = replace(finding, reason=f"{reason}, as one that held the answer would.")
+        elif Evidence(self.writers[place.experiment], name, place, self._idle).comes_free():
+            finding = replace(finding, reason=f"{reason}, but token and place alone give the step.")
+        elif finding.level == Level.NOT_FOUND:
+            finding = Finding(Level.PARTIAL, f"{reason}.", place, record, True, learned=True)
+        else:
+            finding = replace(finding, reason=f"{reason}.")
+        self.findings[name] = finding
 
     @property
     def credited_heads(self) -> set[Site]:
@@ -78,6 +103,29 @@ class Judge:
                 reason = "It restates the current token, and no site holds it apart from that."
                 best = Finding(Level.IDLE, reason)
         return best
+
+    def _check_sharing(self, name: str) -> None:
+        """Sites that hold two steps move both at once, whatever each scores alone."""
+        whole = {
+            other: x.place
+            for other, x in self.findings.items()
+            if x.level == Level.IMPLEMENTED and x.place and not x.place.within
+        }
+        place = whole.pop(name, None)
+        for other, theirs in whole.items() if place else ():
+            assert place
+            both = tuple(x for x in self.findings if x in (*place.steps, *theirs.steps))
+            trial = place.trial
+            if (theirs.experiment, theirs.sites) != (place.experiment, place.sites):
+                continue
+            testable = trial.pairs.enough(trial.pairs.counterfactual(both).changed)
+            if testable and (score := trial.real.strict(both, place.sites)) < PASSES_LOW:
+                reason = (
+                    f"{other} and {name} each pass at {place.where}, but together they score "
+                    f"{score:.2f}: the sites hold a share of what the two determine."
+                )
+                for x in (name, other):
+                    self.findings[x] = replace(self.findings[x], level=Level.PARTIAL, reason=reason)
 
     def _attempts(self, name: str) -> Iterator[Finding]:
         """The step alone, then in groups, and then alone again if a whole site fell short."""

@@ -34,10 +34,13 @@ class Placer:
     def search(self, whole: bool = True) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""
         select, steps = self._experiment.select, self._steps
-        bench, sites = find_sites(select if whole else None, self._narrowed, steps, self._allowed)
+        bench, options = find_sites(select if whole else None, self._narrowed, steps, self._allowed)
         if bench is None:
             return None
-        first = sites
+        first = sites = options[0]
+        if len(options) > 1 and not first[0].is_read and bench.passes(steps, first):
+            # Interchange cannot choose between these, as for counts that sum to the place.
+            first = sites = max(options, key=lambda x: self._directions[0].at(x).fit)
         if bench.strict(steps, sites) >= limits.PASSES:
             bench, sites = self._own_mlp(sites) or (bench, sites)
         return Placement(
@@ -57,7 +60,7 @@ class Placer:
             if len(self._steps) == 1
             and site.kind in ("head", "mlp")
             and select.moves_answers(site)
-            and self._directions[0].at((site,)).fit >= limits.READABLE
+            and self._directions[0].holds(site, limits.READABLE)
         )
         return select.narrowed(self._directions[0].basis), useful
 

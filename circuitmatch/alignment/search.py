@@ -20,8 +20,10 @@ def find_sites(
     narrow: Callable[[Sites], tuple[Bench, Sites]],
     steps: Steps,
     allowed: Sites,
-) -> tuple[Bench | None, Sites]:
+) -> tuple[Bench | None, list[Sites]]:
     """The earliest site or set that passes, or failing that the closest miss among whole sites.
+
+    Several are returned if they are as simple and score alike; the best is first.
 
     Later sites carry what earlier ones computed, hence the earliest. What components write is
     tried first, since a head's input is only where its result comes from, and embeddings last.
@@ -44,7 +46,7 @@ def find_sites(
         found = list(_options(bench, steps, useful, ()))
         if any(bench.passes(steps, sites) for sites in found):
             return bench, _simplest(bench, steps, found)
-    return (whole, _simplest(whole, steps, tried)) if whole and tried else (None, ())
+    return (whole, _simplest(whole, steps, tried)) if whole and tried else (None, [])
 
 
 def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) -> dict[str, float]:
@@ -83,7 +85,7 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
         else set()
     )
     grown = [site_set(ranked[:n]) for n in sorted({*sizes, len(sites)}) if n <= len(sites)]
-    best = _simplest(bench, steps, grown)
+    best = _simplest(bench, steps, grown)[0]
     # A set can fail only because one member holds another step, so a low score is still pruned
     # if the logits move.
     if max(bench.strict(steps, best), bench.outcome(best).recovered[steps]) >= MARGIN:
@@ -108,14 +110,15 @@ def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sit
     return sites
 
 
-def _simplest(bench: Bench, steps: Steps, options: list[Sites]) -> Sites:
+def _simplest(bench: Bench, steps: Steps, options: list[Sites]) -> list[Sites]:
     scores = {sites: bench.strict(steps, sites) for sites in options}
     close = [sites for sites in options if _no_worse(scores[sites], max(scores.values()))]
-    return min(close, key=lambda x: (x[0].is_read, len(x), _parts(x), -scores[x]))
+    least = min(map(_size, close))
+    return sorted({x: None for x in close if _size(x) == least}, key=lambda x: -scores[x])
 
 
-def _parts(sites: Sites) -> int:
-    return sum(len(site.parts) for site in sites)
+def _size(sites: Sites) -> tuple[bool, int, int]:
+    return sites[0].is_read, len(sites), sum(len(site.parts) for site in sites)
 
 
 def _no_worse(score: float, best: float) -> bool:

@@ -25,6 +25,10 @@ READABLE = 0.8
 """... and a probe of it removes this share of the error left by the answer."""
 HOLDS_SOME = 0.25
 """Below this on either figure, the site does not even partly hold the step."""
+UNREAD = 0.02
+"""A member of a group is not held on its own if a probe misses more than this share of it ..."""
+UNREAD_FACTOR = 5
+"""... and this many times what it misses of the best-read combination of the group."""
 MIN_CASES = 20
 """A share is only judged on this many positions ..."""
 MIN_SEQUENCES = 5

@@ -32,6 +32,7 @@ def trace_edge(source: str, target: str, findings: Mapping[str, Finding]) -> Edg
         verdict="internal",
     )
     receivers = _components(receiver) - _components(sender)
+    receivers = {x for x in receivers if x.depth > min(_components(sender)).depth}
     if not receivers:
         return record
     experiment, pairs = sender.experiment, sender.experiment.report.pairs

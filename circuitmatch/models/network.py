@@ -14,6 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from circuitmatch.models.kernels import linear
+
 Map = Callable[[Tensor], Tensor]
 Positions = Int[Tensor, "seq pos"]
 Heads = Float[Tensor, "seq pos head d_head"]
@@ -36,7 +38,7 @@ class Linear:
         return None if self.module.bias is None else self.module.bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ wanted cells.
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
 from circuitmatch.models.frames import Frame, Rows
+from circuitmatch.models.kernels import attend
 from circuitmatch.models.network import Block, Heads, Network
 from circuitmatch.models.passes import Request, Run
 from circuitmatch.sites import Site
@@ -91,7 +91,7 @@ class _Pass:
         if self._done:
             return x
         before = x if rows is self.frame.every else rows.of(x)
-        x = self._tap("mid", layer, block.o(heads.flatten(2)).add_(before), rows)
+        x = self._tap("mid", layer, block.o(heads.flatten(2)) + before, rows)
         if block.mlp:
             written = block.mlp(before if self.network.parallel else x)
             x = x + self._tap("mlp", layer, written, rows)
@@ -113,15 +113,7 @@ class _Pass:
         v = self._tap("v", layer, block.v(x).unflatten(-1, split), every)
         if network.rotate:
             q, k = network.rotate(q, rows.positions), network.rotate(k, every.positions)
-        return F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=visible,
-            is_causal=visible is None,
-            scale=block.scale,
-            enable_gqa=k.shape[2] != q.shape[2],
-        ).transpose(1, 2)
+        return attend(q, k, v, visible, block.scale)
 
     def _tap(self, kind: str, layer: int, x: Tensor, rows: Rows) -> Tensor:
         """Apply the edits of one tensor, and then its reads. `x` itself is never changed."""

@@ -17,7 +17,7 @@ Basis = Float[Tensor, "d rank"]
 """Orthonormal columns."""
 
 # Inputs are not standardised: a direction that barely varies must not get a large weight.
-_PENALTY = 1e-5
+_PENALTY = 1e-6
 _NEGLIGIBLE = 1e-3
 
 
@@ -38,19 +38,48 @@ class Directions:
         self._readings: dict[Sites, Reading] = {}
 
     def basis(self, site: Site) -> Basis:
-        return self.at((site,)).basis
+        """For a head, what it writes along the directions that its whole layer does.
+
+        Heads can make a step between them, so that none alone has a form that a probe reads.
+        """
+        if site.kind != "head":
+            return self.at((site,)).basis
+        return torch.linalg.qr(self._written(site)).Q
+
+    def holds(self, site: Site, least_fit: float) -> bool:
+        """Whether a probe reads the steps there, or from a layer that this head does its bit in."""
+        if site.kind != "head":
+            return self.at((site,)).fit >= least_fit
+        layer = self._layer(site)
+        if self.at(layer).fit < least_fit:
+            return False
+        spread = {x: (self._activations(x) @ self._written(x)).var(0).sum() for x in layer}
+        return bool(spread[site] >= _NEGLIGIBLE * max(spread.values()))
 
     def at(self, sites: Sites) -> Reading:
+        """Of what the sites add to the residual stream, together."""
         if sites not in self._readings:
             design, batch = self._design, self._design.fit.batch
             cells, values = design.cells[design.fit], design.values[design.fit]
-            self._read = self._read or Activations(self._model, batch, self._sites, cells)
-            X = torch.cat([self._read(site, cells) for site in sites], 1).cpu().numpy()
+            written = [self._model.to_residual(x, self._activations(x)) for x in sites]
+            X = torch.stack(written).sum(0).cpu().numpy()
             unseen = batch.sequence[cells] % 3 == 0
             targets = (design.features(values, x, batch, cells) for x in design.encodings[:2])
             fit, basis = max((_ridge(X, y, unseen) for y in targets), key=lambda found: found[0])
             self._readings[sites] = Reading(torch.from_numpy(basis).to(self._model.device), fit)
         return self._readings[sites]
+
+    def _layer(self, head: Site) -> Sites:
+        return tuple(x for x in self._sites if x.depth == head.depth)
+
+    def _written(self, head: Site) -> Float[Tensor, "d_head rank"]:
+        each = torch.eye(self._model.width(head), device=self._model.device)
+        return self._model.to_residual(head, each) @ self.at(self._layer(head)).basis
+
+    def _activations(self, site: Site) -> Float[Tensor, "n d"]:
+        fit, cells = self._design.fit, self._design.cells[self._design.fit]
+        self._read = self._read or Activations(self._model, fit.batch, self._sites, cells)
+        return self._read(site, cells)
 
 
 def _ridge(X: Matrix, y: Matrix, unseen: np.ndarray) -> tuple[float, Matrix]:

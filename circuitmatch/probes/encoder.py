@@ -142,6 +142,9 @@ class Encoder:
     """The share of the variance left by those and the answer that the steps explain."""
     readable: dict[str, float] = field(default_factory=dict)
     """For each step, the share of a probe's error from those alone that the sites remove."""
+    unread: dict[str, float] = field(default_factory=dict)
+    """For each step, the share of the variance left by token and place that a probe misses.
+    Under the empty name, the same for the best-read combination of the steps."""
 
 
 def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool) -> Encoder:
@@ -180,6 +183,7 @@ def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool)
         encoder,
         beyond_answer=_gain(replace(train, known=known[fit]), replace(held, known=known[test])),
         readable={name: _readable(design, name, known, raw) for name in design.views},
+        unread=_unread(design, encoding, context, raw) if len(design.views) > 1 else {},
     )
 
 
@@ -219,6 +223,28 @@ def _gain(train: _Data, held: _Data) -> float:
     before = np.square(held.target - held.known @ _solve(train.known, train.target)).sum()
     after = np.square(held.target - held.known @ from_known - held.features @ from_features).sum()
     return float(1 - after / before) if before > 1e-9 * np.square(held.target).sum() else 0.0
+
+
+def _unread(
+    design: Design, encoding: str, context: dict[Sample, Matrix], activations: dict[Sample, Matrix]
+) -> dict[str, float]:
+    fit, test = design.fit, design.test
+    before, after = {}, {}
+    for name in design.views:
+        y = {
+            x: design.features({name: design.values[x][name]}, encoding, x.batch, cells)
+            for x, cells in design.cells.items()
+        }
+        both = {x: np.hstack([context[x], activations[x]]) for x in y}
+        before[name], after[name] = (
+            y[test] - X[test] @ _solve(X[fit], y[fit]) for X in (context, both)
+        )
+    found = {x: np.square(after[x]).sum() / max(np.square(before[x]).sum(), 1e-12) for x in before}
+    spread, errors = (np.hstack(list(x.values())) for x in (before, after))
+    sizes, turns = np.linalg.eigh(spread.T @ spread)
+    varying = sizes > _NOTHING_LEFT * sizes[-1]
+    whitened = errors @ turns[:, varying] / np.sqrt(sizes[varying])
+    return found | {"": min(np.linalg.eigvalsh(whitened.T @ whitened), default=1.0)}
 
 
 def _readable(

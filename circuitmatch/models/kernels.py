@@ -1,0 +1,69 @@
+"""The two operations that a pass spends its time in, arranged to be fast on a CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+# oneDNN uses AVX-512 on any processor that has it; PyTorch's default, MKL, only on Intel's.
+_ONEDNN = (
+    getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    else None
+)
+# It compiles a kernel for each new shape, which small products do not repay.
+_LEAST_PRODUCT = 4_000_000
+_VECTOR = 16
+
+
+def linear(
+    x: Float[Tensor, "*rows in"], weight: Float[Tensor, "out in"], bias: Tensor | None = None
+) -> Float[Tensor, "*rows out"]:
+    plain = not x.is_cpu or x.dtype != torch.float32 or x.numel() * len(weight) < _LEAST_PRODUCT
+    if _ONEDNN is None or plain:
+        return F.linear(x, weight, bias)
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        return _Linear.apply(x, weight, bias)
+    return _ONEDNN(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            linear(gradient, weight.T) if needs[0] else None,
+            rows.T @ x.flatten(0, -2) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def attend(
+    q: Float[Tensor, "seq query head d"],
+    k: Float[Tensor, "seq key kv_head d"],
+    v: Float[Tensor, "seq key kv_head d"],
+    visible: Bool[Tensor, "seq 1 query key"] | None,
+    scale: float | None = None,
+) -> Float[Tensor, "seq query head d"]:
+    """Causal attention, unless `visible` says which keys each query sees."""
+    spare = -k.shape[1] % _VECTOR
+    if q.is_cpu and visible is None and 0 < spare < _VECTOR // 2:
+        # Keys past the last whole vector are handled one by one. The causal mask hides padding.
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, spare)) for x in (k, v))
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=visible,
+        is_causal=visible is None,
+        scale=scale,
+        enable_gqa=k.shape[2] != q.shape[2],
+    ).transpose(1, 2)

@@ -46,7 +46,7 @@ def describe(
         for x in experiment.testable
         if len(x) == 1 and x[0] != step.name and experiment.same_effect(x, (step.name,))
     ]
-    record.sites = names(sites) if finding.level >= Level.PARTIAL else []
+    record.sites = names(finding.holders or sites) if finding.level >= Level.PARTIAL else []
     record.in_subspace = bool(place.within) or finding.learned
     if not finding.credited or not full:
         return record

@@ -18,6 +18,7 @@ from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.crasp.readout import Answers
 from circuitmatch.crasp.rewrite import nearby_windows
+from circuitmatch.sites import Sites
 
 _REASONS = {
     Level.IMPLEMENTED: "Swapping the sites does what swapping the step does.",
@@ -68,8 +69,10 @@ class Evidence:
             )
         if level == Level.IMPLEMENTED and (other := self._better_hypothesis()):
             return _demoted(finding, Level.PARTIAL, other)
-        if len(place.steps) > 1 and (merged := self._only_combined(finding)):
-            return merged
+        if len(place.steps) > 1:
+            if merged := self._only_combined(finding):
+                return merged
+            finding = replace(finding, holders=self._holders())
         if experiment.decides_answer(place.steps):
             return self._beyond_answer(finding)
         return self._own_part(finding) if len(place.steps) > 1 else finding
@@ -130,6 +133,13 @@ class Evidence:
             trace = base.override({**borrowed, step.name: values})
             answers = readout.answers(readout.predictions(trace, pairs.cells))
             yield format_step(replace(step, expr=count)), answers
+
+    def _holders(self) -> Sites:
+        sites = self._place.sites
+        if len(sites) == 1 or sites[0].kind != "head":
+            return ()
+        own = self._writer.directions((self._name,))[0]
+        return tuple(site for site in sites if own.holds(site, 1 - limits.UNREAD))
 
     def _only_combined(self, finding: Finding) -> Finding | None:
         """A site that holds only a sum passes for its terms as a group, and for writing each."""

@@ -57,6 +57,8 @@ class Finding:
     place: Placement | None = None
     score: ScoreRecord | None = None
     is_evidence: bool = False
+    holders: Sites = ()
+    """If its group was swapped at several heads, those that write this step."""
     learned: bool = False
     """Whether it was found only in a learned subspace, which further tests do not follow."""
 

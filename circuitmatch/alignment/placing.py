@@ -58,8 +58,7 @@ class Placer:
             site
             for site in sites
             if len(self._steps) == 1
-            and site.kind in ("head", "mlp")
-            and select.moves_answers(site)
+            and (site.kind == "head" or (site.kind == "mlp" and select.moves_answers(site)))
             and self._directions[0].holds(site, limits.READABLE)
         )
         return select.narrowed(self._directions[0].basis), useful
@@ -100,7 +99,7 @@ class Placer:
         return options[best], best
 
     def _renames_input(self) -> bool:
-        """Whether it has the values of a step that it reads, as `C >= 1` does if C is 0 or 1."""
+        """Whether it has the values of the one step that it reads, as `C >= 1` does if C is 0 or 1."""
         step, trace = self._program.step(self._steps[0]), self._sample.trace
         cells = self._writer.design(self._steps).cells[self._sample][:200]
 
@@ -111,8 +110,9 @@ class Placer:
             )
             return rows[:, np.lexsort(rows)]
 
-        alike = (x for x in step.expr.steps if len(trace.steps[x].indices) == len(step.indices))
-        return any(np.array_equal(entries(name), entries(step.name)) for name in alike)
+        return len(step.expr.steps) == 1 and np.array_equal(
+            entries(*step.expr.steps), entries(step.name)
+        )
 
     def _counts_found(self) -> bool:
         """An MLP with the answer says nothing of counts that were found in no head."""

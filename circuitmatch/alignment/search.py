@@ -10,6 +10,7 @@ from circuitmatch.alignment.scores import Bench
 from circuitmatch.alignment.settings import MARGIN, PASSES, TIE
 from circuitmatch.sites import Site, Sites, site_set
 
+_SURE_TIE = 0.004
 _LATECOMERS = 6
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
@@ -37,15 +38,22 @@ def find_sites(
     for _, group in groupby(sorted(allowed, key=stage), key=stage):
         here = tuple(group)
         earlier = tuple(x for x in allowed if x.kind == "head" and x.depth < here[0].depth)
-        if whole:
-            found = list(_options(whole, steps, here, earlier))
-            tried += found
-            if any(whole.passes(steps, sites) for sites in found):
-                return whole, _simplest(whole, steps, found)
+        found = list(_options(whole, steps, here, earlier)) if whole else []
+        if whole and any(whole.strict(steps, sites) >= 1 - _SURE_TIE for sites in found):
+            return whole, _simplest(whole, steps, found)
         bench, useful = narrow(here)
-        found = list(_options(bench, steps, useful, ()))
-        if any(bench.passes(steps, sites) for sites in found):
-            return bench, _simplest(bench, steps, found)
+        if whole:
+            # Heads that do nothing one at a time can still be picked out by a probe.
+            found += _best_set(whole, steps, list(useful))
+            tried += found
+        narrowed = list(_options(bench, steps, useful, ()))
+        best = max((bench.strict(steps, sites) for sites in narrowed), default=0)
+        if whole and any(
+            whole.passes(steps, x) and _no_worse(whole.strict(steps, x), best) for x in found
+        ):
+            return whole, _simplest(whole, steps, found)
+        if best >= PASSES:
+            return bench, _simplest(bench, steps, narrowed)
     return (whole, _simplest(whole, steps, tried)) if whole and tried else (None, [])
 
 
@@ -91,7 +99,7 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
     if max(bench.strict(steps, best), bench.outcome(best).recovered[steps]) >= MARGIN:
         best = _pruned(bench, steps, best, ranked)
     # A head that corrects the others moves the logits the wrong way alone, and so ranks last.
-    while sites[0].kind == "head" and 2 * MARGIN <= bench.strict(steps, best) < 1 - TIE:
+    while sites[0].kind == "head" and 2 * MARGIN <= bench.strict(steps, best) < 1 - _SURE_TIE:
         others = [x for x in ranked if x not in best and bench.moves_answers(x)][-_LATECOMERS:]
         wider = (site_set([*best, site]) for site in others)
         better = max(wider, key=lambda x: bench.strict(steps, x), default=best)
@@ -122,4 +130,6 @@ def _size(sites: Sites) -> tuple[bool, int, int]:
 
 
 def _no_worse(score: float, best: float) -> bool:
-    return score >= best - TIE and (score >= PASSES or best < PASSES)
+    """Near a perfect score, a small gap is a large share of the errors."""
+    tie = min(TIE, _SURE_TIE + (1 - best) / 2)
+    return score >= best - tie and (score >= PASSES or best < PASSES)

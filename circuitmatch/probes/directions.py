@@ -19,6 +19,7 @@ Basis = Float[Tensor, "d rank"]
 # Inputs are not standardised: a direction that barely varies must not get a large weight.
 _PENALTY = 1e-6
 _NEGLIGIBLE = 1e-3
+_LEAST_SHARE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Directions:
         if self.at(layer).fit < least_fit:
             return False
         spread = {x: (self._activations(x) @ self._written(x)).var(0).sum() for x in layer}
-        return bool(spread[site] >= _NEGLIGIBLE * max(spread.values()))
+        return bool(spread[site] >= _LEAST_SHARE * max(spread.values()))
 
     def at(self, sites: Sites) -> Reading:
         """Of what the sites add to the residual stream, together."""

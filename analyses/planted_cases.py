@@ -50,7 +50,8 @@ def planted(seed: int, sequences: int = SEQUENCES) -> Planted:
     kind = rng.choices(["detour", "near miss", "untrained"], [9, 9, 2])[0]
     others = {"detour": detours, "near miss": near_misses}.get(kind, lambda *_: ())(program, rng)
     for other in others:
-        differs = np.mean(other.predict(inputs) != program.predict(inputs))
+        ours, theirs = program.predict(inputs), other.predict(inputs)
+        differs = np.mean((ours != theirs) & (np.minimum(ours, theirs) >= 0))
         if differs >= LEAST_DIFFERENCE if kind == "near miss" else _takes_detour(other, inputs):
             negative = Case(kind, model, other)
             break

@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from circuitmatch.versions import versions
 
 RESULTS = Path(__file__).parent / "results"
 UNFINISHED = Path("out") / "unfinished"
@@ -35,8 +36,7 @@ def save(table: pd.DataFrame, path: Path) -> None:
     table.to_csv(path, index=False, float_format="%.6g")
     record = path.with_name("versions.json")
     known = json.loads(record.read_text()) if record.exists() else {}
-    packages = ("circuitmatch", "torch", "transformer-lens", "transformers", "numpy")
-    known[path.name] = {"python": platform.python_version()} | {x: version(x) for x in packages}
+    known[path.name] = {"python": platform.python_version()} | versions()
     record.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")
 
 

@@ -209,7 +209,7 @@ def train(
     typer.echo(f"Sequences right, of {recipe.eval_size:,} in each range of lengths:")
     for span, share in accuracy.items():
         typer.echo(f"  {span}: {share:.2%}")
-    if next(iter(accuracy.values())) < 0.99:
+    if next(iter(accuracy.values())) < training.FITS:
         typer.echo("It has not learnt the training lengths; try another --seed or --lr.")
 
 

@@ -1,7 +1,6 @@
 """The whole analysis, stage by stage, from a model and a program to a `Report`."""
 
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 from circuitmatch.alignment import counterexamples, das, wiring
@@ -23,7 +22,7 @@ from circuitmatch.alignment.records import (
     SubspaceRecord,
 )
 from circuitmatch.alignment.settings import Settings
-from circuitmatch.alignment.verdicts import decide
+from circuitmatch.alignment.verdicts import alignment, decide
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.rewrite import own_count
@@ -32,8 +31,7 @@ from circuitmatch.probes.layers import probe_all
 from circuitmatch.progress import Progress, track
 from circuitmatch.sites import Site
 from circuitmatch.tasks import Task
-
-_PACKAGES = ("circuitmatch", "torch", "transformer-lens", "transformers", "numpy", "scikit-learn")
+from circuitmatch.versions import versions
 
 
 class Analysis:
@@ -87,6 +85,7 @@ class Analysis:
         report = Report(
             verdict=verdict,
             summary=summary,
+            alignment=alignment(self.findings),
             notes=[*model.notes, *inputs.notes],
             behaviour=self.behaviour,
             steps=steps,
@@ -116,7 +115,7 @@ class Analysis:
             ),
             inputs=inputs.record.model_copy(update={"offset_agreement": self._tolerance}),
             settings=asdict(settings),
-            versions={name: version(name) for name in _PACKAGES},
+            versions=versions(),
         )
         if full:
             self._add_context(report)

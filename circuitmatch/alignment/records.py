@@ -235,6 +235,9 @@ class Report(BaseModel):
     format: int = FORMAT
     verdict: Verdict
     summary: str
+    alignment: float | None = None
+    """The mean score of the tested steps, leaving out those that only restate input or answer.
+    A step that is not found counts as 0."""
     notes: list[str]
     behaviour: Behaviour
     steps: list[StepRecord]

@@ -70,3 +70,9 @@ def decide(
     if missing := at(Level.NOT_FOUND):
         return "differs", f"{agrees}, but no intermediate step is found in it ({missing})."
     return "inconclusive", f"{agrees}, but no step could be tested apart from the answer."
+
+
+def alignment(findings: dict[str, Finding]) -> float | None:
+    scores = [x.score.strict for x in findings.values() if x.is_evidence and x.score]
+    scores += [0.0 for x in findings.values() if x.level == Level.NOT_FOUND]
+    return sum(scores) / len(scores) if scores else None

@@ -14,7 +14,7 @@ _ONEDNN = (
     else None
 )
 # It compiles a kernel for each new shape, which small products do not repay.
-_LEAST_PRODUCT = 4_000_000
+_LEAST_PRODUCT = 16_000_000
 _VECTOR = 16
 
 

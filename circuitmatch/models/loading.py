@@ -123,6 +123,7 @@ def _from_checkpoint(stored: Checkpoint, name: str) -> Model:
         vocab=Vocab.of(stored.vocab),
         task=stored.task,
         train_lengths=stored.train_lengths,
+        training=stored.training,
         labels=tuple(stored.labels),
     )
 

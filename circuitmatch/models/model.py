@@ -35,6 +35,8 @@ class Model:
     vocab: Vocab | None = None
     task: str | None = None
     train_lengths: tuple[int, int] | None = None
+    training: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The recipe, steps and accuracy by length of a model that `train` made."""
     parity: float | None = None
     """The largest difference between the bridge's logits and the source model's, at load."""
     notes: tuple[str, ...] = ()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.vocab import BOS, EOS, PAD, SEP, Vocab
 
@@ -48,6 +50,13 @@ class Task:
     summary: str = ""
     no_program: str = ""
     """Why it has no C-RASP program, if it has none."""
+
+    program_path: str | Path | None = None
+    """A `.crasp` file that solves it."""
+
+    @property
+    def program(self) -> Program | None:
+        return load_program(self.program_path) if self.program_path else None
 
     @property
     def vocab(self) -> Vocab:

@@ -1,6 +1,6 @@
 """Training small transformers on tasks."""
 
 from circuitmatch.training.loop import train
-from circuitmatch.training.recipe import Recipe
+from circuitmatch.training.recipe import FITS, Recipe
 
-__all__ = ["Recipe", "train"]
+__all__ = ["FITS", "Recipe", "train"]

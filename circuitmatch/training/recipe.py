@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from circuitmatch.errors import InputError
 from circuitmatch.tasks import Task
 
+FITS = 0.99
+"""A run has learnt the training lengths if this share of their sequences is right."""
 POSITIONS = ("ape", "nope")
 _MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup")
 

@@ -1,0 +1,119 @@
+"""The work of one cell. Its folder holds all its state, so any process can take it up."""
+
+import json
+import traceback
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from circuitmatch import tasks, theory
+from circuitmatch.crasp import load_program
+from circuitmatch.errors import CircuitMatchError, InputError
+from circuitmatch.files import write_atomically
+from circuitmatch.models import Checkpoint, load_model
+from circuitmatch.result import analyze
+from circuitmatch.sweep.grid import FORMAT, Cell
+from circuitmatch.training import FITS, train
+
+Row = dict[str, Any]
+
+_INVARIANCE_SEQUENCES = 32
+
+
+def stored(folder: Path) -> dict[str, Any] | None:
+    """A cell's `result.json`: its `key`, its `status`, and its `rows` of the table."""
+    path = folder / "result.json"
+    try:
+        result = dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError):
+        return None
+    if result.get("format") != FORMAT:
+        raise InputError(f"{path} has format {result.get('format')}; this version reads {FORMAT}")
+    return result
+
+
+def is_done(cell: Cell, folder: Path) -> bool:
+    result = stored(folder)
+    return result is not None and (result["key"], result["status"]) == (cell.key, "done")
+
+
+def run_cell(cell: Cell, folder: Path, device: str) -> None:
+    """Never raises for a fault of the cell: that is recorded, with whatever was measured."""
+    rows: list[Row] = []
+    try:
+        for path in _models(cell, folder, device):
+            rows.append({})
+            _measure(cell, path, folder, device, rows[-1])
+    except Exception as error:  # One cell's fault must not stop the others.
+        if not isinstance(error, CircuitMatchError):
+            write_atomically({folder / "traceback.txt": traceback.format_exc().encode()})
+        record(cell, folder, rows, str(error) or type(error).__name__)
+    else:
+        record(cell, folder, rows)
+
+
+def record(cell: Cell, folder: Path, rows: list[Row], error: str = "") -> None:
+    status = "failed" if error else "done"
+    about = {"cell": cell.name, "label": cell.label, "status": status, "error": error}
+    about |= {"task": cell.task} | (asdict(cell.recipe) if cell.recipe else {"model": cell.model})
+    result = {"format": FORMAT, "key": cell.key, "status": status}
+    text = json.dumps(result | {"rows": [about | row for row in rows or [{}]]}, indent=1)
+    write_atomically({folder / "result.json": text.encode()})
+
+
+def _models(cell: Cell, folder: Path, device: str) -> Iterator[str]:
+    if cell.model:
+        yield cell.model
+        return
+    final, state = folder / "model.pt", folder / "model.pt.state"
+    if not final.exists():
+        train(
+            tasks.get(cell.task or ""),
+            cell.recipe,
+            device,
+            state=state,
+            snapshot_every=cell.snapshot_every,
+            on_snapshot=lambda step, x: x.save(folder / f"step{step:07}.pt"),
+        ).save(final)
+        state.unlink(missing_ok=True)
+    last = f"step{Checkpoint.load(final).training['steps_taken']:07}.pt"
+    yield from (str(x) for x in (*sorted(folder.glob("step*.pt")), final) if x.name != last)
+
+
+def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None:
+    model = load_model(path, device)
+    if trained := model.training:
+        row |= {
+            "step": trained["steps_taken"],
+            "fits": next(iter(trained["accuracy"].values())) >= FITS,
+        }
+        for name in ("accuracy", "loss"):
+            row |= {f"{name}_{k}": x for k, x in enumerate(trained[name].values(), 1)}
+    terms = theory.regularizer(model)
+    row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
+    name = cell.task or model.task
+    task = tasks.get(name) if name and (cell.task or name in tasks.names()) else None
+    if task:
+        batch = task.sample(_INVARIANCE_SEQUENCES, model.train_lengths)
+        shift = theory.translation_invariance(model, batch.with_vocab(model.vocab or task.vocab))
+        row |= {"task": task.name} | {f"shift_{k}": x for k, x in asdict(shift).items()}
+    program = load_program(cell.program) if cell.program else task and task.program
+    if not cell.settings or not program:
+        return
+    given = None if cell.inputs else cell.task
+    result = analyze(model, program, task=given, inputs=cell.inputs, settings=cell.settings)
+    report = result.report
+    stem = Path(path).stem if Path(path).parent == folder else "model"
+    target = folder / ("" if stem == "model" else stem) / "report.json"
+    write_atomically({target: report.model_dump_json(indent=1).encode()})
+    row |= {
+        "program": Path(program.name).name,
+        "verdict": report.verdict,
+        "agreement": report.behaviour.agreement,
+        "positions": report.behaviour.positions,
+        "alignment": report.alignment,
+        "step_verdicts": "; ".join(
+            f"{x.name} {x.verdict} {'+'.join(x.sites)}".strip() for x in report.steps
+        ),
+    }

@@ -1,0 +1,167 @@
+"""A grid file, as the list of its cells."""
+
+import hashlib
+import json
+import math
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from glob import glob
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from circuitmatch import tasks
+from circuitmatch.alignment import Settings
+from circuitmatch.crasp import load_program
+from circuitmatch.errors import InputError, suggest
+from circuitmatch.files import read_text
+from circuitmatch.training import Recipe
+
+FORMAT = 1
+MAX_CELLS = 100_000
+
+T = TypeVar("T")
+
+
+class _Subject(BaseModel):
+    """The keys of a table that are not the recipe's."""
+
+    task: str | None = None
+    model: str | None = None
+    program: str | None = None
+    inputs: str | None = None
+    snapshot_every: int = 0
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model to train, or one checkpoint; and the analysis to make of it, if any."""
+
+    name: str
+    """Follows from the model's settings alone, so that editing a grid keeps what is trained."""
+    label: str
+    task: str | None
+    recipe: Recipe | None
+    snapshot_every: int
+    model: str | None
+    program: str | None
+    inputs: str | None
+    settings: Settings | None
+
+    @property
+    def key(self) -> str:
+        """Changes with anything that the results depend on, the files' contents included."""
+        paths = [Path(x) for x in (self.model, self.program, self.inputs) if x]
+        files = [
+            f for x in paths for f in (sorted(x.iterdir()) if x.is_dir() else [x]) if f.is_file()
+        ]
+        contents = []
+        for path in files:
+            with path.open("rb") as file:
+                contents.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return _digest([self.name, self.label, self.settings and asdict(self.settings), contents])
+
+
+def read_grid(path: str | Path) -> list[Cell]:
+    """Every combination of the listed values of each `[[train]]` and `[[checkpoints]]` table."""
+    path = Path(path)
+    try:
+        grid = tomllib.loads(read_text(path, "grid"))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not TOML: {error}") from None
+    _check_keys(grid, ["format", "analyze", "train", "checkpoints"], str(path))
+    if grid.get("format", FORMAT) != FORMAT:
+        raise InputError(f"{path} has format {grid['format']}; this version reads {FORMAT}")
+    analysis = grid.get("analyze", {})
+    settings = None if analysis is False else _typed(Settings, analysis, f"{path}, [analyze]")
+    cells: dict[str, Cell] = {}
+    for kind in ("train", "checkpoints"):
+        tables = grid.get(kind, [])
+        for n, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+            where = f"{path}, {kind} table {n}"
+            if not isinstance(table, dict):
+                raise InputError(f"{where}: write it as [[{kind}]], with keys below")
+            for values in _combinations(table, path.parent, where):
+                cell = _cell(kind == "train", values, path.parent, settings, where)
+                cells.setdefault(cell.name, cell)
+    if not cells:
+        raise InputError(f"{path} has no cells; add a [[train]] or [[checkpoints]] table")
+    return list(cells.values())
+
+
+def _combinations(table: dict[str, Any], folder: Path, where: str) -> Iterator[dict[str, Any]]:
+    options = {key: x if isinstance(x, list) else [x] for key, x in table.items()}
+    if "model" in options:
+        # What matches no file may be a hub name; if not, its cell fails and says so.
+        matches = (sorted(glob(str(x), root_dir=folder)) or [x] for x in options["model"])
+        options["model"] = [x for found in matches for x in found]
+    if (size := math.prod(map(len, options.values()))) > MAX_CELLS:
+        raise InputError(f"{where} has {size:,} cells, and the limit is {MAX_CELLS:,}")
+    return (dict(zip(options, values, strict=True)) for values in product(*options.values()))
+
+
+def _cell(
+    trains: bool, values: dict[str, Any], folder: Path, settings: Settings | None, where: str
+) -> Cell:
+    own = [x for x in _Subject.model_fields if x != ("model" if trains else "snapshot_every")]
+    _check_keys(values, own + [x.name for x in fields(Recipe) if trains], where)
+    subject = _typed(_Subject, {k: x for k, x in values.items() if k in own}, where)
+    if not (subject.task if trains else subject.model):
+        raise InputError(f"{where} needs a {'task' if trains else 'model'}")
+    task = tasks.get(subject.task) if subject.task else None
+    program, inputs = (
+        str((folder / x).absolute()) if x else None for x in (subject.program, subject.inputs)
+    )
+    if program:
+        load_program(program)
+    recipe, model = None, subject.model
+    identity: list[Any] = [subject.task, subject.program, subject.inputs]
+    if task and trains:
+        given = {key: x for key, x in values.items() if key not in own}
+        recipe = _typed(Recipe, given, where).resolved(task)
+        title = f"{task.name}-{recipe.positions}-{recipe.seed}"
+        identity += [asdict(recipe), subject.snapshot_every]
+    else:
+        assert model
+        title = Path(model).stem
+        identity.append(model)
+        model = str((folder / model).absolute()) if (folder / model).exists() else model
+    name = re.sub(r"[^\w.-]", "_", title)[:60] + "-" + _digest(identity)
+    return Cell(
+        name,
+        subject.label,
+        subject.task,
+        recipe,
+        subject.snapshot_every,
+        model,
+        program,
+        inputs,
+        settings,
+    )
+
+
+def _typed(kind: type[T], values: Any, where: str) -> T:
+    adapter = TypeAdapter(kind)
+    if isinstance(values, dict):
+        _check_keys(values, list(kind.__annotations__), where)
+    try:
+        return adapter.validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{where}: {' '.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            hint = suggest(key, known) or f"; the keys are {', '.join(known)}"
+            raise InputError(f"{where} has the unknown key {key}{hint}")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -1,0 +1,36 @@
+"""The paper's inference procedure, with training in place of its search over all transformers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from circuitmatch.models import Checkpoint, load_model
+from circuitmatch.tasks import Task
+from circuitmatch.theory.regularizer import Regularizer, regularizer
+from circuitmatch.training import FITS, Recipe, train
+
+
+@dataclass(frozen=True)
+class Candidate:
+    checkpoint: Checkpoint
+    regularizer: Regularizer
+    seen: float
+    """The share of sequences right at lengths up to n/2."""
+    unseen: float
+    """The same from there to n."""
+    chosen: bool = False
+
+
+def infer(task: Task, n: int, recipes: Sequence[Recipe], device: str = "auto") -> list[Candidate]:
+    """Fit each recipe to lengths up to n/2 in a context of n, and choose the fit with least R.
+
+    The theorem says that for a task with a program, the choice is right up to n once n is large
+    enough. None is chosen if none fits.
+    """
+    found = []
+    for recipe in recipes:
+        checkpoint = train(task, replace(recipe, max_length=n // 2, bins=2), device)
+        penalty = regularizer(load_model(checkpoint, device))
+        found.append(Candidate(checkpoint, penalty, *checkpoint.training["accuracy"].values()))
+    fitting = [x for x in found if x.seen >= FITS]
+    best = min(fitting, key=lambda x: x.regularizer.total, default=None)
+    return [replace(x, chosen=x is best) for x in found]

@@ -1,0 +1,78 @@
+"""The regularizer R(T), by which the paper's idealized learner picks among models that fit."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import matrix_norm, matrix_rank
+
+from circuitmatch.models import Model
+
+
+@dataclass(frozen=True)
+class Regularizer:
+    """Each norm is the largest of its kind. Weights are taken as stored, without norms' gains."""
+
+    size: int
+    """Layers plus heads per layer."""
+    precision: int
+    """Bits in a weight."""
+    value_rank: int
+    """Of a head's map from the stream back to the stream."""
+    attention_norm: float
+    """Spectral, of KᵀQ."""
+    value_norm: float
+    """Spectral."""
+    mlp_norm: float
+    """Frobenius."""
+    output_norm: float
+    """Spectral."""
+    position_norm: float
+    token_norm: float
+    bias_norm: float
+    position_attention: float
+    """Σ over layers, heads and j of (p₁ᵀKᵀQ pⱼ)²: small only if attention by position is local."""
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+
+@torch.no_grad()
+def regularizer(model: Model) -> Regularizer:
+    bridge, cfg = model.bridge, model.cfg
+    positions = bridge.W_pos if model.sites_of("pos") else bridge.W_E[:1] * 0
+    ranks, scores, values, from_first = [], [], [], 0.0
+    for block in bridge.blocks:
+        q, k, v, o = (getattr(block.attn, f"W_{x}").float().cpu() for x in "QKVO")
+        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+        scores += matrix_norm(_product(q, k), 2).tolist()
+        through = _product(v, o.mT)
+        values += matrix_norm(through, 2).tolist()
+        ranks += matrix_rank(through).tolist()
+        table = positions.float().cpu()
+        from_first += float(((table @ q) @ (table[:1] @ k).mT).square().sum())
+    named = dict(bridge.named_parameters())
+
+    def largest(norms: Iterable[Tensor]) -> float:
+        return max((float(x.max()) for x in norms), default=0.0)
+
+    return Regularizer(
+        size=cfg.n_layers + cfg.n_heads,
+        precision=torch.finfo(bridge.W_E.dtype).bits,
+        value_rank=max(ranks),
+        attention_norm=max(scores),
+        value_norm=max(values),
+        mlp_norm=largest(x.norm() for key, x in named.items() if "mlp" in key and x.ndim == 2),
+        output_norm=float(matrix_norm(bridge.W_U.float().cpu(), 2)),
+        position_norm=largest([positions.norm(dim=1)]),
+        token_norm=largest([bridge.W_E.norm(dim=1)]),
+        bias_norm=largest(x.norm() for key, x in named.items() if key.endswith("bias")),
+        position_attention=from_first,
+    )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """A small matrix for each head, with the singular values of `a @ b.mT`."""
+    return torch.linalg.qr(a).R @ torch.linalg.qr(b).R.mT

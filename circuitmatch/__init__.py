@@ -3,15 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from circuitmatch.batch import Batch, read_inputs
+from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, Trace, load_program, parse_program
 from circuitmatch.errors import CircuitMatchError
+from circuitmatch.inputs import read_inputs
 from circuitmatch.sites import Site
 from circuitmatch.vocab import Vocab
 
 if TYPE_CHECKING:
     from circuitmatch import tasks
     from circuitmatch.alignment import Settings
+    from circuitmatch.comparison import compare
     from circuitmatch.compiler import compile
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze
@@ -27,6 +29,7 @@ __all__ = [
     "Trace",
     "Vocab",
     "analyze",
+    "compare",
     "compile",
     "load_model",
     "load_program",
@@ -39,6 +42,7 @@ __all__ = [
 _LAZY = {
     "Alignment": "result",
     "analyze": "result",
+    "compare": "comparison",
     "compile": "compiler",
     "Model": "models",
     "load_model": "models",

@@ -1,15 +1,13 @@
-"""Sequences of tokens, and the file format that holds them."""
+"""Sequences of tokens."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from circuitmatch.errors import InputError, suggest
-from circuitmatch.files import read_text
 from circuitmatch.vocab import BOS, Vocab
 
 Cells = Int[np.ndarray, "n"]
@@ -129,23 +127,12 @@ def encode(vocab: Vocab, sequences: Mapping[str, Sequence[str]]) -> Batch:
         except KeyError as error:
             token = error.args[0]
             unspaced = all(character in vocab for character in token)
-            hint = "; separate tokens with spaces" if unspaced else suggest(token, vocab.tokens)
+            hint = suggest(token, vocab.tokens[:10_000])
+            if unspaced:
+                hint = "; some tokens have several characters, so it could be cut in several ways"
+                hint += ": put spaces between tokens"
             raise InputError(
                 f"{origin}: the token {token[:40]} is not in the vocabulary "
                 f"({str(vocab)[:80]}){hint}"
             ) from None
     return Batch.from_symbols(vocab, rows)
-
-
-def read_lines(path: str | Path) -> dict[str, list[str]]:
-    """The tokens of each line of an inputs file that has any, by the line's name."""
-    lines = read_text(Path(path), "inputs file").split("\n")
-    found = {f"{path}, line {n}": line.split() for n, line in enumerate(lines, 1) if line.strip()}
-    if not found:
-        raise InputError(f"the inputs file {path} has no sequences")
-    return found
-
-
-def read_inputs(path: str | Path, vocab: Vocab) -> Batch:
-    """Read one sequence a line, tokens separated by spaces."""
-    return encode(vocab, read_lines(path))

@@ -7,6 +7,20 @@ from pathlib import Path
 
 from circuitmatch.errors import InputError
 
+_PLAIN = str.maketrans("\r\xa0\u202f\u2007", "\n   ", "\ufeff\u200b\x1a")
+
+
+def check_size(path: Path, what: str, limit: int) -> None:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if size > limit:
+        raise InputError(
+            f"the {what} {path} has {size / 1e6:,.1f} MB, and the limit is {limit / 1e6:,.0f} MB; "
+            "is it the right file? If so, give a part of it"
+        )
+
 
 def read_text(path: Path, what: str) -> str:
     """The file's text with plain newlines and spaces, however an editor saved it."""
@@ -14,14 +28,20 @@ def read_text(path: Path, what: str) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-8-sig"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif raw[:2].count(0) == 1:
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(encoding)
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise InputError(f"the {what} {path} is not UTF-8 or UTF-16 text; is it the right file?")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the {what}; run git lfs pull")
+    return text.replace("\r\n", "\n").translate(_PLAIN)
 
 
 def check_writable(folder: Path) -> None:

@@ -6,15 +6,13 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.axes import Axes
 from pydantic import BaseModel
-from transformer_lens.model_bridge import TransformerBridge
-from transformers import PreTrainedModel
 
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
 from circuitmatch.alignment.records import ScoreRecord, StepRecord, WritingRecord
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
-from circuitmatch.models import Model, load_model
+from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report import render_summary, write_folder
@@ -70,7 +68,7 @@ class Alignment:
 
 
 def analyze(
-    model: Model | TransformerBridge | PreTrainedModel | str | Path,
+    model: Source,
     program: Program | str | Path,
     *,
     task: str | Task | None = None,

@@ -1,14 +1,17 @@
 """The whole analysis, stage by stage, from a model and a program to a `Report`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+
+import numpy as np
 
 from circuitmatch.alignment import counterexamples, das, wiring
 from circuitmatch.alignment.behaviour import behaviour, model_answers, other_heads
+from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.describe import by_length, describe, fold_parts, notes
 from circuitmatch.alignment.experiment import plan
 from circuitmatch.alignment.findings import Finding, Level
-from circuitmatch.alignment.inputs import for_probes, prepare
+from circuitmatch.alignment.inputs import Inputs, for_probes, prepare
 from circuitmatch.alignment.judge import Judge
 from circuitmatch.alignment.near_misses import near_miss
 from circuitmatch.alignment.patterns import compare_patterns
@@ -25,11 +28,12 @@ from circuitmatch.alignment.settings import Settings
 from circuitmatch.alignment.verdicts import alignment, decide
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
+from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.rewrite import own_count
-from circuitmatch.models import Model
+from circuitmatch.models import Model, Runner
 from circuitmatch.probes.layers import probe_all
 from circuitmatch.progress import Progress, track
-from circuitmatch.sites import Site
+from circuitmatch.sites import Site, site_set
 from circuitmatch.tasks import Task
 from circuitmatch.versions import versions
 
@@ -45,9 +49,14 @@ class Analysis:
         sequences: Batch | str | Path | None,
         settings: Settings,
         progress: Progress,
+        like: Inputs | None = None,
     ) -> None:
+        """With `like`, the sequences and their split are those of another analysis."""
+        self._bound = bind(model, program, task, sequences, settings.add_bos)
+        model, settings = self._bound.model, settings.sized(model.is_large)
         self.settings, self._progress = settings, progress
-        self.inputs = inputs = prepare(model, program, task, sequences, settings)
+        name = str(sequences) if isinstance(sequences, str | Path) else ""
+        self.inputs = inputs = prepare(self._bound, name, settings, like)
         self.program = inputs.select.program
         self.models = model, model.shuffled(settings.seed)
         progress("Comparing answers, choosing pairs", 0, 2)
@@ -73,7 +82,7 @@ class Analysis:
             self.models[0],
         )
         writers, full = self._judge.writers, not settings.brief
-        subspaces = self._subspaces() if full else []
+        subspaces = self._subspaces() if full and not model.is_large else []
         verdict, summary = decide(self.behaviour, self.findings, self._others)
         described = [
             describe(step, self.findings[step.name], writers, full)
@@ -86,7 +95,7 @@ class Analysis:
             verdict=verdict,
             summary=summary,
             alignment=alignment(self.findings),
-            notes=[*model.notes, *inputs.notes],
+            notes=[*model.notes, *inputs.notes, *self._limits()],
             behaviour=self.behaviour,
             steps=steps,
             parts=parts,
@@ -107,6 +116,7 @@ class Analysis:
                 context=model.cfg.n_ctx,
                 device=model.device.type,
                 parity=model.parity,
+                assumed=list(model.notes),
             ),
             program=ProgramRecord(
                 name=written.name,
@@ -130,12 +140,42 @@ class Analysis:
         report.attention = self._attention()
         report.by_length = by_length(self.models[0], inputs, self.findings, settings, progress)
         fit, test = for_probes(inputs)
-        report.probes = probe_all(*self.models, fit, test, inputs.longer, settings.seed, progress)
+        model, sites = self.models[0], None
+        if model.is_large:
+            named = (site for x in self.experiments for site in x.swept if site.kind == "head")
+            sites = site_set([*model.sites_of("embed", "post"), *named])
+        report.probes = probe_all(
+            *self.models, fit, test, inputs.longer, settings.seed, progress, sites
+        )
+        if model.is_large:
+            return
         progress("Seeking counterexamples", 0, 1)
         report.counterexamples = counterexamples.search(
             self.models[0], inputs.report, 2 * settings.pairs, settings.rng("counterexamples")
         )
         progress("Seeking counterexamples", 1, 1)
+
+    def _limits(self) -> list[str]:
+        model, sample, found = self.models[0], self.inputs.report, []
+        if self._bound.whole and model.columns is not None:
+            whole, part = self._bound.whole
+            note = (
+                f"The model's output is read among {len(part):,} of its {whole.n_logits:,} tokens."
+            )
+            if sample.readout.mode == "token":
+                runner = Runner(
+                    whole, replace(sample.batch, vocab=part), sample.answers != UNDEFINED
+                )
+                given = runner.reduce(lambda logits: logits.argmax(1)).cpu().numpy()
+                share = np.mean(given == part.id_array[sample.answers[sample.answered]])
+                note += f" Read among all, agreement is {share:.1%}."
+            found.append(note)
+        if model.is_large:
+            found.append(
+                "The model is large, so its heads were ranked by a gradient, and only the leading "
+                "ones and sets of them were patched. MLPs and subspaces were not searched."
+            )
+        return found
 
     def _behaviour(self) -> Behaviour:
         model, inputs = self.models[0], self.inputs
@@ -154,7 +194,7 @@ class Analysis:
             return None
         samples, credited = self.experiments[-1].samples, judge.credited_heads
         others = other_heads(model, credited, *samples, seed)
-        if others.needed:
+        if others.alone:
             judge.absorb(
                 [Site.parse(head) for head in sorted(others.alone, key=others.alone.__getitem__)][
                     :8

@@ -100,7 +100,9 @@ def other_heads(
         needed=needed,
         ablated=ablated,
         control=without(sorted(credited)).agreement,
-        alone={str(head): without([head]).agreement for head in others if needed},
+        alone={
+            str(head): without([head]).agreement for head in others if needed and not model.is_large
+        },
     )
 
 

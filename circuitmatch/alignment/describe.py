@@ -50,6 +50,8 @@ def describe(
     record.in_subspace = bool(place.within) or finding.learned
     if not finding.credited or not full:
         return record
+    if experiment.models[0].is_large:
+        return record
     if len(sites) > 1:
         rng = experiment.settings.rng("shapley")
         record.shapley = shapley(place.trial.real, place.steps, sites, rng)
@@ -113,7 +115,7 @@ def by_length(
             steps = list(dict.fromkeys(steps for steps, _ in tests))
             # Long sequences have many scored positions each, or cost many times more for one.
             size = settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
-            if trial := experiment.on(sample, steps, max(size, 16)):
+            if trial := experiment.on(sample, steps, max(size, 8)):
                 for bench in (trial.real, trial.control):
                     bench.patcher.prefetch(site for _, sites in tests for site in sites)
                 scores += [

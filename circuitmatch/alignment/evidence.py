@@ -136,7 +136,7 @@ class Evidence:
 
     def _holders(self) -> Sites:
         sites = self._place.sites
-        if len(sites) == 1 or sites[0].kind != "head":
+        if len(sites) == 1 or sites[0].kind != "head" or self._experiment.ranked:
             return ()
         own = self._writer.directions((self._name,))[0]
         return tuple(site for site in sites if own.holds(site, 1 - limits.UNREAD))

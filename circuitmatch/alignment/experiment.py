@@ -20,9 +20,10 @@ from circuitmatch.models import Model
 from circuitmatch.patching.interchange import Bases
 from circuitmatch.probes.sample import Sample
 from circuitmatch.progress import Progress, track
-from circuitmatch.sites import READS, Sites, names, site_set
+from circuitmatch.sites import READS, Site, Sites, names, site_set
 
 _HEADS_READ = 8
+_HEADS_SHOWN = 4
 _IDLE = 1e-3
 """A head with less than this share of the largest effect has no inputs worth patching."""
 
@@ -91,6 +92,8 @@ class Experiment:
             x for x in every if all(p.enough(p.counterfactual(x).changed) for p in self.chosen)
         ]
         self.swept: Sites = ()
+        self.ranked: dict[Steps, list[Site]] = {}
+        """In a large model: heads, and their keys and values, by the effect a gradient predicts."""
         self.samples = inputs.select, inputs.report
         """What encoders and ablations are fitted and scored on. They get offsets if pairs do."""
         if pairing.n_ctx:
@@ -112,7 +115,7 @@ class Experiment:
         # Aligned pairs have the same position embeddings, as do shifted ones under offsets.
         moves_positions = self.pairing.shifted and not self.pairing.n_ctx
         written = model.sites_of("embed", "head", "mlp", *["pos"] * moves_positions)
-        benches = self.select, self.report.real, self.report.control
+        benches = [self.select, self.report.real, self.report.control]
 
         def run(sites: Sites, stage: str) -> None:
             for bench in benches:
@@ -121,6 +124,15 @@ class Experiment:
                 for bench in benches:
                     bench.outcome((site,))
 
+        if model.is_large:
+            progress("Ranking heads by gradient" + label, 0, 1)
+            self.ranked = self.select.ranked(self.testable, model.sites_of("head", "kv"))
+            progress("Ranking heads by gradient" + label, 1, 1)
+            leading = ([x for x in order if x.kind == "head"] for order in self.ranked.values())
+            self.swept = site_set(x for heads in leading for x in heads[:_HEADS_SHOWN])
+            benches = benches[1:]
+            run(self.swept, "Patching the leading heads")
+            return
         run(written, "Patching heads and MLPs")
         effect = {head: self.select.outcome((head,)).effect for head in model.sites_of("head")}
         heads = sorted(effect, key=lambda head: -effect[head])[:_HEADS_READ]
@@ -131,7 +143,7 @@ class Experiment:
 
     def table(self, also: Sequence[Sites]) -> list[ScoreRecord]:
         """All that is testable, at every swept site, each layer's heads together, and `also`."""
-        heads = [site for site in self.swept if site.kind == "head"]
+        heads = [site for site in self.swept if site.kind == "head" and not self.ranked]
         layers = [site_set(h for h in heads if h.layer == n) for n in {h.layer for h in heads}]
         sets = dict.fromkeys([*((site,) for site in self.swept), *sorted(layers), *also])
         return [self.report.record(steps, sites) for steps in self.testable for sites in sets]

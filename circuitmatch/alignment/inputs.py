@@ -1,15 +1,14 @@
-"""Tying a program to a model, and finding, splitting and binning the inputs to compare them on."""
+"""Drawing, splitting and binning the inputs on which a model and a program are compared."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from circuitmatch import tasks
+from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.records import InputsRecord
 from circuitmatch.alignment.settings import MIN_SEQUENCES, Settings
-from circuitmatch.batch import Batch, encode, read_lines
+from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import separate_counts
@@ -42,70 +41,35 @@ class Inputs:
     """The program as its author wrote it. The samples have it with one count a step."""
 
 
-def prepare(
-    model: Model,
-    program: Program,
-    task: str | Task | None,
-    inputs: Batch | str | Path | None,
-    settings: Settings,
-) -> Inputs:
-    if inputs is not None and task is not None:
-        raise InputError("give either a task or inputs, not both")
-    if inputs is not None and settings.lengths:
+def prepare(bound: Binding, name: str, settings: Settings, like: Inputs | None = None) -> Inputs:
+    """`name` is that of the inputs' file. With `like`, the sequences and their split are its."""
+    model, written, task = bound.model, bound.program, bound.task
+    assert written.vocab
+    if bound.batch is not None and settings.lengths:
         raise InputError("lengths are for drawing from a task; the inputs have their own")
-    chosen = _task(model, program, task, required=inputs is None)
-    fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
-    vocab = model.vocab_for(program.vocab, fallback)
-    written = program.with_vocab(vocab)
     program = separate_counts(written)
-    readout = Readout.of(program, model.n_logits, chosen.score if chosen else None)
-    empty = Sample(program, readout, Batch.from_symbols(vocab, []))
-    return replace(_gather(model, empty, chosen, inputs, settings), written=written)
-
-
-def _gather(
-    model: Model,
-    empty: Sample,
-    chosen: Task | None,
-    inputs: Batch | str | Path | None,
-    settings: Settings,
-) -> Inputs:
-    vocab = empty.batch.vocab
-    if isinstance(inputs, Batch):
-        return _from_batch(model, empty, inputs.with_vocab(vocab), "batch", "", settings)
-    if inputs is not None:
-        lines = read_lines(inputs)
-        for origin, tokens in lines.items():
-            if len(tokens) > model.cfg.n_ctx:
-                raise InputError(
-                    f"{origin} has {len(tokens)} tokens; the model's context is {model.cfg.n_ctx}"
-                )
-        return _from_batch(model, empty, encode(vocab, lines), "file", str(inputs), settings)
-    if chosen:
-        return _from_task(model, empty, chosen, settings)
-    batch, shape = _random_strings(model, empty, settings)
-    return _from_batch(model, empty, batch, "random", shape, settings)
-
-
-def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:
-    """The flag wins over the program, and either must agree with the model's file."""
-    if isinstance(flag, Task):
-        return flag
-    if not required:
-        # With inputs given, a task only fills in a missing vocabulary or way of scoring.
-        name = model.task or program.task
-        return tasks.get(name) if name and name.lower() in tasks.names() else None
-    name = flag or program.task or model.task
-    if name and model.task and tasks.get(name).name != model.task:
-        raise ModelError(
-            f"{'the task given is' if flag else 'the program names the task'} {name}, but "
-            f"{model.name} was trained on {model.task}; use --inputs to run it on other sequences"
+    readout = Readout.of(program, model.n_logits, task.score if task else None)
+    empty = Sample(program, readout, Batch.from_symbols(written.vocab, []))
+    if like:
+        select, report = (_answered(empty.of(x.batch)) for x in (like.select, like.report))
+        longer = like.longer and empty.of(like.longer.batch)
+        bins = {span: empty.of(x.batch) for span, x in like.bins.items()}
+        return replace(
+            like, select=select, report=report, longer=longer, bins=bins, written=written
         )
-    return tasks.get(name) if name else None
+    if bound.batch is not None:
+        found = _from_batch(model, empty, bound.batch, "file" if name else "batch", name, settings)
+    elif task:
+        found = _from_task(model, empty, task, settings)
+    else:
+        batch, shape = _random_strings(model, empty, settings)
+        found = _from_batch(model, empty, batch, "random", shape, settings)
+    return replace(found, written=written, notes=bound.notes + found.notes)
 
 
 def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> Inputs:
     vocab, rng = empty.batch.vocab, settings.rng("inputs")
+    task = task.over(vocab)
     fits = [
         n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= model.cfg.n_ctx
     ]
@@ -133,7 +97,11 @@ def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> I
         (middle + 1, high): _between(report, task.tokens_at(middle) + 1, task.tokens_at(high)),
     }
     beyond = [(k * high + 1, min((k + 1) * high, fits[-1])) for k in (1, 2)]
-    further = {x: empty.of(draw(_BIN_SEQUENCES, x)) for x in beyond if task.lengths_in(x)}
+    further = {
+        x: empty.of(draw(min(_BIN_SEQUENCES, settings.sequences // 8), x))
+        for x in beyond
+        if task.lengths_in(x)
+    }
     batches = [sample.batch for sample in further.values()]
     record = InputsRecord(
         source="task",
@@ -169,8 +137,6 @@ def _from_batch(
         notes.append(
             f"Of {len(batch):,} inputs, {len(distinct):,} are different and {used:,} were used."
         )
-    if BOS in batch.vocab and (batch.position[batch.starts] > 0).any():
-        notes.append(f"The vocabulary has {BOS}, but not every input starts with it.")
     lengths = report.batch.lengths
     cuts = np.unique(np.quantile(lengths, [0.25, 0.5, 0.75, 1], method="lower")).tolist()
     starts = [int(lengths.min()), *(cut + 1 for cut in cuts[:-1])]
@@ -200,16 +166,19 @@ def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sa
     tokens = np.cumsum(batch.lengths[order])
     affordable = np.searchsorted(tokens, settings.sequences * _TOKENS_PER_SEQUENCE)
     order = order[: max(affordable, settings.sequences // 4)]
-    select, report = (empty.of(batch.take(half)) for half in (order[::2], order[1::2]))
-    for sample in (select, report):
-        if not sample.is_scored.any():
-            raise InputError("the program's score line selects no position of these inputs")
-        if not len(sample.answered):
-            raise InputError(
-                "the program predicts no token, or several, at every scored position of these "
-                "inputs; look at one with circuitmatch run --trace"
-            )
+    select, report = (_answered(empty.of(batch.take(half))) for half in (order[::2], order[1::2]))
     return select, report
+
+
+def _answered(sample: Sample) -> Sample:
+    if not sample.is_scored.any():
+        raise InputError("the program's score line selects no position of these inputs")
+    if not len(sample.answered):
+        raise InputError(
+            "the program predicts no token, or several, at every scored position of these "
+            "inputs; look at one with circuitmatch run --trace"
+        )
+    return sample
 
 
 def _between(sample: Sample, shortest: int, longest: int) -> Sample:

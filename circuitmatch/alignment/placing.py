@@ -9,7 +9,7 @@ from circuitmatch.alignment import settings as limits
 from circuitmatch.alignment.findings import Finding, Level, Placement
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.scores import Bench
-from circuitmatch.alignment.search import find_sites
+from circuitmatch.alignment.search import among_leaders, find_sites
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.directions import Directions
@@ -34,6 +34,11 @@ class Placer:
     def search(self, whole: bool = True) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""
         select, steps = self._experiment.select, self._steps
+        if ranked := self._experiment.ranked.get(steps):
+            leaders = among_leaders(
+                select, steps, [x for x in ranked if whole and x in self._allowed]
+            )
+            return Placement(self._experiment, steps, leaders, leaders) if leaders else None
         bench, options = find_sites(select if whole else None, self._narrowed, steps, self._allowed)
         if bench is None:
             return None
@@ -99,7 +104,7 @@ class Placer:
         return options[best], best
 
     def _renames_input(self) -> bool:
-        """Whether it has the values of the one step that it reads, as `C >= 1` does if C is 0 or 1."""
+        """Whether it equals the one step that it reads, as `C >= 1` does if C is 0 or 1."""
         step, trace = self._program.step(self._steps[0]), self._sample.trace
         cells = self._writer.design(self._steps).cells[self._sample][:200]
 
@@ -137,7 +142,11 @@ class Placer:
         elif any(hypotheses.uses(program, x, s.Periodic) for x in steps):
             kinds.add("pos")
         earliest = max((x.first[-1].depth for x in self._placed.values()), default=(0, 0))
-        sites = [x for x in experiment.swept if x.kind in kinds and x.depth >= earliest]
+        sites = [
+            x
+            for x in experiment.ranked.get(steps, experiment.swept)
+            if x.kind in kinds and x.depth >= earliest
+        ]
         if any(hypotheses.uses(program, x, s.Count) for x in steps):
             # A first-layer query sees one token.
             sites = [x for x in sites if (x.kind, x.layer) != ("q", 0)]

@@ -223,6 +223,8 @@ class ModelRecord(BaseModel):
     context: int
     device: str
     parity: float | None
+    assumed: list[str] = []
+    """What its file did not say."""
 
 
 class ProgramRecord(BaseModel):

@@ -63,6 +63,25 @@ class Bench:
             self._outcomes[key] = self.digest(self.patcher.interchange(sites, self.bases))
         return self._outcomes[key]
 
+    def ranked(self, steps: Sequence[Steps], sites: Sites) -> dict[Steps, list[Site]]:
+        """The sites by how far a gradient says that swapping each moves the logits the steps' way.
+
+        That way leads off the source's own answer too, or heads that give the answer would lead.
+        """
+        pairs = self.pairs
+        theirs = pairs.source.readout.predictions(pairs.source.trace, pairs.paired[pairs.cells])
+        directions = {}
+        for x in steps:
+            new = pairs.counterfactual(x)
+            change = 2 * new.predictions - pairs.predictions - theirs
+            directions[x] = change.multiply(new.changed[:, None]).toarray()
+        unlike = {x.tobytes(): x for x in directions.values()}
+        slopes = dict(zip(unlike, self.patcher.slopes(sites, list(unlike.values())), strict=True))
+        orders = {
+            x: np.argsort(-slopes[way.tobytes()], kind="stable") for x, way in directions.items()
+        }
+        return {x: [sites[k] for k in order] for x, order in orders.items()}
+
     def moves_answers(self, site: Site) -> bool:
         return bool((self.outcome((site,)).answers != self.outcome(()).answers).any())
 

@@ -11,6 +11,7 @@ from circuitmatch.alignment.settings import MARGIN, PASSES, TIE
 from circuitmatch.sites import Site, Sites, site_set
 
 _SURE_TIE = 0.004
+_LEADERS = (1, 2, 4, 8, 16, 32)
 _LATECOMERS = 6
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
@@ -55,6 +56,18 @@ def find_sites(
         if best >= PASSES:
             return bench, _simplest(bench, steps, narrowed)
     return (whole, _simplest(whole, steps, tried)) if whole and tried else (None, [])
+
+
+def among_leaders(bench: Bench, steps: Steps, ranked: list[Site]) -> Sites:
+    """For a large model: ever larger sets of the leading heads, then of their keys and values."""
+    tried: list[Sites] = []
+    for kind in ("head", "kv"):
+        own = [site for site in ranked if site.kind == kind]
+        for size in _LEADERS if own else ():
+            tried.append(site_set(own[:size]))
+            if bench.passes(steps, tried[-1]):
+                return tried[-1]
+    return _simplest(bench, steps, tried)[0] if tried else ()
 
 
 def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) -> dict[str, float]:

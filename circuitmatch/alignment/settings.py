@@ -1,7 +1,7 @@
 """How much an analysis samples, and the thresholds that turn its scores into verdicts."""
 
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -38,19 +38,27 @@ MIN_SEQUENCES = 5
 @dataclass(frozen=True)
 class Settings:
     seed: int = 0
-    pairs: int = 256
-    """Pairs that scores are reported on. Sites are chosen on half as many others."""
-    sequences: int = 2_048
-    """At most this many inputs are used, and about 32 times as many tokens."""
+    pairs: int = 0
+    """Pairs that scores are reported on; sites are chosen on half as many others.
+    0 means 256, or 48 for a large model."""
+    sequences: int = 0
+    """At most this many inputs are used, and about 32 times as many tokens.
+    0 means 2,048, or 96 for a large model."""
     lengths: tuple[int, int] | None = None
     """Lengths to draw from a task. By default, those that the model was trained on."""
     brief: bool = False
     """Place the steps and stop: no probes, wiring, subspaces, other lengths or counterexamples."""
+    add_bos: bool = True
+    """Put `<bos>` before inputs that lack it, if the vocabulary has one."""
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):
-            if asdict(self)[name] < least:
+            if asdict(self)[name] and asdict(self)[name] < least:
                 raise InputError(f"{name} must be at least {least}, not {asdict(self)[name]}")
+
+    def sized(self, is_large: bool) -> "Settings":
+        pairs, sequences = (48, 96) if is_large else (256, 2_048)
+        return replace(self, pairs=self.pairs or pairs, sequences=self.sequences or sequences)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Each purpose has its own stream, so that one stage's draws never shift another's."""

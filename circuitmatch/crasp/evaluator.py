@@ -5,6 +5,7 @@ a database join: token tests and counts *propose* the members that can be true, 
 nothing proposes any is the vocabulary enumerated.
 """
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -16,12 +17,14 @@ from jaxtyping import Shaped
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.events import Events
-from circuitmatch.crasp.points import Column, Domain, Points, concat
+from circuitmatch.crasp.points import Column, Domain, Points, check_size, concat
 
 Values = Shaped[np.ndarray, "n"]
 Domains = dict[str, Domain]
 
 _CHUNK = 2_000_000
+_PASSES = 16
+"""Members that are tried a chunk at a time may be this many times more than can be held."""
 _NARROW = 4
 _DENSE = 9
 OPS: dict[str, Callable[..., Any]] = {
@@ -109,6 +112,9 @@ class Evaluator(ABC):
         Each free index of the expression is either bound by the points or a key of `domains`.
         """
         found = self._solve(expr, points, domains)
+        check_size(
+            len(found) * math.prod(int(x.sum()) for n, x in domains.items() if n not in found.bound)
+        )
         for name, domain in domains.items():
             if name not in found.bound:
                 found = found.expand(name, domain)
@@ -197,6 +203,9 @@ class Evaluator(ABC):
             query = part.as_query()
             proposed = self._propose(expr, query, unbound)
             if proposed is None:
+                check_size(
+                    len(points) * math.prod(int(x.sum()) for x in unbound.values()) // _PASSES
+                )
                 name = next(iter(unbound))
                 parts.append(self._solve(expr, part.expand(name, unbound[name]), domains))
             else:

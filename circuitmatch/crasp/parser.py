@@ -3,24 +3,30 @@
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
+from circuitmatch.crasp.notation import POS_EVEN, CrReader, Line, from_paper, is_cr
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.resolve import Resolver
-from circuitmatch.crasp.syntax import Output, Scoring
+from circuitmatch.crasp.syntax import Output, Periodic, Scoring
 from circuitmatch.errors import InputError, ProgramError
-from circuitmatch.files import read_text
+from circuitmatch.files import check_size, read_text
 from circuitmatch.vocab import QUOTED, Vocab
 
+MAX_BYTES = 2_000_000
+MAX_STEPS = 2_000
+MAX_LINE = 10_000
+MAX_CODE = 200_000
 MAX_NESTING = 100
 
-_KEYWORD = re.compile(r"\s*(vocab|task|predict|score)(?!\S)(?!\s*:=)")
-_COMMENT = re.compile(rf"({QUOTED})|//.*")
+_KEYWORD = re.compile(r"\s*(vocab|task|predict|score)(?!\S)(?!\s*(:=|≔))")
 
 
 def load_program(path: str | Path) -> Program:
-    """Read a `.crasp` file."""
+    """Read a `.crasp` file, or a `.cr` file of coli-saar/c-rasp."""
+    check_size(Path(path), "program", MAX_BYTES)
     return parse_program(read_text(Path(path), "program"), name=str(path))
 
 
@@ -33,23 +39,29 @@ def parse_program(source: str, name: str = "") -> Program:
 
 
 def _parse(source: str, name: str) -> Program:
+    lines = _lines(source)
+    cr = CrReader() if is_cr([x.text for x in lines.values()], name) else None
     resolver = Resolver()
-    ties: dict[str, list[tuple[int, str]]] = {"vocab": [], "task": [], "predict": [], "score": []}
-    for number, line in enumerate(source.split("\n"), 1):
-        text = _COMMENT.sub(lambda found: found[1] or "", line).rstrip()
-        if keyword := _KEYWORD.match(text):
+    ties: dict[str, list[tuple[int, Line]]] = {"vocab": [], "task": [], "predict": [], "score": []}
+    for number, line in lines.items():
+        if (keyword := _KEYWORD.match(line.text)) and not (cr and "=" in line.text.split()[1:2]):
             kind = keyword[1]
             if ties[kind] and kind != "predict":
                 raise ProgramError(f"there is a {kind} line on line {ties[kind][0][0]}", number, 1)
-            ties[kind].append((number, text))
-        elif text:
-            resolver.add_step(_tree(text, "step", number), number)
+            ties[kind].append((number, line))
+            continue
+        if cr:
+            line = cr.read(line, number)
+            # That interpreter counts positions from 0.
+            resolver.predicates = {POS_EVEN: Periodic(2, 1)} if POS_EVEN in cr.imported else {}
+        if line.text and not line.text.lstrip().startswith("#"):
+            resolver.add_step(_tree(line, "step", number), number)
     # These lines may name any step, wherever they stand.
     outputs: list[Output] = [
-        resolver.output(_tree(text, "predict", n), n) for n, text in ties["predict"]
+        resolver.output(_tree(line, "predict", n), n) for n, line in ties["predict"]
     ]
     scoring: list[Scoring] = [
-        resolver.scoring(_tree(text, "score", n), n) for n, text in ties["score"]
+        resolver.scoring(_tree(line, "score", n), n) for n, line in ties["score"]
     ]
     if not resolver.steps:
         raise ProgramError("the program has no steps; write one as NAME := EXPR")
@@ -64,15 +76,38 @@ def _parse(source: str, name: str) -> Program:
     )
 
 
-def _vocab(number: int, text: str) -> Vocab:
+def _lines(source: str) -> dict[int, Line]:
+    """Those with anything but a comment, by number. Limits are checked before any is parsed."""
+    if len(source) > MAX_BYTES:
+        raise ProgramError(f"a program may have at most {MAX_BYTES:,} characters")
+    lines, code = {}, 0
+    for number, text in enumerate(source.split("\n"), 1):
+        start = text.lstrip()
+        if not start or start.startswith("//") or re.match(r"#(?!\s*import\b)", start):
+            continue
+        if not start.startswith("vocab"):
+            code += len(text)
+            if len(text) > MAX_LINE:
+                cause = f"a line may have at most {MAX_LINE:,} characters; split it into steps"
+                raise ProgramError(cause, number, MAX_LINE)
+        if len(lines) >= MAX_STEPS or code > MAX_CODE:
+            raise ProgramError(
+                f"a program may have at most {MAX_STEPS:,} lines of code, and {MAX_CODE:,} "
+                "characters in them; use a family for steps that differ only in a token"
+            )
+        lines[number] = Line.of(text)
+    return lines
+
+
+def _vocab(number: int, line: Line) -> Vocab:
     try:
-        return Vocab.parse(text.partition("vocab")[2])
+        return Vocab.parse(line.text.partition("vocab")[2])
     except InputError as error:
         raise ProgramError(str(error), number, 1) from None
 
 
-def _task(number: int, text: str) -> str:
-    words = text.split()
+def _task(number: int, line: Line) -> str:
+    words = line.text.split()
     if len(words) != 2:
         raise ProgramError("a task line gives one name: task NAME", number, 1)
     return words[1]
@@ -85,18 +120,26 @@ def _lark() -> Lark:
     return Lark(grammar, parser="lalr", start=starts, propagate_positions=True)
 
 
-def _tree(text: str, start: str, number: int) -> Tree[Token]:
+def _tree(line: Line, start: str, number: int) -> Tree[Token]:
+    line = from_paper(line)
+    text = line.text
     try:
         tree = _lark().parse(text, start=start)
     except UnexpectedInput as error:
         ended = isinstance(error, UnexpectedToken) and error.token.type == "$END"
         column = len(text) + 1 if ended else error.column
-        raise ProgramError(_explain(error, text, start, column), number, column) from None
+        raise ProgramError(
+            _explain(error, text, start, column), number, line.column(column)
+        ) from None
     level = [tree]
     for _ in range(MAX_NESTING):
         level = [child for node in level for child in node.children if isinstance(child, Tree)]
     if level:
         raise ProgramError(f"this nests over {MAX_NESTING} deep; split it into steps", number, 1)
+    for node in tree.iter_subtrees():
+        places: list[Any] = [node.meta, *(x for x in node.children if isinstance(x, Token))]
+        for place in places:
+            place.column = line.column(getattr(place, "column", 1) or 1)
     return tree
 
 
@@ -107,7 +150,7 @@ def _explain(error: UnexpectedInput, text: str, start: str, column: int) -> str:
     expected = error.expected if isinstance(error, UnexpectedToken) else error.allowed
     before = re.sub(QUOTED, "", text[: column - 1])
     if start == "step" and ":=" not in before:
-        return f"{found}: a step is NAME := EXPR, and a comment starts with //"
+        return f"{found}: a step is NAME := EXPR, and a comment starts with // or #"
     if start == "predict" and "when" not in before.split():
         return f"{found}: write predict TOKEN when EXPR"
     if start == "score" and "where" not in before.split():

@@ -14,6 +14,8 @@ from circuitmatch.crasp.trace import Override, Trace
 from circuitmatch.errors import InputError, ProgramError, suggest
 from circuitmatch.vocab import Vocab
 
+MAX_MEMBERS = 10**10
+
 
 @dataclass(frozen=True)
 class Program:
@@ -100,11 +102,19 @@ class Program:
         return (x for x in (*symbols, *(o.token for o in self.outputs)) if not x.is_index)
 
     def _check_tokens(self, vocab: Vocab) -> None:
+        for step in self.steps:
+            indices_at_once = max(len(step.indices), *(len(x.free) for x in step.expr.walk()))
+            if len(vocab) ** indices_at_once > MAX_MEMBERS:
+                raise ProgramError(
+                    f"{step.name} ranges over {indices_at_once} indices of {len(vocab):,} tokens, and "
+                    f"the limit is {MAX_MEMBERS:.0e} members; use fewer indices or tokens",
+                    name=self.name,
+                )
         for symbol in self.literals():
             if symbol.name not in vocab:
                 cause = (
                     f"{symbol.name} is not in the vocabulary ({str(vocab)[:80]}), and nothing "
-                    f"binds it as an index{suggest(symbol.name, vocab.tokens)}"
+                    f"binds it as an index{suggest(symbol.name, vocab.tokens[:10_000])}"
                 )
                 raise ProgramError(cause, *symbol.at, self.name, self.source)
         indices = {step.name: step.indices for step in self.steps}

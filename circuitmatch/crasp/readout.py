@@ -34,7 +34,7 @@ class Readout:
     def of(
         cls, program: Program, width: int | None = None, default_mode: str | None = None
     ) -> "Readout":
-        """`width` is the number of logits that the model gives; by default, as many as are needed."""
+        """`width` is the number of logits that the model gives; by default, enough."""
         assert program.vocab is not None
         last, outputs = program.steps[-1], program.outputs
         is_label = not outputs and not last.indices

@@ -12,7 +12,23 @@ from circuitmatch.errors import InputError, ProgramError, suggest
 from circuitmatch.vocab import unquote
 
 MAX_NUMBER = 10**9
-_RESERVED = {"i", "j", "Q", "Sigma", "and", "or", "not", "true", "false", "any", "all", "sum"}
+MAX_INDICES = 8
+MAX_OPERANDS = 100
+_RESERVED = {
+    "i",
+    "j",
+    "if",
+    "else",
+    "Sigma",
+    "and",
+    "or",
+    "not",
+    "true",
+    "false",
+    "any",
+    "all",
+    "sum",
+}
 _RESERVED |= {"min", "max", "for", "in", "when", "where"}
 _MIRROR = {"<": ">", ">": "<", "<=": ">=", ">=": "<=", "==": "==", "!=": "!="}
 
@@ -35,19 +51,25 @@ class Resolver:
 
     def __init__(self) -> None:
         self.steps: dict[str, s.Step] = {}
+        self.predicates: dict[str, s.Expr] = {}
+        """Names that stand for a test, and are not steps."""
         self._line = 0
 
     def add_step(self, tree: Node, line: int) -> None:
         self._line = line
-        name, members, argument, body, ranges = tree.children
+        token, members, argument, body, ranges = tree.children
+        bound = self._binders(ranges.children[1:] if ranges else [])
+        name, heads = _plain(token), members.children if members else []
+        base, subscript = _split(token)
+        if bound and not members and subscript:
+            name, heads = base, _subscripts(token, subscript, len(bound))
         if name in self.steps:
-            raise self._error(name, f"the step {name} is defined twice")
-        if name in _RESERVED or name.startswith("Q_"):
-            raise self._error(name, f"{name} has a meaning in the language; rename the step")
+            raise self._error(token, f"the step {name} is defined twice")
+        if name in _RESERVED or (name == "Q" and heads):
+            raise self._error(token, f"{name} has a meaning in the language; rename the step")
         self._check_argument(argument, _Scope())
-        heads = members.children if members else []
         indices = self._indices([(head, None) for head in heads])
-        for index in self._binders(ranges.children if ranges else []):
+        for index in bound:
             if index.name not in heads:
                 raise self._error(ranges, f"{index.name} is not an index of {name}")
             indices[heads.index(index.name)] = index
@@ -57,7 +79,7 @@ class Resolver:
     def output(self, tree: Node, line: int) -> s.Output:
         self._line = line
         token, body, ranges = tree.children
-        indices = self._binders(ranges.children if ranges else [])
+        indices = self._binders(ranges.children[1:] if ranges else [])
         if any(index.name != token for index in indices):
             raise self._error(ranges, f"a predict line can only range over its token, {token}")
         scope = _Scope().bind(indices)
@@ -128,16 +150,25 @@ class Resolver:
                 body = self._integer(parts[1], scope)
                 return s.Number(-body.value) if isinstance(body, s.Number) else s.Scale(body, -1)
             case "extreme":
+                if len(parts) > MAX_OPERANDS:
+                    raise self._error(
+                        node, f"{parts[0]} takes under {MAX_OPERANDS} counts; split it"
+                    )
                 operands = [self._integer(p, scope) for p in parts[1:]]
                 return reduce(lambda a, b: s.Arithmetic(str(parts[0]), a, b), operands)
             case "conditional":
                 test = self._boolean(parts[0], scope)
                 return s.Conditional(test, *(self._integer(p, scope) for p in parts[1:]))
+            case "choice":
+                then, otherwise = (self._integer(p, scope) for p in parts[::2])
+                return s.Conditional(self._boolean(parts[1], scope), then, otherwise)
             case "count":
                 near, far = self._window(parts[0])
                 return s.Count(self._boolean(parts[1], replace(scope, position="j")), near, far)
             case "quantified":
                 indices = self._binders(parts[1:-1])
+                if len(scope.indices) + len(indices) > MAX_INDICES:
+                    raise self._error(node, f"at most {MAX_INDICES} indices can be bound at once")
                 typed = self._integer if parts[0] == "sum" else self._boolean
                 expr = typed(parts[-1], scope.bind(indices))
                 for index in reversed(indices):
@@ -154,12 +185,21 @@ class Resolver:
         return int(digits)
 
     def _name(self, node: Node, scope: _Scope) -> s.Expr:
-        name, members, argument = node.children
+        token, members, argument = node.children
         self._check_argument(argument, scope)
         member = tuple(self._symbol(m, scope) for m in members.children) if members else ()
-        if name == "Q" or name.startswith("Q_"):
-            if subscript := name[2:]:
-                member += (s.Symbol(subscript, subscript in scope.indices, self._place(name)),)
+        name = _plain(token)
+        if name in self.predicates and name not in self.steps and not member:
+            return self.predicates[name]
+        if name not in self.steps and not member:
+            base, subscript = (
+                ("Q", _split(token, first=True)[1]) if name[:2] == "Q_" else _split(token)
+            )
+            size = 1 if base == "Q" else len(self.steps[base].indices) if base in self.steps else 0
+            if size and subscript:
+                name = base
+                member = tuple(self._symbol(x, scope) for x in _subscripts(token, subscript, size))
+        if name == "Q" and (member or name not in self.steps):
             if len(member) != 1:
                 raise self._error(node, "Q takes one token, as in Q_a or Q[<sep>]")
             return s.IsToken(member[0])
@@ -213,6 +253,8 @@ class Resolver:
         return self._indices(pairs[::-1])
 
     def _indices(self, pairs: list[tuple[Token, Token | None]]) -> list[s.Index]:
+        if len(pairs) > MAX_INDICES:
+            raise self._error(pairs[0][0], f"at most {MAX_INDICES} indices can be bound at once")
         indices: list[s.Index] = []
         for name, domain in pairs:
             if not name.isidentifier() or name in _RESERVED:
@@ -319,3 +361,24 @@ def _word(node: Tree[Token]) -> str | None:
     """The name, if the node is a name and nothing more."""
     bare = node.data == "name" and node.children[1:] == [None, None]
     return str(node.children[0]) if bare else None
+
+
+def _plain(name: str) -> str:
+    """`C_{1}` and `C_1` are one name."""
+    return re.sub(r"_\{(\w+)\}$", r"_\1", name)
+
+
+def _split(name: str, first: bool = False) -> tuple[str, str]:
+    """A name and its subscript: what is in braces, or else follows the last or first `_`."""
+    found = re.fullmatch(r"(\w+)_\{(.*)\}", name) or re.fullmatch(
+        rf"(\w+{'?' * first})_(\w+)", name
+    )
+    return (found[1], found[2].strip()) if found else (name, "")
+
+
+def _subscripts(token: Token, subscript: str, size: int) -> list[Token]:
+    """Several are separated by commas or spaces, or are one character each."""
+    parts = [subscript] if size == 1 else re.findall(r"[^\s,]+", subscript)
+    if len(parts) == 1 < size:
+        parts = re.findall(r"<[^<>]+>|.", subscript)
+    return [token.update("BARE", part) for part in parts]

@@ -1,5 +1,6 @@
 """Programs made from programs: one count a step, and the variants that are one edit away."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,7 @@ def own_count(step: s.Step) -> s.Count | None:
 
 def whole_of(name: str) -> str:
     """The step that `separate_counts` took a part from."""
-    return name.partition(".")[0]
+    return re.sub(r"\.\d+$", "", name)
 
 
 def separate_counts(program: Program) -> Program:

@@ -1,7 +1,6 @@
 """Our own `.pt` format: plain containers and tensors, so it loads with `weights_only=True`."""
 
 import io
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from circuitmatch.errors import ModelError
 from circuitmatch.files import write_atomically
+from circuitmatch.models import files
 
 FORMAT = 1
 _FORMAT_KEY = "circuitmatch_format"
@@ -38,13 +38,16 @@ class Checkpoint(BaseModel):
         write_atomically({Path(path): buffer.getvalue()})
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        stored = _read(path)
+    def load(cls, path: str | Path) -> "Checkpoint":
+        if checkpoint := cls.of(files.read(Path(path)), Path(path)):
+            return checkpoint
+        raise ModelError(f"{path} is not a circuitmatch checkpoint; open it with load_model")
+
+    @classmethod
+    def of(cls, stored: object, path: Path) -> "Checkpoint | None":
+        """None, if what was read from the file is not in our format."""
         if not isinstance(stored, dict) or _FORMAT_KEY not in stored:
-            raise ModelError(
-                f"{path} is not a circuitmatch checkpoint, and weights alone do not say how to "
-                "run them; save the model with save_pretrained() and give that folder"
-            )
+            return None
         if stored[_FORMAT_KEY] != FORMAT:
             raise ModelError(
                 f"{path} has format {stored[_FORMAT_KEY]}, and this version reads format "
@@ -55,27 +58,3 @@ class Checkpoint(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             raise ModelError(f"{path} is damaged: {first['loc'][0]}: {first['msg']}") from None
-
-
-def _read(path: Path) -> object:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise ModelError(f"cannot read the model {path}: {error.strerror}") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{path} is a Git LFS pointer, not the model; run git lfs pull")
-    if not start.startswith((b"PK", b"\x80")):
-        raise ModelError(
-            f"{path} is not a PyTorch checkpoint; give a .pt file or a Hugging Face folder "
-            "as the model, and the program after it"
-        )
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise ModelError(
-            f"{path} holds pickled Python objects, and loading those could run code; save the "
-            "model with save_pretrained() and give that folder"
-        ) from None
-    except Exception as error:  # A damaged archive surfaces as almost any exception.
-        raise ModelError(f"{path} is truncated or damaged ({type(error).__name__})") from None

@@ -21,10 +21,12 @@ class Edit:
     add: bool = False
     basis: Float[Tensor, "d rank"] | None = None
     """If set, only the span of these orthonormal columns is replaced."""
+    share: Float[Tensor, ""] | None = None
+    """If set, the activation moves only this share of the way."""
 
     @property
     def learns(self) -> bool:
-        return self.values.requires_grad or (self.basis is not None and self.basis.requires_grad)
+        return any(x is not None and x.requires_grad for x in (self.values, self.basis, self.share))
 
     def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
         rows = self.rows[cells]
@@ -32,6 +34,8 @@ class Edit:
         if self.basis is not None:
             basis = self.basis.to(old.dtype)
             values = old + (values - old) @ basis @ basis.T
+        if self.share is not None:
+            values = old + self.share * (values - old).detach()
         return torch.where(rows[..., None] >= 0, old + values if self.add else values, old)
 
 
@@ -70,8 +74,9 @@ def frame(
     at: Bool[np.ndarray, "cell"],
     sequences: Int[np.ndarray, "seq"],
     device: torch.device,
+    own_ids: tuple[int, ...] | None = None,
 ) -> Frame:
-    """Each of the sequences must have a cell in `at`."""
+    """Each of the sequences must have a cell in `at`. `own_ids` are the model's for the batch's."""
     cells = batch.cells(sequences)
     wanted = cells[at[cells]]
     sizes = np.add.reduceat(at[cells], np.flatnonzero(batch.place[cells] == 0), dtype=np.int64)
@@ -86,7 +91,8 @@ def frame(
         return Rows(cells, places, positions, entries, flat), grid
 
     every, grid = rows(kept, batch.place[wanted[np.cumsum(sizes) - 1]] + 1)
-    ids = torch.from_numpy(batch.vocab.id_array[batch.symbols[grid]]).to(device)
+    numbers = batch.vocab.id_array[batch.symbols[grid]]
+    ids = torch.from_numpy(np.array(own_ids)[numbers] if own_ids else numbers).to(device)
     return Frame(ids, every, every if len(kept) == len(wanted) else rows(wanted, sizes)[0])
 
 

@@ -28,7 +28,7 @@ def hook_name(site: Site) -> str:
     return _HOOKS[site.kind].format(layer=site.layer)
 
 
-def hooked_pass(bridge: Any, frame: Frame, request: Request) -> Run:
+def hooked_pass(bridge: Any, frame: Frame, request: Request, columns: Tensor | None) -> Run:
     found = {}
 
     def part(activation: Tensor, site: Site) -> Float[Tensor, "seq pos d"]:
@@ -52,6 +52,7 @@ def hooked_pass(bridge: Any, frame: Frame, request: Request) -> Run:
     hooks: list[tuple[str, Any]] = [(hook_name(x), partial(edit, x)) for x in request.edits]
     hooks += [(hook_name(site), partial(read, site)) for site in request.read]
     logits = frame.wanted.pick(frame.wanted.of(_run(bridge, frame, hooks)))
+    logits = logits if columns is None else logits[:, columns]
     return Run(logits if request.logits else logits[:, :0], found)
 
 

@@ -1,7 +1,7 @@
 """A transformer in TransformerLens, run on batches with sites read and edited."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,9 @@ from circuitmatch.models.runner import Runner
 from circuitmatch.sites import READS, Site, Sites
 from circuitmatch.vocab import Vocab
 
+_LARGE_WEIGHTS = 20_000_000
+_LARGE_HEADS = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -43,12 +46,37 @@ class Model:
     """What had to be assumed to load it."""
     labels: tuple[str, ...] = field(default=(), repr=False)
     """What each dimension of the residual stream holds, in a compiled model."""
+    token_id: Callable[[str], int | None] | None = field(default=None, repr=False)
+    """The tokenizer's id for a word, if there is a tokenizer."""
+    ids: tuple[int, ...] | None = field(default=None, repr=False)
+    """If set, the model is seen through these of its tokens alone, numbered from 0."""
     shortcuts: bool = True
     """If false, every pass goes through the bridge's hooks, and so meets any that were added."""
 
     @cached_property
     def network(self) -> Network | None:
-        return network_of(self.bridge) if self.shortcuts else None
+        return network_of(self.bridge, self.columns) if self.shortcuts else None
+
+    @cached_property
+    def columns(self) -> Int[Tensor, "logit"] | None:
+        """The logits that are kept, if not all. A classifier keeps its own."""
+        is_language_model = self.ids and self.bridge.W_U.shape[1] == self.cfg.d_vocab
+        return torch.tensor(self.ids, device=self.device) if is_language_model else None
+
+    @property
+    def n_tokens(self) -> int:
+        return len(self.ids) if self.ids else int(self.cfg.d_vocab)
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether patching every head would take minutes, so that they must be screened."""
+        weights = sum(x.numel() for x in self.bridge.blocks.parameters())
+        return weights > _LARGE_WEIGHTS and len(self.sites_of("head")) > _LARGE_HEADS
+
+    def limited_to(self, vocab: Vocab) -> "Model":
+        """Seen through a part of its vocabulary, so that the other logits cost nothing."""
+        ids = tuple(self.ids[k] for k in vocab.ids) if self.ids else vocab.ids
+        return replace(self, ids=ids, vocab=Vocab.of(vocab.tokens), token_id=None)
 
     @property
     def cfg(self) -> Any:
@@ -62,6 +90,8 @@ class Model:
     def n_logits(self) -> int:
         if self.network:
             return len(self.network.output.weight)
+        if self.columns is not None:
+            return len(self.columns)
         with torch.no_grad():
             ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
             return int(self.bridge(ids).shape[-1])
@@ -91,10 +121,12 @@ class Model:
                 f"{self.name} does not say what its tokens are; add a vocab line to the program, "
                 "with the tokens in id order"
             )
-        if not vocab.has_own_ids and len(vocab) != self.cfg.d_vocab:
+        if not vocab.has_own_ids and len(vocab) != self.n_tokens:
+            if self.token_id:
+                return self._tokenized(vocab)
             raise ModelError(
                 f"the vocabulary ({str(vocab)[:80]}) has {len(vocab)} tokens, but {self.name} "
-                f"has {self.cfg.d_vocab}; list them all in id order, or give ids as word=1234"
+                f"has {self.n_tokens}; list them all in id order, or give ids as word=1234"
             )
         if self.vocab:
             stored = dict(zip(self.vocab.ids, self.vocab.tokens, strict=True))
@@ -106,12 +138,26 @@ class Model:
                     )
         return vocab
 
+    def _tokenized(self, vocab: Vocab) -> Vocab:
+        assert self.token_id
+        words: dict[int, str] = {}
+        for token in vocab.tokens:
+            number = self.token_id(token)
+            if number is None or number in words:
+                cause = "no single token" if number is None else f"the same id as {words[number]}"
+                raise ModelError(
+                    f"the tokenizer of {self.name} has {cause} for {token}; choose another word, "
+                    "or give ids in the vocab line, as word=1234"
+                )
+            words[number] = token
+        return Vocab(vocab.tokens, tuple(words))
+
     def check(self, batch: Batch) -> None:
         """Refuse inputs that the model cannot read."""
-        if max(batch.vocab.ids) >= self.cfg.d_vocab:
+        if max(batch.vocab.ids) >= self.n_tokens:
             raise ModelError(
                 f"the vocabulary has ids up to {max(batch.vocab.ids)}, but the model has only "
-                f"{self.cfg.d_vocab} tokens"
+                f"{self.n_tokens} tokens"
             )
         longest = int((batch.lengths + batch.offsets).max(initial=0))
         if longest > self.cfg.n_ctx:
@@ -146,14 +192,16 @@ class Model:
     ) -> dict[Site, Float[Tensor, "seq query key"]]:
         """The heads' attention patterns, padded to the longest sequence."""
         self.check(batch)
-        whole = frame(batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device)
+        whole = frame(
+            batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device, self.ids
+        )
         return attention(self.bridge, whole, heads)
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """What the activation of a head or an MLP adds to the residual stream."""
         if site.kind != "head":
             return activation
-        weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach()
+        weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach().float()
         return einsum(activation, weights, "n head, head model -> n model")
 
     def shuffled(self, seed: int) -> "Model":

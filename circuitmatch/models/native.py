@@ -14,6 +14,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities.tl_checkpoint_conversion import convert_tl_checkpoint
 
 from circuitmatch.errors import ModelError, brief
+from circuitmatch.models.checks import check_finite
+from circuitmatch.models.model import Model
 
 MODEL_TYPE = "hooked_transformer"
 ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu", "solu", "solu_ln")
@@ -31,7 +33,7 @@ _REFUSED = (
 )
 
 
-def native_bridge(config: dict[str, Any], weights: Weights, name: str) -> TransformerBridge:
+def native_model(config: dict[str, Any], weights: Weights, name: str) -> Model:
     _check(config, name)
     options = {key: config[key] for key in _PASSED_ON if config.get(key) is not None}
     try:
@@ -43,7 +45,8 @@ def native_bridge(config: dict[str, Any], weights: Weights, name: str) -> Transf
         bridge.load_state_dict(converted, strict=True)
     except Exception as error:  # A misfit surfaces in the converter, the model or the loader.
         raise ModelError(f"the weights in {name} do not fit its config: {brief(error)}") from None
-    return bridge
+    check_finite(bridge, name)
+    return Model(bridge, name)
 
 
 def _check(config: dict[str, Any], name: str) -> None:
@@ -63,7 +66,7 @@ def _check(config: dict[str, Any], name: str) -> None:
 def _folded(config: dict[str, Any], weights: Weights) -> Weights:
     """The native model always divides scores by sqrt(d_head), and rotates neighbours together."""
     d_head = config["d_head"]
-    scale = config.get("attn_scale", -1) if config.get("use_attn_scale", True) else 1
+    scale = (config.get("attn_scale") or -1) if config.get("use_attn_scale", True) else 1
     gain = math.sqrt(d_head) / scale if scale > 0 else 1.0
     order = torch.arange(d_head)
     if config.get("positional_embedding_type") == "rotary" and not config.get(

@@ -6,6 +6,7 @@ No weight is copied: each function reads the bridge's own parameters when it is 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ class Network:
     """Whether the MLP reads the block's input, not what attention made of it."""
 
 
-def network_of(bridge: Any) -> Network | None:
+def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Network | None:
     """None for an architecture or option that only TransformerLens' own pass can run."""
     cfg = bridge.cfg
     capped = max(cfg.attn_scores_soft_cap or 0, cfg.output_logits_soft_cap or 0) > 0
@@ -79,7 +80,7 @@ def network_of(bridge: Any) -> Network | None:
         rotate=_rotation(bridge),
         blocks=tuple(_block(block, cfg) for block in bridge.blocks),
         before_output=_own(bridge, "ln_final"),
-        output=Linear(_own(bridge, "unembed")),
+        output=_output(_own(bridge, "unembed"), columns),
         d_head=cfg.d_head,
         parallel=bool(cfg.parallel_attn_mlp),
     )
@@ -88,6 +89,13 @@ def network_of(bridge: Any) -> Network | None:
 def _own(parent: Any, name: str) -> Any:
     """The module that a part of the bridge wraps, which has no hooks to pay for."""
     return getattr(getattr(parent, name, None), "original_component", None)
+
+
+def _output(module: Any, columns: Int[Tensor, "logit"] | None) -> Linear:
+    if columns is None:
+        return Linear(module)
+    bias = None if module.bias is None else module.bias[columns]
+    return Linear(SimpleNamespace(weight=module.weight[columns], bias=bias))
 
 
 def _block(block: Any, cfg: Any) -> Block:

@@ -101,6 +101,10 @@ class Runner:
         """The parts of the sites, a frame at a time, at the cells `frame.wanted.flat`."""
         return self._passes(self._request(read, None, logits=False, everywhere=False))
 
+    def edited(self, edits: Mapping[Site, Edit]) -> Iterator[tuple[Frame, Run]]:
+        """The logits a frame at a time, so that only one frame's gradients are ever held."""
+        return self._passes(self._request((), edits, logits=True, everywhere=False))
+
     def _request(
         self,
         read: Iterable[Site],
@@ -123,7 +127,7 @@ class Runner:
         for n, one in enumerate(self._cut()):
             with torch.set_grad_enabled(learns):
                 if network is None:
-                    run = hooked_pass(model.bridge, one, request)
+                    run = hooked_pass(model.bridge, one, request, model.columns)
                 elif self._resumes and n not in self._saved:
                     with torch.no_grad():
                         self._saved[n], run = shortcut.save(network, one)
@@ -131,13 +135,17 @@ class Runner:
                         run = shortcut.short_pass(network, one, request, self._saved[n])
                 else:
                     run = shortcut.short_pass(network, one, request, self._saved.get(n))
+                run = Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
             yield one, run
 
     def _cut(self) -> Iterable[Frame]:
         if not self._at.any():
             raise InputError("there is no position to run the model at")
         batch, at, device = self._batch, self._at, self._model.device
-        frames = (frame(batch, at, some, device) for some in groups(batch, at, self._tokens))
+        frames = (
+            frame(batch, at, some, device, self._model.ids)
+            for some in groups(batch, at, self._tokens)
+        )
         if self._frames is None:
             return frames
         self._frames = self._frames or list(frames)

@@ -31,7 +31,7 @@ class Patcher:
         paired: Int[np.ndarray, "cell"],
         scored: Cells,
     ) -> None:
-        self.model, self._size = model, len(base.symbols)
+        self.model, self._size, self._scored = model, len(base.symbols), scored
         self._paired = torch.from_numpy(paired).to(model.device)
         self._base = Runner(model, base, base.mask(scored), resume=True)
         self._source = Runner(model, source, source.mask(paired[scored]))
@@ -52,6 +52,25 @@ class Patcher:
     ) -> Float[Tensor, "n logit"]:
         """An interchange within one subspace, with gradients to its basis."""
         return self._base.run(edits=self._swaps((site,), lambda _: basis)).logits
+
+    def slopes(self, sites: Sites, directions: list[Logits]) -> Float[np.ndarray, "direction site"]:
+        """How fast the logits move in each direction as each site starts towards the source's."""
+        self.prefetch(sites)
+        shares = torch.zeros(len(sites), device=self.model.device, requires_grad=True)
+        edits = {
+            part: Edit(self._sources[part], self._paired, share=share)
+            for site, share in zip(sites, shares.unbind(), strict=True)
+            for part in site.parts
+        }
+        ways = torch.from_numpy(np.stack(directions)).float().to(self.model.device)
+        total = torch.zeros(len(ways), len(sites), device=self.model.device)
+        for frame, run in self._base.edited(edits):
+            rows = torch.from_numpy(np.searchsorted(self._scored, frame.wanted.flat)).to(
+                ways.device
+            )
+            for k, way in enumerate(ways[:, rows, -run.logits.shape[1] :]):
+                total[k] += torch.autograd.grad(run.logits, shares, way, retain_graph=True)[0]
+        return total.cpu().numpy()
 
     def paths(
         self, senders: Sites, frozen: Sites, receivers: list[Sites], bases: Bases | None = None

@@ -70,13 +70,14 @@ def probe_all(
     longer: Sample | None,
     seed: int,
     progress: Progress = silent,
+    sites: Sites | None = None,
 ) -> list[ProbeRecord]:
     """Steps that do not vary on these inputs are left out."""
     samples = {"fit": fit, "test": test} | ({"longer": longer} if longer else {})
     plans = _plans(samples, seed, model.device)
     if not plans:
         return []
-    sites = model.sites_of("embed", "head", "mid", "mlp", "post")
+    sites = sites or model.sites_of("embed", "head", "mid", "mlp", "post")
     jobs = [job for _, _, job, _ in plans]
     rest = [job for *_, job in plans if job]
     work = [(model, jobs + rest), (control, jobs)]

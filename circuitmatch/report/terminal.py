@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from circuitmatch.alignment.records import Report
+from circuitmatch.alignment.rivals import Comparison
 from circuitmatch.report import text
 
 _COLOURS = {
@@ -48,3 +49,16 @@ def summary(report: Report) -> Group:
         Text(),
         *map(Text, [*facts, text.inputs(report)]),
     )
+
+
+def ranking(comparison: Comparison, notes: list[str]) -> Group:
+    table = Table("", "Program", "Verdict", "Score", "Answers", box=box.SIMPLE_HEAD, pad_edge=False)
+    examples = []
+    for place, x in enumerate(comparison.ranking, 1):
+        verdict = Text(x.verdict, _COLOURS[x.verdict])
+        table.add_row(str(place), Text(x.program), verdict, f"{x.score:.2f}", f"{x.agreement:.3f}")
+        examples += [f"{x.program} differs on {text.mismatch(y)}" for y in x.counterexamples[:1]]
+    if examples:
+        examples.append("Some of these inputs may be made up, and outside what the task allows.")
+    lines = [*(x.summary for x in comparison.duels), *examples]
+    return Group(*(Text(f"Note: {note}", "yellow") for note in notes), table, *map(Text, lines))

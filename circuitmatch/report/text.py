@@ -1,6 +1,6 @@
 """Wording that the terminal and the page share."""
 
-from circuitmatch.alignment.records import Interval, Report, StepRecord
+from circuitmatch.alignment.records import Interval, Mismatch, Report, StepRecord
 
 
 def number(value: float | None) -> str:
@@ -66,3 +66,7 @@ def other_heads(report: Report) -> str:
         f"{x.ablated.agreement:.3f} without them and {x.control:.3f} without the credited ones, "
         f"on {x.ablated.positions:,} positions." + (f" Without one: {alone}." if alone else "")
     )
+
+
+def mismatch(x: Mismatch) -> str:
+    return f"{x.input}  (program: {x.program}; model: {x.model})"

@@ -1,22 +1,8 @@
-"""Built-in tasks: the only part of the package that knows any task by name."""
+"""Tasks: the only part of the package that knows any by name."""
 
-from circuitmatch.errors import InputError, suggest
-from circuitmatch.tasks import algorithmic, languages
-from circuitmatch.tasks.task import Task
+from circuitmatch.tasks.algorithmic import question_task
+from circuitmatch.tasks.languages import language_task
+from circuitmatch.tasks.registry import get, names, register
+from circuitmatch.tasks.task import Defaults, Task
 
-__all__ = ["Task", "get", "names"]
-
-_TASKS = {task.name: task for task in (*algorithmic.TASKS, *languages.TASKS)}
-
-
-def names() -> list[str]:
-    return sorted(_TASKS)
-
-
-def get(name: str) -> Task:
-    if name.lower() not in _TASKS:
-        raise InputError(
-            f"there is no built-in task {name} (they are {', '.join(names())})"
-            + suggest(name, names())
-        )
-    return _TASKS[name.lower()]
+__all__ = ["Defaults", "Task", "get", "language_task", "names", "question_task", "register"]

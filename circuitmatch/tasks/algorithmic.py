@@ -17,15 +17,17 @@ _LETTERS = tuple(ascii_lowercase)
 _NUMBERS = tuple(map(str, range(150)))
 
 
-def _task(
+def question_task(
     name: str,
     alphabet: tuple[str, ...],
     question: Callable[[np.random.Generator, int], Word],
     answer: Callable[[Word], Word],
     tokens_at: Callable[[int], int],
-    defaults: Defaults,
+    defaults: Defaults = Task.defaults,
     **rest: Any,
 ) -> Task:
+    """`question(rng, n)` draws x, and `answer(x)` gives y. The rest are fields of `Task`."""
+
     def draw(rng: np.random.Generator, n: int) -> Word:
         word = question(rng, n)
         return [BOS, *word, SEP, *answer(word)]
@@ -87,8 +89,34 @@ def _twice(n: int) -> int:
     return 2 * n + 3
 
 
+def _induction(alphabet: tuple[str, ...]) -> Task:
+    """With no `<sep>`, so that a language model can do it."""
+
+    def draw(rng: np.random.Generator, n: int) -> Word:
+        return [BOS, *[alphabet[k] for k in rng.permutation(len(alphabet))[:n].tolist()] * 2]
+
+    def targets(tokens: Word) -> Targets:
+        half = len(tokens) // 2
+        return [*[None] * (half + 1), *((token,) for token in tokens[half + 2 :]), (tokens[1],)]
+
+    return Task(
+        "induction",
+        alphabet,
+        "token",
+        draw,
+        targets,
+        lambda n: 2 * n + 1,
+        Defaults(2, 1, 64, dropout=0.1),
+        min_length=min(4, len(alphabet)),
+        train_lengths=(8, 12),
+        max_length=min(36, len(alphabet)),
+        summary="distinct symbols, and the same again; it takes any vocabulary",
+        redraw=_induction,
+    )
+
+
 TASKS = [
-    _task(
+    question_task(
         "bin_majority",
         _BITS,
         _untied_bits,
@@ -97,7 +125,7 @@ TASKS = [
         Defaults(1, 1, 16),
         summary="the commoner bit",
     ),
-    _task(
+    question_task(
         "bin_majority_interleave",
         _BITS,
         _interleaved,
@@ -108,7 +136,7 @@ TASKS = [
         min_length=3,
         summary="the commoner bit of each of three interleaved strings",
     ),
-    _task(
+    question_task(
         "majority",
         _LETTERS,
         lambda rng, n: _untied(lambda: _uniform(_LETTERS, rng, n)),
@@ -117,7 +145,7 @@ TASKS = [
         Defaults(1, 2, 256),
         summary="the commonest letter",
     ),
-    _task(
+    question_task(
         "sort",
         _NUMBERS,
         _distinct,
@@ -126,7 +154,7 @@ TASKS = [
         Defaults(1, 2, 256, lr=1e-4),
         summary="distinct symbols in ascending order",
     ),
-    _task(
+    question_task(
         "unique_copy",
         _NUMBERS,
         _distinct,
@@ -136,7 +164,7 @@ TASKS = [
         Defaults(2, 1, 64, dropout=0.1),
         summary="a copy of distinct symbols",
     ),
-    _task(
+    question_task(
         "unique_reverse",
         _NUMBERS,
         _distinct,
@@ -145,7 +173,7 @@ TASKS = [
         Defaults(2, 1, 64, dropout=0.1),
         summary="distinct symbols backwards",
     ),
-    _task(
+    question_task(
         "repeat_copy",
         ("a", "b"),
         lambda rng, n: _uniform(("a", "b"), rng, n),
@@ -155,7 +183,7 @@ TASKS = [
         summary="a copy of symbols that repeat",
         no_program="n bits must cross <sep>, and a program's counts carry only O(log n)",
     ),
-    _task(
+    question_task(
         "parity",
         _BITS,
         _bits,
@@ -165,7 +193,7 @@ TASKS = [
         summary="1 if the number of 1s is odd, else 0",
         no_program="it needs the remainder of a count, and only a position's can be tested",
     ),
-    _task(
+    question_task(
         "addition",
         (*_BITS, "+"),
         _summands,
@@ -176,4 +204,5 @@ TASKS = [
         summary="the sum of two binary numbers",
         no_program="adding 0 is copying, which needs n bits to cross <sep>",
     ),
+    _induction(_NUMBERS),
 ]

@@ -20,7 +20,7 @@ _SMALL = Defaults(1, 1, 16)
 _MODULAR = "it needs the remainder of a count, and only a position's can be tested"
 
 
-def _language(
+def language_task(
     name: str,
     summary: str,
     moves: Moves,
@@ -30,6 +30,7 @@ def _language(
     alphabet: str = "",
     **rest: Any,
 ) -> Task:
+    """`word(rng, n)` draws a member of length n. The rest are fields of `Task`."""
     follows = [(*row, *[EOS] * (state in accepting)) for state, row in enumerate(moves)]
 
     def draw(rng: Rng, n: int) -> list[str]:
@@ -50,7 +51,7 @@ def _language(
 def _repeated(name: str, unit: str, defaults: Defaults = _SMALL, alphabet: str = "") -> Task:
     size = len(unit)
     moves = [{letter: (k + 1) % size} for k, letter in enumerate(unit)]
-    return _language(
+    return language_task(
         name,
         f"({unit})*",
         moves,
@@ -80,7 +81,9 @@ def _dyck(limit: int, defaults: Defaults) -> Task:
         for depth in range(limit + 1)
     ]
     summary, word = f"balanced brackets, at most {limit} deep", partial(_brackets, limit)
-    return _language(f"d{limit}", summary, moves, {0}, word, defaults, length_step=2, min_length=2)
+    return language_task(
+        f"d{limit}", summary, moves, {0}, word, defaults, length_step=2, min_length=2
+    )
 
 
 def _shuffled(rng: Rng, letters: str, first: int, n: int) -> str:
@@ -131,7 +134,7 @@ def _last_zero(rng: Rng, n: int) -> str:
 TASKS = [
     _repeated("tomita1", "1", alphabet="01"),
     _repeated("tomita2", "10"),
-    _language(
+    language_task(
         "tomita3",
         "no odd run of 1s is followed by an odd run of 0s",
         [{"0": 0, "1": 1}, {"0": 2, "1": 0}, {"0": 3}, {"0": 2, "1": 1}],
@@ -140,7 +143,7 @@ TASKS = [
         Defaults(2, 2, 64),
         no_program="it needs the parity of a run that starts arbitrarily far back",
     ),
-    _language(
+    language_task(
         "tomita4",
         "000 never occurs",
         [{"0": 1, "1": 0}, {"0": 2, "1": 0}, {"1": 0}],
@@ -148,7 +151,7 @@ TASKS = [
         _no_three_zeros,
         Defaults(2, 2, 16),
     ),
-    _language(
+    language_task(
         "tomita5",
         "an even number of 0s and of 1s",
         [{"0": state ^ 1, "1": state ^ 2} for state in range(4)],
@@ -159,7 +162,7 @@ TASKS = [
         min_length=2,
         no_program=_MODULAR,
     ),
-    _language(
+    language_task(
         "tomita6",
         "as many 0s as 1s, modulo 3",
         [{"0": (state + 1) % 3, "1": (state - 1) % 3} for state in range(3)],
@@ -170,7 +173,7 @@ TASKS = [
         min_length=3,
         no_program=_MODULAR,
     ),
-    _language(
+    language_task(
         "tomita7",
         "0*1*0*1*",
         [{"0": 0, "1": 1}, {"0": 2, "1": 1}, {"0": 2, "1": 3}, {"1": 3}],
@@ -186,7 +189,7 @@ TASKS = [
     _repeated("aastar", "aa", Defaults(1, 2, 16, lr=3e-3, dropout=0.1)),
     _repeated("aaaastar", "aaaa", Defaults(1, 2, 64, lr=3e-3, dropout=0.1)),
     _repeated("ababstar", "abab", Defaults(1, 2, 64, lr=3e-3, dropout=0.1)),
-    _language(
+    language_task(
         "abcde",
         "a+b+c+d+e+",
         [{x: k + 1 for k, x in enumerate("abcde") if state in (k, k + 1)} for state in range(6)],
@@ -194,10 +197,10 @@ TASKS = [
         lambda rng, n: _blocks(rng, "abcde", n, least=1),
         min_length=5,
     ),
-    _language(
+    language_task(
         "ab_d_bc", "[ab]*d[bc]*", [{"a": 0, "b": 0, "d": 1}, {"b": 1, "c": 1}], {1}, _around_d
     ),
-    _language(
+    language_task(
         "012_0_2",
         "[012]*02*",
         [{"0": 1, "1": 0, "2": 0}, {"0": 1, "1": 0, "2": 1}],

@@ -9,7 +9,7 @@ import numpy as np
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
-from circuitmatch.vocab import BOS, EOS, PAD, SEP, Vocab
+from circuitmatch.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 
 Targets = list[Collection[str] | None]
 """For each position, the tokens that may come next; None where the loss does not look."""
@@ -19,9 +19,9 @@ Targets = list[Collection[str] | None]
 class Defaults:
     """The model and settings that `train` uses for a task unless told otherwise."""
 
-    layers: int
-    heads: int
-    d_model: int
+    layers: int = 2
+    heads: int = 2
+    d_model: int = 64
     lr: float = 1e-3
     dropout: float = 0.0
 
@@ -41,7 +41,7 @@ class Task:
     targets: Callable[[list[str]], Targets]
     tokens_at: Callable[[int], int]
     """The most tokens that a sequence of length `n` has."""
-    defaults: Defaults
+    defaults: Defaults = Defaults()
     length_step: int = 1
     min_length: int = 1
     """Lengths start here, and go up by `length_step`."""
@@ -53,6 +53,15 @@ class Task:
 
     program_path: str | Path | None = None
     """A `.crasp` file that solves it."""
+
+    redraw: Callable[[tuple[str, ...]], "Task"] | None = None
+    """The same task over another alphabet, if any will do."""
+
+    def over(self, vocab: Vocab) -> "Task":
+        """For a vocabulary that may have other symbols than ours."""
+        if self.redraw is None or all(token in vocab for token in self.alphabet):
+            return self
+        return self.redraw(tuple(token for token in vocab.tokens if not is_special(token)))
 
     @property
     def program(self) -> Program | None:

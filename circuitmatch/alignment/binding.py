@@ -1,0 +1,109 @@
+"""Tying a program to a model: the task, the vocabulary, and the inputs in that vocabulary."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from circuitmatch import tasks
+from circuitmatch.batch import Batch, encode
+from circuitmatch.crasp import Program
+from circuitmatch.errors import InputError, ModelError
+from circuitmatch.inputs import read_lines, with_bos, without_padding
+from circuitmatch.models import Model
+from circuitmatch.tasks import Task
+from circuitmatch.vocab import BOS, Vocab, is_special
+
+_LARGE_VOCABULARY = 1_024
+_CHECKED_SEQUENCES = 4
+
+
+@dataclass(frozen=True)
+class Binding:
+    model: Model
+    program: Program
+    task: Task | None
+    batch: Batch | None
+    notes: list[str] = field(default_factory=list)
+    whole: tuple[Model, Vocab] | None = None
+    """If `model` is seen through a part of its vocabulary: all of it, and that part's own ids."""
+
+
+def bind(
+    model: Model,
+    program: Program,
+    task: str | Task | None,
+    inputs: Batch | str | Path | None,
+    add_bos: bool,
+) -> Binding:
+    if inputs is not None and task is not None:
+        raise InputError("give either a task or inputs, not both")
+    chosen = _task(model, program, task, required=inputs is None)
+    fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
+    lines = None
+    if model.token_id and not program.vocab and isinstance(inputs, str | Path):
+        lines = read_lines(inputs, None)
+        fallback = program.infer_vocab(lines.values())
+    vocab = model.vocab_for(program.vocab, fallback)
+    bound = Binding(model, program.with_vocab(vocab), chosen, None)
+    if inputs is not None:
+        origins = []
+        if not isinstance(inputs, Batch):
+            lines = lines or read_lines(inputs, vocab)
+            origins, inputs = list(lines), encode(vocab, lines)
+        batch = without_padding(inputs.with_vocab(vocab))
+        if lacking := BOS in vocab and int((batch.position[batch.starts] > 0).sum()):
+            done = "so it was added (--no-add-bos stops that)" if add_bos else "and were left so"
+            bound.notes.append(
+                f"{lacking:,} of {len(batch):,} inputs do not start with {BOS}, {done}."
+            )
+            batch = with_bos(batch) if add_bos else batch
+        if len(long := np.flatnonzero(batch.lengths > model.cfg.n_ctx)):
+            origin = origins[long[0]] if len(origins) == len(batch) else f"sequence {long[0] + 1}"
+            raise InputError(
+                f"{origin} has {batch.lengths[long[0]]} tokens, and the model's context is "
+                f"{model.cfg.n_ctx}; shorten or remove it"
+            )
+        bound = replace(bound, batch=batch)
+    return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY else bound
+
+
+def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:
+    """The flag wins over the program, and either must agree with the model's file."""
+    if isinstance(flag, Task):
+        return flag
+    if not required:
+        # With inputs given, a task only fills in a missing vocabulary or way of scoring.
+        name = model.task or program.task
+        return tasks.get(name) if name and name.lower() in tasks.names() else None
+    name = flag or program.task or model.task
+    if name and model.task and tasks.get(name).name != model.task:
+        raise ModelError(
+            f"{'the task given is' if flag else 'the program names the task'} {name}, but "
+            f"{model.name} was trained on {model.task}; use --inputs to run it on other sequences"
+        )
+    return tasks.get(name) if name else None
+
+
+def _limited(bound: Binding) -> Binding:
+    """A language model is read through the tokens in use, if the program cannot tell."""
+    program, batch, part = bound.program, bound.batch, bound.program.vocab
+    assert part
+    if batch and len(part) > _LARGE_VOCABULARY:
+        named = {x.name for x in program.literals()} | set(filter(is_special, part.tokens))
+        used = np.union1d(batch.symbols, [part.symbols[x] for x in named]).astype(int).tolist()
+        smaller = Vocab(tuple(part.tokens[k] for k in used), tuple(part.ids[k] for k in used))
+        few = batch.take(np.arange(min(len(batch), _CHECKED_SEQUENCES)))
+        answers = (program.with_vocab(x).predict(few.with_vocab(x)) for x in (part, smaller))
+        part = smaller if np.array_equal(*answers) else part
+    if 2 * len(part) > bound.model.n_tokens:
+        return bound
+    bound.model.check(Batch.from_symbols(part, []))
+    vocab = Vocab.of(part.tokens)
+    return replace(
+        bound,
+        model=bound.model.limited_to(part),
+        program=program.with_vocab(vocab),
+        batch=batch.with_vocab(vocab) if batch else None,
+        whole=(bound.model, part),
+    )

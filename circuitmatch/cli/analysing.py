@@ -1,0 +1,155 @@
+"""Commands that analyse a model."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+import circuitmatch as cm
+from circuitmatch.cli.shared import Device, InputsPath, ProgramPath, Seed, progress_bars
+from circuitmatch.errors import InputError
+from circuitmatch.files import check_size, check_writable
+from circuitmatch.inputs import MAX_BYTES
+from circuitmatch.progress import Progress
+
+if TYPE_CHECKING:
+    from circuitmatch.models import Model
+
+ModelName = Annotated[
+    str, typer.Argument(help="A checkpoint, a Hugging Face folder, or a hub name.")
+]
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What `analyze`, `compare` and `discover` all take."""
+
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="See: circuitmatch tasks.")] = (
+        None
+    )
+    inputs: InputsPath = None
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path("out")
+    seed: Seed = 0
+    device: Device = "auto"
+    lengths: Annotated[
+        str | None,
+        typer.Option(metavar="LOW..HIGH", help="To draw. Default: the training lengths."),
+    ] = None
+    pairs: Annotated[int, typer.Option(help="Behind each score. 0: by the model's size.")] = 0
+    sequences: Annotated[int, typer.Option(help="The most to use. 0: by the model's size.")] = 0
+    brief: Annotated[bool, typer.Option("--brief", help="Only place the steps.")] = False
+    add_bos: Annotated[bool, typer.Option(help="Put <bos> before inputs that lack it.")] = True
+    n_heads: Annotated[int | None, typer.Option(help="Per layer, if the file does not say.")] = None
+    activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_new, ...")] = None
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's, as JSON.")] = (
+        None
+    )
+    bf16: Annotated[bool, typer.Option("--bf16", help="Run the model in bfloat16.")] = False
+
+    def start(self, model: str, progress: Progress) -> tuple["Model", dict[str, Any]]:
+        """Check what is quick to check; then load the model, and gather the keyword arguments."""
+        lengths = _span(self.lengths) if self.lengths else None
+        if self.inputs:
+            check_size(self.inputs, "inputs file", MAX_BYTES)
+        if self.task:
+            cm.tasks.get(self.task)
+        check_writable(self.out)
+        progress("Loading the model", 0, 1)
+        settings = cm.Settings(
+            self.seed, self.pairs, self.sequences, lengths, self.brief, self.add_bos
+        )
+        loaded = cm.load_model(
+            model,
+            self.device,
+            n_heads=self.n_heads,
+            activation=self.activation,
+            config=self.config,
+            bf16=self.bf16,
+        )
+        progress("Loading the model", 1, 1)
+        given = {"task": self.task, "inputs": self.inputs}
+        return loaded, {**given, "settings": settings, "progress": progress}
+
+
+def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of `Flags` in place of the command's parameter `flags`."""
+    own, shared = dict(inspect.signature(command).parameters), inspect.signature(Flags).parameters
+    del own["flags"]
+
+    @wraps(command)
+    def wrapper(**values: Any) -> None:
+        if values["model"].endswith((".crasp", ".cr")):
+            order = f"{command.__name__} MODEL{' PROGRAM' * (command.__name__ != 'discover')}"
+            raise InputError(f"{values['model']} is a program; the order is: {order}")
+        flags = Flags(**{name: values.pop(name) for name in shared})
+        command(flags=flags, **values)
+
+    parameters = own | dict(shared)
+    wrapper.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {name: x.annotation for name, x in parameters.items()}
+    return wrapper
+
+
+@_with_flags
+def analyze(flags: Flags, model: ModelName, program: ProgramPath) -> None:
+    """Find which heads of MODEL implement which steps of PROGRAM.
+
+    Example: circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp
+    """
+    parsed = cm.load_program(program)
+    with progress_bars() as progress:
+        loaded, options = flags.start(model, progress)
+        result = cm.analyze(loaded, parsed, **options)
+        _save(result, flags.out, progress)
+    _show(result, flags.out)
+
+
+@_with_flags
+def compare(
+    flags: Flags,
+    model: ModelName,
+    programs: Annotated[list[Path], typer.Argument(help="Two or more .crasp files.")],
+) -> None:
+    """Rank PROGRAMS by how well MODEL runs them, and say which the data cannot separate.
+
+    Example: circuitmatch compare examples/unique_copy.pt examples/unique_copy.crasp
+    examples/unique_copy_two_back.crasp
+    """
+    parsed = [cm.load_program(path) for path in programs]
+    if len(parsed) < 2:
+        raise InputError("compare takes at least two programs; for one, use analyze")
+    with progress_bars() as progress:
+        loaded, options = flags.start(model, progress)
+        result = cm.compare(loaded, parsed, **options)
+        _save(result, flags.out, progress)
+    from circuitmatch.report.terminal import ranking
+
+    notes = next(iter(result.results.values())).report.model.assumed
+    Console(highlight=False).print(ranking(result.comparison, notes))
+    typer.echo(f"Ranking: {flags.out / 'compare.json'} (with each program's report beside it)")
+
+
+def _save(result: Any, out: Path, progress: Progress) -> None:
+    progress("Drawing the report", 0, 1)
+    result.save(out)
+    progress("Drawing the report", 1, 1)
+
+
+def _show(result: "cm.Alignment", out: Path) -> None:
+    from circuitmatch.report import summary
+
+    Console(highlight=False).print(summary(result.report))
+    typer.echo(f"Report: {out / 'report.html'} (with report.json, figures/ and tables/)")
+
+
+def _span(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})(?:\.\.|-)(\d{1,9})", text)
+    if not found or int(found[1]) > int(found[2]):
+        raise InputError(f"--lengths takes a range such as 1..50, not {text}")
+    return int(found[1]), int(found[2])

@@ -1,0 +1,86 @@
+"""Commands that need no model, and so never import torch."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from circuitmatch import tasks as known
+from circuitmatch.batch import encode
+from circuitmatch.cli.shared import InputsPath, ProgramPath
+from circuitmatch.crasp import display, fragment, load_program
+from circuitmatch.errors import InputError
+from circuitmatch.inputs import read_lines, spaced
+
+
+def run(
+    program: ProgramPath,
+    tokens: Annotated[list[str] | None, typer.Argument(help="One sequence.")] = None,
+    inputs: InputsPath = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Show every step at every token.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every value as JSON.")] = False,
+) -> None:
+    """Run PROGRAM on sequences, with no model.
+
+    Example: circuitmatch run examples/bin_majority.crasp "<bos> 1 0 1 <sep>" --trace
+    """
+    parsed = load_program(program)
+    words = " ".join(tokens or []).split()
+    if bool(words) == bool(inputs):
+        raise InputError("give either tokens or --inputs FILE")
+    vocab = parsed.vocab or (known.get(parsed.task).vocab if parsed.task else None)
+    named = {symbol.name for symbol in parsed.literals()}
+    lines = (
+        read_lines(inputs, vocab, named) if inputs else spaced({"the input": words}, vocab, named)
+    )
+    parsed = parsed.with_vocab(vocab := vocab or parsed.infer_vocab(lines.values()))
+    result = parsed.run(encode(vocab, lines))
+    if as_json:
+        typer.echo(json.dumps(display.to_json(result)))
+        return
+    console = Console(highlight=False)
+    for part in display.to_terminal(parsed, result, trace, console.width):
+        console.print(part, soft_wrap=isinstance(part, str), markup=False, emoji=False)
+
+
+def check(
+    program: ProgramPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Say which fragment of C-RASP holds PROGRAM, and what the theory then predicts.
+
+    Example: circuitmatch check examples/aastar.crasp
+    """
+    found = fragment(load_program(program))
+    predicted = {"ape": True, "nope": not found.needs_positions}
+    typer.echo(
+        json.dumps({"fragment": found.name, **asdict(found), **predicted})
+        if as_json
+        else str(found)
+    )
+
+
+def tasks(
+    name: Annotated[str | None, typer.Argument(help="Print this task's program.")] = None,
+) -> None:
+    """List the tasks, each with its program's fragment or the reason that it has none.
+
+    Example: circuitmatch tasks sort > sort.crasp
+    """
+    if name:
+        task = known.get(name)
+        if (program := task.program) is None:
+            raise InputError(f"{task.name} has no program: {task.no_program or 'none was given'}")
+        typer.echo(program.source, nl=False)
+        return
+    width = max(map(len, known.names()))
+    for task in map(known.get, known.names()):
+        program = task.program
+        status = (
+            f"program: {fragment(program).name}"
+            if program
+            else f"no program: {task.no_program or 'none given'}"
+        )
+        typer.echo(f"{task.name:{width}}  {task.summary}\n{'':{width}}    {status}")

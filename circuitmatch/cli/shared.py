@@ -1,0 +1,39 @@
+"""Options and progress bars that several commands have."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+
+from circuitmatch.progress import Progress
+
+ProgramPath = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .crasp file.")]
+InputsPath = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Sequences: text, JSON Lines, CSV, .npy or .pt.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds everything random.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Bars on stderr, one a stage. Away from a terminal they are printed once, on success."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()
+    bars = Bars(*columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal)
+    stages: dict[str, TaskID] = {}
+
+    def update(stage: str, done: int, total: int) -> None:
+        if stage not in stages:
+            stages[stage] = bars.add_task(stage, total=total)
+        bars.update(stages[stage], completed=done)
+
+    with bars:
+        yield update
+    if not console.is_terminal:
+        console.print(bars.get_renderable())

@@ -1,0 +1,84 @@
+"""`compare`, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from circuitmatch.alignment import Analysis, Settings
+from circuitmatch.alignment.binding import bind
+from circuitmatch.alignment.rivals import Comparison, rank
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program, load_program
+from circuitmatch.errors import InputError
+from circuitmatch.files import write_atomically
+from circuitmatch.models.loading import Source, load_model
+from circuitmatch.progress import Progress, silent
+from circuitmatch.result import Alignment
+from circuitmatch.tasks import Task
+
+
+@dataclass(frozen=True, repr=False)
+class Ranking:
+    """Programs from best to worst. `comparison` has all that `compare.json` has."""
+
+    comparison: Comparison
+    results: dict[str, Alignment]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            [x.model_dump(exclude={"counterexamples"}) for x in self.comparison.ranking]
+        )
+
+    def save(self, folder: str | Path) -> None:
+        """Write `compare.json`, and each program's report in a folder named for its rank."""
+        for place, entry in enumerate(self.comparison.ranking, 1):
+            self.results[entry.program].save(Path(folder, f"{place}-{Path(entry.program).stem}"))
+        text = self.comparison.model_dump_json(indent=1) + "\n"
+        write_atomically({Path(folder, "compare.json"): text.encode()})
+
+    def __repr__(self) -> str:
+        return "\n".join([self.table.to_string(), *(x.summary for x in self.comparison.duels)])
+
+
+def compare(
+    model: Source,
+    programs: Sequence[Program | str | Path],
+    *,
+    task: str | Task | None = None,
+    inputs: Batch | str | Path | None = None,
+    settings: Settings | None = None,
+    progress: Progress = silent,
+) -> Ranking:
+    """Analyse each program on the same inputs, then test each pair where the two differ."""
+    parsed = [x if isinstance(x, Program) else load_program(x) for x in programs]
+    if len(parsed) < 2:
+        raise InputError("comparing takes at least two programs")
+    loaded, settings = load_model(model), settings or Settings()
+    named = {x.task for x in parsed if x.task}
+    if task is None and inputs is None and len(named) > 1:
+        raise InputError(
+            f"the programs name different tasks ({', '.join(sorted(named))}); give --task"
+        )
+    vocab = next((x.vocab for x in parsed if x.vocab), None)
+    parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
+    for program in parsed:
+        bind(loaded, program, task, inputs, settings.add_bos)
+    labels = [Path(x.name).name for x in parsed]
+    if len(set(labels)) < len(labels) or not all(labels):
+        paths = [x.name for x in parsed]
+        labels = [
+            x if x and paths.count(x) == 1 else f"{x} program {n}".strip()
+            for n, x in enumerate(paths, 1)
+        ]
+    analyses: dict[str, Analysis] = {}
+    for label, program in zip(labels, parsed, strict=True):
+        shared = next(iter(analyses.values())).inputs if analyses else None
+        analyses[label] = Analysis(loaded, program, task, inputs, settings, progress, shared)
+    reports = {label: analysis.report() for label, analysis in analyses.items()}
+    progress("Setting programs against each other", 0, 1)
+    comparison = rank(analyses, reports)
+    progress("Setting programs against each other", 1, 1)
+    return Ranking(comparison, {label: Alignment(report) for label, report in reports.items()})

@@ -1,0 +1,62 @@
+"""Tasks by name: the built-in ones, and users' own."""
+
+import os
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+from circuitmatch.errors import InputError, brief, suggest
+from circuitmatch.tasks import algorithmic, languages
+from circuitmatch.tasks.task import Task
+
+FILES = "CIRCUITMATCH_TASKS"
+"""An environment variable with Python files that define tasks. A sweep's processes inherit it."""
+
+_PROGRAMS = Path(__file__).with_name("programs")
+_BUILT_IN = {
+    task.name: task
+    if task.no_program
+    else replace(task, program_path=_PROGRAMS / f"{task.name}.crasp")
+    for task in (*algorithmic.TASKS, *languages.TASKS)
+}
+_own: dict[str, Task] = {}
+_read: set[str] = set()
+
+
+def register(task: Task) -> Task:
+    """Make a task known by its name, in this process."""
+    if task.name.lower() in _BUILT_IN:
+        raise InputError(f"{task.name} is a built-in task; give yours another name")
+    _own[task.name.lower()] = task
+    return task
+
+
+def names() -> list[str]:
+    return list(_known())
+
+
+def get(name: str) -> Task:
+    known = _known()
+    if name.lower() not in known:
+        hint = (
+            suggest(name, known) or "; circuitmatch tasks lists them, and --tasks FILE adds yours"
+        )
+        raise InputError(f"there is no built-in task {name}{hint}")
+    return known[name.lower()]
+
+
+def _known() -> dict[str, Task]:
+    for path in filter(None, os.environ.get(FILES, "").split(os.pathsep)):
+        if path not in _read:
+            _read.add(path)
+            try:
+                defined = runpy.run_path(path).values()
+            except Exception as error:  # The user's code can fail in any way.
+                _read.remove(path)
+                raise InputError(
+                    f"cannot run {path}: {type(error).__name__}: {brief(error)}"
+                ) from None
+            for task in defined:
+                if isinstance(task, Task) and task not in _BUILT_IN.values():
+                    register(task)
+    return _BUILT_IN | _own

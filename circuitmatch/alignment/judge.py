@@ -6,7 +6,7 @@ from dataclasses import replace
 from circuitmatch.alignment import hypotheses
 from circuitmatch.alignment.evidence import Evidence, own_cases
 from circuitmatch.alignment.experiment import Experiment, is_constant
-from circuitmatch.alignment.findings import Finding, Level, grade
+from circuitmatch.alignment.findings import Finding, Level, Placement, grade
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.placing import Placer
 from circuitmatch.alignment.records import SubspaceRecord
@@ -88,9 +88,9 @@ class Judge:
     def _idle(self) -> list[str]:
         return [name for name, x in self.findings.items() if x.level == Level.IDLE]
 
-    def _place(self, name: str) -> Finding:
+    def _place(self, name: str, avoid: Sites = ()) -> Finding:
         best = None
-        for found in self._attempts(name):
+        for found in self._attempts(name, avoid):
             best = found if best is None or found.level > best.level else best
             if best.level == Level.IMPLEMENTED:
                 break
@@ -120,19 +120,36 @@ class Judge:
                 continue
             testable = trial.pairs.enough(trial.pairs.counterfactual(both).changed)
             if testable and (score := trial.real.strict(both, place.sites)) < PASSES_LOW:
-                reason = (
-                    f"{other} and {name} each pass at {place.where}, but together they score "
-                    f"{score:.2f}: the sites hold a share of what the two determine."
-                )
-                for x in (name, other):
-                    self.findings[x] = replace(self.findings[x], level=Level.PARTIAL, reason=reason)
+                self._separate(other, name, place, score)
+                return
 
-    def _attempts(self, name: str) -> Iterator[Finding]:
+    def _separate(self, one: str, other: str, place: Placement, together: float) -> None:
+        """Move whichever step is then read better; if neither can move, both are partial."""
+
+        def fit(name: str, finding: Finding) -> float:
+            assert finding.place
+            own = self.writers[place.experiment].directions((name,))[0]
+            return 0.0 if finding.place.sites[0].is_read else own.at(finding.place.sites).fit
+
+        moved = {name: self._place(name, avoid=place.sites) for name in (other, one)}
+        able = [name for name, x in moved.items() if x.level == Level.IMPLEMENTED]
+        if able:
+            name = max(able, key=lambda x: round(fit(x, moved[x]) - fit(x, self.findings[x]), 2))
+            self.findings[name] = moved[name]
+            return
+        reason = (
+            f"{one} and {other} each pass at {place.where}, but together they score "
+            f"{together:.2f}: the sites hold a share of what the two determine."
+        )
+        for name in moved:
+            self.findings[name] = replace(self.findings[name], level=Level.PARTIAL, reason=reason)
+
+    def _attempts(self, name: str, avoid: Sites) -> Iterator[Finding]:
         """The step alone, then in groups, and then alone again if a whole site fell short."""
         for experiment, writer in self.writers.items():
             tests = [(x, True) for x in experiment.testable if self._tests(experiment, name, x)]
             for steps, whole in [*tests, *[((name,), False)] * ((name,) in experiment.testable)]:
-                if place := Placer(writer, steps, self.findings).search(whole):
+                if place := Placer(writer, steps, self.findings, avoid).search(whole):
                     yield Evidence(writer, name, place, self._idle).weigh()
                 elif whole:
                     reason = "The model has no site for it between the steps before and after it."

@@ -15,11 +15,16 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.directions import Directions
 from circuitmatch.sites import Site, Sites
 
+_AS_WELL = 0.15
+"""A later MLP is preferred only if a probe reads the step this much better there."""
+
 
 class Placer:
     """Searches for some steps in one experiment. It sees only the selection split."""
 
-    def __init__(self, writer: Writer, steps: Steps, findings: Mapping[str, Finding]) -> None:
+    def __init__(
+        self, writer: Writer, steps: Steps, findings: Mapping[str, Finding], avoid: Sites
+    ) -> None:
         self._writer, self._steps, self._findings = writer, steps, findings
         self._experiment, self._sample = writer.experiment, writer.experiment.samples[0]
         self._program = program = self._sample.program
@@ -29,7 +34,7 @@ class Placer:
             for name, x in findings.items()
             if name in self._before and x.level == Level.IMPLEMENTED and x.place
         }
-        self._allowed = self._allowed_sites()
+        self._allowed = tuple(site for site in self._allowed_sites() if site not in avoid)
 
     def search(self, whole: bool = True) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""
@@ -98,9 +103,7 @@ class Placer:
         fit = {sites: self._directions[0].at(sites).fit for sites in (first, *options)}
         if max(fit[x] for x in options) < fit[first] - limits.TIE:
             return None
-        # A probe's error, not its score, is what tells a step from something much like it.
-        least = min(1 - fit[x] for x in options)
-        best = next(x for x in options if 1 - fit[x] <= 2 * least + 1e-3)
+        best = next(x for x in options if fit[x] >= max(map(fit.__getitem__, options)) - _AS_WELL)
         return options[best], best
 
     def _renames_input(self) -> bool:

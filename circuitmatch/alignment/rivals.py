@@ -121,8 +121,9 @@ def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
         winner = (first, second)[test.winner or 0]
         where = f"swapping {' + '.join(test.sites)}" if test.sites else "their answers"
         summary = (
-            f"{winner} fits better than {second if winner == first else first}: where they differ on "
-            f"{where}, the model follows it on {max(test.wins):,} of {test.sequences:,} inputs."
+            f"{winner} fits better than {second if winner == first else first}: where they "
+            f"differ on {where}, the model follows it on {max(test.wins):,} of "
+            f"{test.sequences:,} inputs."
         )
         return Duel(programs=(first, second), winner=winner, summary=summary, tests=tests)
     cause = (

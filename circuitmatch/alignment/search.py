@@ -12,6 +12,7 @@ from circuitmatch.sites import Site, Sites, site_set
 
 _SURE_TIE = 0.004
 _LEADERS = (1, 2, 4, 8, 16, 32)
+_FEW = 12
 _LATECOMERS = 6
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
@@ -120,6 +121,19 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
             break
         best = _pruned(bench, steps, better, ranked)
     yield best
+    if sites[0].kind == "head" and len(sites) <= _FEW and bench.strict(steps, best) < 1 - TIE:
+        yield _whittled(bench, steps, site_set(sites), ranked)
+
+
+def _whittled(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sites:
+    """From all the heads, drop the most harmful in turn: some only work together."""
+    while len(sites) > 1 and bench.outcome(sites).recovered[steps] >= MARGIN:
+        fewer = (tuple(x for x in sites if x != site) for site in sites)
+        better = max(fewer, key=lambda x: bench.strict(steps, x))
+        if bench.strict(steps, better) <= bench.strict(steps, sites) + _SURE_TIE:
+            break
+        sites = better
+    return _pruned(bench, steps, sites, ranked) if bench.strict(steps, sites) >= MARGIN else sites
 
 
 def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sites:

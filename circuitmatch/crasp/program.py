@@ -103,10 +103,10 @@ class Program:
 
     def _check_tokens(self, vocab: Vocab) -> None:
         for step in self.steps:
-            indices_at_once = max(len(step.indices), *(len(x.free) for x in step.expr.walk()))
-            if len(vocab) ** indices_at_once > MAX_MEMBERS:
+            at_once = max(len(step.indices), *(len(x.free) for x in step.expr.walk()))
+            if len(vocab) ** at_once > MAX_MEMBERS:
                 raise ProgramError(
-                    f"{step.name} ranges over {indices_at_once} indices of {len(vocab):,} tokens, and "
+                    f"{step.name} ranges over {at_once} indices of {len(vocab):,} tokens, and "
                     f"the limit is {MAX_MEMBERS:.0e} members; use fewer indices or tokens",
                     name=self.name,
                 )

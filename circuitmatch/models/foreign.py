@@ -59,8 +59,8 @@ def from_foreign(stored: Any, path: Path, hints: Hints) -> Model:
     if len(found) != 1:
         cause = "several models" if found else "an architecture that circuitmatch does not know"
         raise ModelError(
-            f"{name} holds {cause} (its weights start with {', '.join(list(weights)[:3])}); it reads "
-            "HookedTransformer, GPT-2, nanoGPT, Llama and GPT-NeoX, one to a file"
+            f"{name} holds {cause} (its weights start with {', '.join(list(weights)[:3])}); "
+            "it reads HookedTransformer, GPT-2, nanoGPT, Llama and GPT-NeoX, one to a file"
         )
     ((kind, key),) = found
     prefix = key.removesuffix(_EMBEDDINGS[kind])

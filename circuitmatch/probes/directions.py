@@ -17,7 +17,7 @@ Basis = Float[Tensor, "d rank"]
 """Orthonormal columns."""
 
 # Inputs are not standardised: a direction that barely varies must not get a large weight.
-_PENALTY = 1e-6
+_PENALTIES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _NEGLIGIBLE = 1e-3
 _LEAST_SHARE = 1e-4
 
@@ -84,15 +84,22 @@ class Directions:
 
 
 def _ridge(X: Matrix, y: Matrix, unseen: np.ndarray) -> tuple[float, Matrix]:
-    if unseen.all() or not unseen.any():
+    """With the largest penalty that reads about as well as any: a small one turns the probe
+    towards faint directions that cancel noise, and away from the one that holds the step."""
+    if unseen.all() or not unseen.any() or not np.ptp(y[unseen], axis=0).any():
         return 0.0, np.zeros((X.shape[1], 0), np.float32)
     X, y = X - X[~unseen].mean(0), (y - y[~unseen].mean(0)).astype(np.float32)
-    gram = (X[~unseen].T @ X[~unseen]).astype(np.float64)
-    ridge = (_PENALTY * np.trace(gram) + 1e-12) * np.eye(len(gram))
-    weights = np.linalg.solve(gram + ridge, X[~unseen].T @ y[~unseen])
-    spread = np.square(y[unseen]).sum()
-    fit = 1 - np.square(y[unseen] - X[unseen] @ weights).sum() / spread if spread > 1e-9 else 0
-    # The eigenvectors of what the probe predicts, carried back to the activation.
-    sizes, turns = np.linalg.eigh(weights.T @ gram @ weights)
-    useful = turns[:, sizes > _NEGLIGIBLE * sizes[-1]][:, ::-1]
-    return float(fit), np.linalg.qr(weights @ useful)[0].astype(np.float32)
+    gram, cross = ((X[~unseen].T @ x[~unseen]).astype(np.float64) for x in (X, y))
+    spreads, axes = np.linalg.eigh(gram)
+    found = []
+    for penalty in _PENALTIES:
+        weights = axes @ (axes.T @ cross / (spreads[:, None] + penalty * spreads.sum() + 1e-12))
+        # The main axes of what the probe predicts, carried back to the activation.
+        sizes, turns = np.linalg.eigh(weights.T @ gram @ weights)
+        basis = np.linalg.qr(weights @ turns[:, sizes > _NEGLIGIBLE * sizes[-1]][:, ::-1])[0]
+        unshrunk = np.linalg.lstsq(basis.T @ gram @ basis, basis.T @ cross)[0]
+        missed = y[unseen] - X[unseen] @ (basis @ unshrunk).astype(np.float32)
+        found.append((float(np.square(missed).sum() / np.square(y[unseen]).sum()), basis))
+    least = min(error for error, _ in found)
+    basis = next(x for error, x in found if error <= 1.2 * least + 2 * _NEGLIGIBLE)
+    return 1 - least, basis.astype(np.float32)

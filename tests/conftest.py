@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def trained(examples):
 
 @pytest.fixture(scope="session")
 def small():
-    return cm.Settings(pairs=160, sequences=384, lengths=(1, 16))
+    return cm.Settings(pairs=160, sequences=384, lengths=(1, 16), brief=True)
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +45,7 @@ def analysed(trained, example, small):
     """Small analyses of the example checkpoints, each made once."""
     return cache(
         lambda model, program=None: cm.analyze(
-            trained(model), example(program or model), settings=small
+            trained(model), example(program or model), settings=replace(small, brief=False)
         )
     )
 

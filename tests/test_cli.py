@@ -50,15 +50,24 @@ def test_train_then_analyze_a_file_of_inputs(cli, examples, tmp_path):
         ("analyze {e}/aastar.pt {e}/d2.crasp --inputs {t}/few.txt", "has 6 tokens"),
         ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/few.txt", "too few inputs"),
         ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/odd.txt", "line 2: the token z"),
-        ("analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/long.txt", "context is 152"),
+        (
+            "analyze {e}/aastar.pt {e}/aastar.crasp --inputs {t}/long.txt",
+            "line 1 has 201 tokens, and the model's context is 152",
+        ),
         ("analyze {e}/aastar.pt {e}/aastar.crasp --device tpu", "not a device"),
         ("analyze {e}/aastar.pt {e}/aastar.crasp --out {t}/few.txt/out", "cannot write"),
+        ("analyze {t}/lfs.pt {e}/aastar.crasp", "git lfs pull"),
+        ("compare {e}/aastar.pt {e}/aastar.crasp", "at least two programs"),
+        ("compile {e}/unique_copy.crasp --out {t}/m.pt", "limit is 4,096"),
+        ("tasks parity", "remainder of a count"),
+        ("sweep {t}/few.txt --out {t}/out", "is not TOML"),
         ("run {e}/aastar.crasp", "give either tokens or --inputs"),
         ("train nothing --out {t}/m.pt", "no built-in task"),
     ],
 )
 def test_bad_input_exits_2_with_its_cause(cli, examples, tmp_path, monkeypatch, command, cause):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "lfs.pt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0")
     (tmp_path / "cut.pt").write_bytes((examples / "aastar.pt").read_bytes()[:999])
     for name, text in {"few": "<bos> a a", "odd": "a\na z", "long": "a " * 200}.items():
         (tmp_path / f"{name}.txt").write_text(text)

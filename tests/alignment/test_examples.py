@@ -1,5 +1,6 @@
 """Verdicts on the checkpoints that ship in examples/."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -73,7 +74,7 @@ def test_untrained_weights_implement_nothing(example, small):
 def test_the_seed_decides_the_report(analysed, trained, example, small):
     same, other = (
         cm.analyze(trained("bin_majority"), example("bin_majority"), settings=x).report
-        for x in (small, replace(small, seed=1))
+        for x in (replace(small, brief=False), replace(small, seed=1))
     )
     assert same == analysed("bin_majority").report
     assert other.scores != same.scores
@@ -100,3 +101,56 @@ def test_random_strings_are_refused_where_they_make_no_sense(trained, example):
     model = replace(trained("unique_copy"), task=None)
     with pytest.raises(cm.CircuitMatchError, match="give --task or --inputs"):
         cm.analyze(model, replace(example("unique_copy"), task=None))
+
+
+def test_names_padding_and_batching_do_not_matter(trained, example, small, monkeypatch):
+    model, program = trained("bin_majority"), example("bin_majority")
+    batch, settings = (
+        cm.tasks.get("bin_majority").sample(400, (1, 16)),
+        replace(small, lengths=None),
+    )
+    plain = cm.analyze(model, program, inputs=batch, settings=settings)
+    renamed = cm.parse_program(program.source.replace("C_1", "Z").replace("C_0", "A"))
+    padded = cm.Batch.from_tokens(
+        batch.vocab, (batch.tokens(n)[1:] + ["<pad>"] * 3 for n in range(400))
+    )
+    monkeypatch.setattr("circuitmatch.models.runner.PASS_FLOATS", {"cpu": 1})
+    other = cm.analyze(model, renamed, inputs=padded, settings=settings)
+    columns = ["verdict", "sites", "score"]
+    assert other.steps[columns].to_numpy().tolist() == plain.steps[columns].to_numpy().tolist()
+    assert other.verdict == plain.verdict == "implements"
+    assert "so it was added" in other.report.notes[0]
+
+
+def test_counts_inside_a_step_are_found(trained, small):
+    program = cm.parse_program(f"{HEADER}M := #[j <= i] Q_1 >= #[j <= i] Q_0{OUTPUT}")
+    report = cm.analyze(trained("bin_majority"), program, settings=small).report
+    assert report.verdict == "implements" and "L0H0" in report.steps[0].sites
+    assert [(x.name, x.sites) for x in report.parts] == [("M.1", ["L0H0"]), ("M.2", ["L0H0"])]
+
+
+def test_pred_reaches_the_induction_head_through_its_keys(analysed):
+    report = analysed("unique_copy").report
+    (edge,) = (x for x in report.wiring if x.verdict != "internal")
+    assert (edge.source, edge.verdict, edge.through) == ("PRED", "confirmed", "k")
+    assert max(edge.inputs[x].score for x in "qv") < 0.2
+    assert [(x.head, x.overlap > 0.8 > 2 * x.control) for x in report.attention] == [
+        ("L0H0", True),
+        ("L1H0", True),
+    ]
+
+
+def test_subspaces_do_not_rescue_a_rival(analysed):
+    found = analysed("unique_copy", "unique_copy_two_back").report.subspaces
+    assert found and max(x.strict for x in found) < 0.8
+
+
+def test_compare_ranks_the_true_program_first_and_cannot_separate_its_twin(cli, examples, tmp_path):
+    twin = tmp_path / "twin.crasp"
+    twin.write_text((examples / "unique_copy.crasp").read_text().replace("PRED", "BEFORE"))
+    programs = examples / "unique_copy_two_back.crasp", examples / "unique_copy.crasp", twin
+    flags = "--brief", "--lengths", "4..10", "--pairs", 48, "--sequences", 200, "--out", tmp_path
+    assert cli("compare", examples / "unique_copy.pt", *programs, *flags)[0] == 0
+    result = json.loads((tmp_path / "compare.json").read_text())
+    assert [x["verdict"] for x in result["ranking"]] == ["implements", "implements", "differs"]
+    assert [x["winner"] for x in result["duels"]] == ["unique_copy.crasp", "twin.crasp", None]

@@ -39,3 +39,8 @@ def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
     assert result.verdict == "disagrees"
     pred = result.scores.query("step == 'PRED' and site == 'L0H0'").iloc[0]
     assert pred.control + 0.2 < pred.changed < 0.9
+
+
+def test_a_search_finds_inputs_that_the_sampler_never_draws(analyse):
+    found = analyse("012_0_2", "012_0_2_window", lengths=(1, 24), pairs=48, brief=False).report
+    assert found.counterexamples.shortest[0].input.endswith("2 2 2 2 2")

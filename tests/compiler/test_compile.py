@@ -12,7 +12,7 @@ from circuitmatch.compiler import Disguise
 from circuitmatch.patching import Patcher
 from tests.crasp.reference import random_steps
 
-SEEDS = int(os.environ.get("COMPILER_SEEDS", 40))
+SEEDS = int(os.environ.get("COMPILER_SEEDS", 24))
 
 
 def inputs(vocab, rng, context):

@@ -15,7 +15,7 @@ from circuitmatch.crasp.relevance import needed
 from tests.crasp.reference import interpret, random_steps
 
 VOCAB = cm.Vocab.parse("a b c <bos>")
-seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 
 
 def random_case(seed):

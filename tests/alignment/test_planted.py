@@ -1,0 +1,67 @@
+"""A slice of the planted benchmark, and the hard cases one at a time."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import circuitmatch as cm
+from analyses.planted import run_seed
+from analyses.programs import OUTPUT, strings
+from circuitmatch.compiler import Disguise
+
+VOCAB = cm.Vocab.parse("a b c <bos>")
+
+
+def program(steps):
+    return cm.parse_program(f"vocab {VOCAB}\n{steps}\n{OUTPUT.format('B')}")
+
+
+def analyse(planted, tested, disguise=None, **settings):
+    model = cm.compile(program(planted), 32, disguise)
+    settings = replace(cm.Settings(pairs=96, brief=True), **settings)
+    return model, cm.analyze(
+        model, program(tested), inputs=strings(VOCAB, 300, 0), settings=settings
+    )
+
+
+@pytest.mark.parametrize("seed", [7, 9, 12])
+def test_a_slice_of_the_benchmark(seed):
+    rows = pd.DataFrame(run_seed(seed, coverage=False)).query("method == 'circuitmatch'")
+    assert rows.query("kind == 'true'").right.all() and not rows.decoy.any()
+    assert ((rows.verdict == "implements") == (rows.kind == "true")).all()
+
+
+def test_steps_that_share_a_head_and_an_mlp_are_placed_and_wired():
+    steps = "X := #[j <= i] Q_a\nY := #[j <= i] Q_b\nP := X >= 3\nR := Y < 4\nB := P and R"
+    disguise = Disguise(rotate=True, share_heads=True, share_mlps=True, decoys=1)
+    model, result = analyse(steps, steps, disguise, brief=False)
+    assert result.steps.sites.to_dict() == model.truth
+    assert model.truth["X"] == model.truth["Y"] and model.truth["P"] == model.truth["R"]
+    assert [x.verdict for x in result.report.wiring] == ["confirmed"] * 4
+
+
+def test_a_near_miss_that_agrees_almost_everywhere_is_caught():
+    _, result = analyse("C := #[j <= i] Q_a\nB := C >= 12", "C := #[j <= i] Q_a\nB := C >= 13")
+    assert result.report.behaviour.interval[1] > 0.98
+    assert result.verdict == "disagrees" and "C >= 12" in result.report.summary
+
+
+def test_a_count_without_the_current_token_is_not_credited_to_one_with_it():
+    rival = "C := #[j < i] Q_a\nB := C + (Q_a ? 1 : 0) >= 5"
+    _, result = analyse("C := #[j <= i] Q_a\nB := C >= 5", rival)
+    assert result.report.behaviour.agreement == 1
+    assert result.steps.verdict["C"] != "implemented"
+
+
+def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
+    trained, example, small, monkeypatch
+):
+    monkeypatch.setattr(cm.Model, "is_large", True)
+    result = cm.analyze(replace(trained("unique_copy")), example("unique_copy"), settings=small)
+    assert result.steps.sites[["PRED", "EXISTS", "NEXT"]].tolist() == [
+        ["L0H0"],
+        ["L1H0.kv"],
+        ["L1H0"],
+    ]
+    assert "ranked by a gradient" in result.report.notes[-1]

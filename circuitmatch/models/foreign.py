@@ -35,7 +35,7 @@ _CONFIG_KEYS = (
     "args",
 )
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_original_component)\.")
-_BUFFERS = (".attn.bias", ".masked_bias", ".attention.bias", ".inv_freq")
+_BUFFERS = (".attn.bias", ".masked_bias", ".attention.bias", "inv_freq")
 _EMBEDDINGS = {
     "hooked": "embed.W_E",
     "gpt2": "wte.weight",

@@ -26,7 +26,9 @@ def linear(
         return F.linear(x, weight, bias)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         return _Linear.apply(x, weight, bias)
-    return _ONEDNN(x, weight, bias, "none", [], "")
+    # Given a slice of a larger matrix, it falls back on code a thousand times slower.
+    weight = weight if weight.is_contiguous() else weight.T.contiguous().T
+    return _ONEDNN(x.contiguous(), weight, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

@@ -89,7 +89,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             "fits": next(iter(trained["accuracy"].values())) >= FITS,
         }
         for name in ("accuracy", "loss"):
-            row |= {f"{name}_{k}": x for k, x in enumerate(trained[name].values(), 1)}
+            row |= {f"{name}_{k}": x for k, x in enumerate(trained.get(name, {}).values(), 1)}
     terms = theory.regularizer(model)
     row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
     name = cell.task or model.task

@@ -17,7 +17,7 @@ def analyse(shared, example, small):
 
 
 def test_heads_share_the_counts_of_majority(analyse):
-    counts = analyse("majority", lengths=(1, 30)).steps.loc["C"]
+    counts = analyse("majority", lengths=(1, 30), brief=False).steps.loc["C"]
     assert counts.verdict == "implemented"
     assert len(counts.sites) >= 3 and "L0MLP" not in counts.sites
     assert sum(counts.shapley.values()) > 0.85

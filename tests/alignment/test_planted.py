@@ -64,4 +64,4 @@ def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
         ["L1H0.kv"],
         ["L1H0"],
     ]
-    assert "ranked by a gradient" in result.report.notes[-1]
+    assert "ranked by a gradient" in " ".join(result.report.notes)

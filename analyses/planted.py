@@ -22,7 +22,7 @@ HALVES = {"calibration": 0, "report": 1_000}
 PAIRS = 192
 METHODS = ("circuitmatch", "probes alone", "logit difference")
 BASELINE_PASSES = 0.9
-COVERAGE_EVERY = 10
+COVERAGE_EVERY = 12
 COVERAGE_FACTOR = 16
 
 
@@ -128,7 +128,10 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def thresholds(table: pd.DataFrame) -> pd.DataFrame:
-    """For each pass mark: true steps that score below it, and invented steps that reach it."""
+    """For each pass mark: true steps that score below it, and invented steps that reach it.
+
+    An invented step has its group's score where that is higher, so no mark alone excludes all.
+    """
     own = table[(table.method == METHODS[0]) & (table.step_verdict != "untestable")]
     true, invented = own[own.kind == "true"].score, own[own.step.isin(["X", "Y"])].score
     marks = (0.7, 0.8, 0.9, 0.95, 0.99)
@@ -138,18 +141,17 @@ def thresholds(table: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=120, help="in each half; two cases a seed")
+    parser.add_argument("--seeds", type=int, default=100, help="in each half; two cases a seed")
     parser.add_argument("--half", choices=HALVES, help="default: both")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=RESULTS)
-    parser.add_argument("--no-coverage", action="store_true", help="skip the costliest figure")
     parser.add_argument("--summary", action="store_true", help="only read the tables")
     options = parser.parse_args()
     for half in [options.half] if options.half else HALVES:
         path = options.out / f"planted_{half}.csv"
         if not options.summary:
             seeds = range(HALVES[half], HALVES[half] + options.seeds)
-            run_all(partial(run_seed, coverage=not options.no_coverage), seeds, path, options.jobs)
+            run_all(partial(run_seed, coverage=half == "report"), seeds, path, options.jobs)
         table = pd.read_csv(path)
         print(f"{half}:\n{summarise(table).to_string(index=False)}")
         print(thresholds(table).to_string(index=False))

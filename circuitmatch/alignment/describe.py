@@ -110,7 +110,9 @@ def by_length(
     bins = [(span, x) for span, x in inputs.bins.items() if len(x.batch) and len(x.answered)]
     for span, sample in track(bins, "Scoring by length", progress):
         scores = []
-        for experiment in dict.fromkeys(x.experiment for x in places):
+        # A large model's steps are scored again only at the greatest lengths.
+        again = places if span == bins[-1][0] or not model.is_large else []
+        for experiment in dict.fromkeys(x.experiment for x in again):
             tests = {(x.steps, x.sites): x for x in places if x.experiment is experiment}
             steps = list(dict.fromkeys(steps for steps, _ in tests))
             # Long sequences have many scored positions each, or cost many times more for one.

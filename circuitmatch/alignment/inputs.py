@@ -98,7 +98,7 @@ def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> I
     }
     beyond = [(k * high + 1, min((k + 1) * high, fits[-1])) for k in (1, 2)]
     further = {
-        x: empty.of(draw(min(_BIN_SEQUENCES, settings.sequences // 8), x))
+        x: empty.of(draw(min(_BIN_SEQUENCES, max(settings.sequences // 12, 8)), x))
         for x in beyond
         if task.lengths_in(x)
     }

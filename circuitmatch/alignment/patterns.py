@@ -48,7 +48,11 @@ def compare_patterns(
     models: tuple[Model, Model], pool: Sample, name: str, heads: list[Site]
 ) -> list[AttentionRecord]:
     floats = models[0].cfg.n_heads * int(pool.batch.lengths.max()) ** 2
-    size = min(len(pool.batch), _SEQUENCES, max(_MAX_FLOATS // floats, 1))
+    size = min(
+        len(pool.batch),
+        _SEQUENCES // (4 if models[0].is_large else 1),
+        max(_MAX_FLOATS // floats, 1),
+    )
     sample = pool.of(pool.batch.take(np.arange(size)))
     if not len(sample.needed[name]):
         return []

@@ -79,7 +79,7 @@ class EdgeRecord(BaseModel):
     source_sites: list[str]
     target_sites: list[str]
     verdict: Literal["confirmed", "partial", "absent", "untestable", "internal"]
-    """`internal`: no site of `target` comes after those of `source`."""
+    """`internal`: the same heads hold both, or no site of `target` comes after those of `source`."""
     through: str | None = None
     """The narrowest input that passes, or the best: `q`, `k`, `v`, or `all`."""
     score: float | None = None

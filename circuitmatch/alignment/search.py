@@ -11,7 +11,7 @@ from circuitmatch.alignment.settings import MARGIN, PASSES, TIE
 from circuitmatch.sites import Site, Sites, site_set
 
 _SURE_TIE = 0.004
-_LEADERS = (1, 2, 4, 8, 16, 32)
+_LEADERS = (1, 4, 8, 16)
 _FEW = 12
 _LATECOMERS = 6
 _EXACT_SHAPLEY = 4

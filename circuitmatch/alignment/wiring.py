@@ -33,7 +33,7 @@ def trace_edge(source: str, target: str, findings: Mapping[str, Finding]) -> Edg
     )
     receivers = _components(receiver) - _components(sender)
     receivers = {x for x in receivers if x.depth > min(_components(sender)).depth}
-    if not receivers:
+    if not receivers or (sender.sites[0].is_read and _components(sender) & _components(receiver)):
         return record
     experiment, pairs = sender.experiment, sender.experiment.report.pairs
     between = [

@@ -28,7 +28,9 @@ def linear(
         return _Linear.apply(x, weight, bias)
     # Given a slice of a larger matrix, it falls back on code a thousand times slower.
     weight = weight if weight.is_contiguous() else weight.T.contiguous().T
-    return _ONEDNN(x.contiguous(), weight, None if bias is None else bias.contiguous(), "none", [], "")
+    return _ONEDNN(
+        x.contiguous(), weight, None if bias is None else bias.contiguous(), "none", [], ""
+    )
 
 
 class _Linear(torch.autograd.Function):

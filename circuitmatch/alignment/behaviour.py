@@ -8,7 +8,7 @@ from circuitmatch.alignment.settings import AGREES, MIN_CASES, RARE_ANSWER
 from circuitmatch.alignment.statistics import Mask, interval, wilson
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.readout import UNDEFINED, Answers
-from circuitmatch.models import Edit, Model
+from circuitmatch.models import Edit, Model, Runner
 from circuitmatch.patching import mean_ablations
 from circuitmatch.probes.sample import Sample
 from circuitmatch.sites import Site, names
@@ -110,8 +110,14 @@ def _outputs(
     model: Model, sample: Sample, batch: Batch | None = None, edits: dict[Site, Edit] | None = None
 ) -> csr_array:
     """What the model predicts at the cells where the program has an answer."""
-    run = model.run(batch or sample.batch, sample.answers != UNDEFINED, edits=edits)
-    return sample.readout.model_predictions(sample.readout.align(run.logits.cpu().numpy()))
+    runner = Runner(model, batch or sample.batch, sample.answers != UNDEFINED)
+    readout = sample.readout
+    if readout.mode != "token":
+        return readout.model_predictions(
+            readout.align(runner.run(edits=edits).logits.cpu().numpy())
+        )
+    # The logits of a large sample would be most of the memory that an analysis takes.
+    return readout.one_each(runner.reduce(lambda logits: logits.argmax(1), edits).cpu().numpy())
 
 
 def _summarise(right: Mask, sample: Sample, seed: int) -> Agreement:

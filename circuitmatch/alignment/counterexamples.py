@@ -67,7 +67,8 @@ def _with_runs(row: np.ndarray, sigma: np.ndarray, rng: np.random.Generator) -> 
 def _shortened(word: Word, sigma: np.ndarray, rng: np.random.Generator) -> list[Word]:
     """The word without one stretch of symbols, and without every occurrence of one symbol."""
     cuts = [(k, k + size) for size in (1, 2, 4, 8, 16) for k in range(len(word) - size + 1)]
-    options = [word[:a] + word[b:] for a, b in cuts if sigma[list(word[a:b])].all()]
-    options += [tuple(x for x in word if x != gone) for gone in sorted(set(word)) if sigma[gone]]
-    options = [x for x in dict.fromkeys(options) if x]
-    return [options[k] for k in rng.permutation(len(options))[:_CUTS]]
+    some = (cuts[k] for k in rng.permutation(len(cuts))[:_CUTS])
+    options = [word[:a] + word[b:] for a, b in some if sigma[list(word[a:b])].all()]
+    symbols = (x for x in rng.permutation(sorted(set(word)))[:_CUTS] if sigma[x])
+    options += [tuple(x for x in word if x != gone) for gone in symbols]
+    return [x for x in options if x]

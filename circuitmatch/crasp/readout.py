@@ -129,8 +129,11 @@ class Readout:
         """What the model predicts, in the form of `predictions`."""
         if self.mode == "set":
             return csr_array(logits > 0).astype(np.int64)
-        rows = np.arange(len(logits))
-        return csr_array((np.ones_like(rows), (rows, logits.argmax(1))), logits.shape)
+        return self.one_each(logits.argmax(1))
+
+    def one_each(self, columns: Int[np.ndarray, "n"]) -> csr_array:
+        rows = np.arange(len(columns) + 1)
+        return csr_array((np.ones_like(columns), columns, rows), (len(columns), self.width))
 
     def describe(self, predictions: csr_array, row: int) -> str:
         """One row's tokens, for people."""

@@ -24,7 +24,7 @@ def linear(
     plain = not x.is_cpu or x.dtype != torch.float32 or x.numel() * len(weight) < _LEAST_PRODUCT
     if _ONEDNN is None or plain:
         return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+    if torch.is_grad_enabled() and x.requires_grad:
         return _Linear.apply(x, weight, bias)
     # Given a slice of a larger matrix, it falls back on code a thousand times slower.
     weight = weight if weight.is_contiguous() else weight.T.contiguous().T
@@ -34,20 +34,16 @@ def linear(
 
 
 class _Linear(torch.autograd.Function):
+    """Gradients reach the input alone: an analysis never trains weights."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.weight = weight
         return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        rows = gradient.flatten(0, -2)
-        return (
-            linear(gradient, weight.T) if needs[0] else None,
-            rows.T @ x.flatten(0, -2) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+        return linear(gradients[0], ctx.weight.T), None, None
 
 
 def attend(

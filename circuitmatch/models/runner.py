@@ -44,7 +44,8 @@ class Runner:
         width = max(4 * cfg.d_model, model.n_logits if model.network else cfg.d_vocab)
         if model.network is None:
             width = max(width, cfg.n_heads * int(batch.lengths.max(initial=1)))
-        self._tokens = max(PASS_FLOATS[model.device.type] // width, _LEAST_TOKENS)
+        self.tokens = max(PASS_FLOATS[model.device.type] // width, _LEAST_TOKENS)
+        """About how many tokens one pass takes."""
         kept = 2 * len(batch.symbols) * cfg.n_layers * cfg.d_model
         self._resumes = resume and model.network is not None and kept <= SAVED_FLOATS
         self._frames: list[Frame] | None = [] if resume else None
@@ -144,7 +145,7 @@ class Runner:
         batch, at, device = self._batch, self._at, self._model.device
         frames = (
             frame(batch, at, some, device, self._model.ids)
-            for some in groups(batch, at, self._tokens)
+            for some in groups(batch, at, self.tokens)
         )
         if self._frames is None:
             return frames
@@ -157,11 +158,11 @@ class Runner:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                if self._tokens <= 1:
+                if self.tokens <= 1:
                     raise InputError(
                         f"one sequence does not fit in the memory of {self._model.device}"
                     ) from None
-                self._tokens = min(self._tokens, len(self._at)) // 2
+                self.tokens = min(self.tokens, len(self._at)) // 2
                 self._resumes, self._frames, self._saved = False, None, {}
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import circuitmatch as cm
 from analyses.planted import run_seed
@@ -65,3 +67,23 @@ def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
         ["L1H0"],
     ]
     assert "ranked by a gradient" in " ".join(result.report.notes)
+
+
+def test_sequences_of_two_thousand_tokens():
+    tested = program("P := #[j = i - 1] Q_a >= 1\nB := P and Q_b")
+    rng = np.random.default_rng(0)
+    batch = cm.Batch.from_symbols(VOCAB, [[3, *rng.integers(3, size=1_999)] for _ in range(16)])
+    model = cm.compile(tested, 2_000)
+    result = cm.analyze(model, tested, inputs=batch, settings=cm.Settings(pairs=16, brief=True))
+    assert result.steps.sites.to_dict() == model.truth
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_whole_analysis_on_a_gpu_agrees_with_the_cpu(examples, example, small, analysed):
+    model = cm.load_model(examples / "unique_copy.pt", "cuda")
+    found = cm.analyze(model, example("unique_copy"), settings=replace(small, brief=False))
+    pd.testing.assert_frame_equal(
+        *(x.steps[["verdict", "sites", "score"]] for x in (found, analysed("unique_copy"))),
+        atol=0.01,
+    )

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.models import Edit, Runner, shortcut
-from circuitmatch.patching import Patcher
+from circuitmatch.models import Edit, Runner, kernels, shortcut
+from circuitmatch.patching import Patcher, sweep_sites
 from tests.models.tiny import native, strings, tiny
 
 OFFSETS = np.array([0, 7, 20, 1])
@@ -88,3 +88,39 @@ def test_frames_shrink_when_memory_runs_out(monkeypatch):
     room = 5
     with pytest.raises(cm.CircuitMatchError, match="does not fit"):
         model.run(BASE)
+
+
+def test_a_sweep_in_pieces_is_the_hooks_sweep(models, monkeypatch):
+    monkeypatch.setattr("circuitmatch.models.runner.PASS_FLOATS", {"cpu": 1})
+    monkeypatch.setattr("circuitmatch.models.runner._LEAST_TOKENS", 20)
+    found = sweep_sites(models[0], BASE, SOURCE, BASE.mask(SCORED["some"]), lambda x: x[:, 0])
+    patcher = Patcher(models[1], BASE, SOURCE, CELLS, SCORED["some"])
+    wanted = [patcher.interchange((x,))[:, 0].mean() for x in models[1].sites_of("head")]
+    assert_close(list(found.values()), wanted)
+
+
+def test_paths_subspaces_and_slopes(models):
+    sender, frozen, receiver = (tuple(map(cm.Site.parse, [x])) for x in ("L0H0", "L1H0", "L1H1.q"))
+    results = []
+    for model in models:
+        patcher = Patcher(model, BASE, SOURCE, CELLS, SCORED["some"])
+        (path,) = patcher.paths(sender, frozen, [receiver], lambda _: torch.eye(8)[:, :3])
+        results.append((path, patcher.slopes(model.sites_of("head"), [np.ones_like(path)])))
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs)
+
+
+def test_large_products_and_their_gradients():
+    weight, bias = torch.randn(900, 256).T[:, :300].T, torch.randn(300)
+    x = torch.randn(4, 100, 256, requires_grad=True)
+    ours, theirs = (f(x, weight, bias) for f in (kernels.linear, torch.nn.functional.linear))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)), atol=1e-3, rtol=0
+    )
+
+
+def test_bf16_is_close_and_says_so():
+    exact, rough = (cm.load_model(tiny(), "cpu", bf16=x) for x in (False, True))
+    gap = (exact.run(BASE).logits - rough.run(BASE).logits).abs().max()
+    assert 1e-4 < gap < 0.5 and "bfloat16" in rough.notes[0]

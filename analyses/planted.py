@@ -48,7 +48,7 @@ def _methods(made: Planted, case: Case, result: cm.Alignment) -> dict[str, tuple
     ours = [(x.name, x.verdict, x.sites, x.score) for x in steps]
     probes = probe_layers(case.model, case.program, made.inputs)
     patches = result.scores.assign(score=lambda x: x.recovered.clip(upper=1))
-    found = {METHODS[0]: (result.verdict, ours)}
+    found: dict[str, tuple[str, list[Any]]] = {METHODS[0]: (result.verdict, ours)}
     for method, table in zip(METHODS[1:], (probes, patches), strict=True):
         placed = []
         for step in (x for x in steps if x.verdict != "untestable"):

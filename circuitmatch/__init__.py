@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from circuitmatch.alignment import Settings
     from circuitmatch.comparison import compare
     from circuitmatch.compiler import compile
+    from circuitmatch.discovery import discover
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze
 
@@ -31,6 +32,7 @@ __all__ = [
     "analyze",
     "compare",
     "compile",
+    "discover",
     "load_model",
     "load_program",
     "parse_program",
@@ -43,6 +45,7 @@ _LAZY = {
     "Alignment": "result",
     "analyze": "result",
     "compare": "comparison",
+    "discover": "discovery",
     "compile": "compiler",
     "Model": "models",
     "load_model": "models",

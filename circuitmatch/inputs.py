@@ -123,7 +123,8 @@ def _from_json(text: str, path: Path, vocab: Vocab | None) -> Lines:
                 raise InputError(f"{path}, line {n} is not JSON: {brief(error)}") from None
     else:
         values = {f"{path}, item {n}": x for n, x in enumerate(whole, 1)}
-    rows, are_ids = {}, bool(re.match(rf'\s*\{{\s*"({"|".join(_ID_KEYS)})"', text))
+    rows: dict[str, list[Any]] = {}
+    are_ids = bool(re.match(rf'\s*\{{\s*"({"|".join(_ID_KEYS)})"', text))
     for origin, value in values.items():
         if isinstance(value, dict):
             value, key = _field(value, origin)
@@ -246,7 +247,7 @@ def _from_numbers(rows: dict[str, list[int]], vocab: Vocab | None, are_ids: bool
                 f"{origin}: no token has the id {unknown[0]}; pad with -1 or with {PAD}"
             )
     lines = {origin: [tokens[x] for x in row] for origin, row in rows.items()}
-    for row in lines.values():
-        while row and row[-1] == PAD:
-            row.pop()
+    for words in lines.values():
+        while words and words[-1] == PAD:
+            words.pop()
     return lines

@@ -94,8 +94,8 @@ def _limited(bound: Binding) -> Binding:
         used = np.union1d(batch.symbols, [part.symbols[x] for x in named]).astype(int).tolist()
         smaller = Vocab(tuple(part.tokens[k] for k in used), tuple(part.ids[k] for k in used))
         few = batch.take(np.arange(min(len(batch), _CHECKED_SEQUENCES)))
-        answers = (program.with_vocab(x).predict(few.with_vocab(x)) for x in (part, smaller))
-        part = smaller if np.array_equal(*answers) else part
+        before, after = (program.with_vocab(x).predict(few.with_vocab(x)) for x in (part, smaller))
+        part = smaller if np.array_equal(before, after) else part
     if 2 * len(part) > bound.model.n_tokens:
         return bound
     bound.model.check(Batch.from_symbols(part, []))

@@ -60,35 +60,48 @@ def prepare(bound: Binding, name: str, settings: Settings, like: Inputs | None =
     if bound.batch is not None:
         found = _from_batch(model, empty, bound.batch, "file" if name else "batch", name, settings)
     elif task:
-        found = _from_task(model, empty, task, settings)
+        found = _from_task(bound, empty, task, settings)
     else:
         batch, shape = _random_strings(model, empty, settings)
         found = _from_batch(model, empty, batch, "random", shape, settings)
     return replace(found, written=written, notes=bound.notes + found.notes)
 
 
-def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> Inputs:
-    vocab, rng = empty.batch.vocab, settings.rng("inputs")
-    task = task.over(vocab)
-    fits = [
-        n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= model.cfg.n_ctx
-    ]
+def draw_for(bound: Binding, n: int, lengths: Lengths | None, rng: np.random.Generator) -> Batch:
+    """Different sequences of the task, in the program's vocabulary."""
+    vocab = bound.program.vocab
+    assert vocab
+    if bound.task is None:
+        raise InputError(f"{bound.model.name} names no task; give --task or --inputs")
+    task = bound.task.over(vocab)
+    batch = task.sample(n, _lengths(bound.model, task, lengths)[0], rng)
+    used = (task.vocab.tokens[symbol] for symbol in np.unique(batch.symbols))
+    if missing := [token for token in used if token not in vocab]:
+        raise InputError(
+            f"the task {task.name} uses the token {missing[0]}, which the vocabulary "
+            f"({str(vocab)[:80]}) lacks"
+        )
+    return batch.with_vocab(vocab).distinct()
+
+
+def _lengths(model: Model, task: Task, wanted: Lengths | None) -> tuple[Lengths, int]:
+    """The lengths to draw, and the greatest that fits the model's context."""
+    every = task.lengths_in((1, task.max_length))
+    fits = [n for n in every if task.tokens_at(n) <= model.cfg.n_ctx]
     if not fits:
         raise ModelError(f"no sequence of {task.name} fits a context of {model.cfg.n_ctx}")
-    low, high = settings.lengths or model.train_lengths or task.train_lengths
-    if settings.lengths and high > fits[-1] + task.length_step - 1:
+    low, high = wanted or model.train_lengths or task.train_lengths
+    if wanted and high > fits[-1] + task.length_step - 1:
         raise InputError(f"this model can take lengths of {task.name} up to {fits[-1]}, not {high}")
-    high = min(high, fits[-1])
+    return (low, min(high, fits[-1])), fits[-1]
+
+
+def _from_task(bound: Binding, empty: Sample, task: Task, settings: Settings) -> Inputs:
+    rng, task = settings.rng("inputs"), task.over(empty.batch.vocab)
+    (low, high), longest = _lengths(bound.model, task, settings.lengths)
 
     def draw(n: int, lengths: Lengths) -> Batch:
-        batch = task.sample(n, lengths, rng)
-        used = (task.vocab.tokens[symbol] for symbol in np.unique(batch.symbols))
-        if missing := [token for token in used if token not in vocab]:
-            raise InputError(
-                f"the task {task.name} uses the token {missing[0]}, which the vocabulary "
-                f"({str(vocab)[:80]}) lacks"
-            )
-        return batch.with_vocab(vocab).distinct()
+        return draw_for(bound, n, lengths, rng)
 
     select, report = _halves(empty, draw(settings.sequences, (low, high)), settings)
     middle = (low + high) // 2
@@ -96,7 +109,7 @@ def _from_task(model: Model, empty: Sample, task: Task, settings: Settings) -> I
         (low, middle): _between(report, 1, task.tokens_at(middle)),
         (middle + 1, high): _between(report, task.tokens_at(middle) + 1, task.tokens_at(high)),
     }
-    beyond = [(k * high + 1, min((k + 1) * high, fits[-1])) for k in (1, 2)]
+    beyond = [(k * high + 1, min((k + 1) * high, longest)) for k in (1, 2)]
     further = {
         x: empty.of(draw(min(_BIN_SEQUENCES, max(settings.sequences // 12, 8)), x))
         for x in beyond

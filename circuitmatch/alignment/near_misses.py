@@ -51,5 +51,5 @@ def near_miss(
         line=variant.line,
         agreement=np.mean(other == given[1]),
         sequences=len(np.unique(sequence)),
-        followed=np.count_nonzero(np.bincount(sequence, lead[cases]) > 0),
+        followed=int(np.sum(np.bincount(sequence, lead[cases]) > 0)),
     )

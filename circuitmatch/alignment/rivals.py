@@ -24,7 +24,7 @@ from circuitmatch.sites import names
 
 FORMAT = 1
 
-_ORDER: tuple[Verdict, ...] = ("implements", "partly", "inconclusive", "differs", "disagrees")
+ORDER: tuple[Verdict, ...] = ("implements", "partly", "inconclusive", "differs", "disagrees")
 
 
 class Test(BaseModel):
@@ -93,7 +93,7 @@ def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Compariso
     def lost(name: str) -> int:
         return sum(name in x.programs and x.winner not in (None, name) for x in duels)
 
-    ranking.sort(key=lambda x: (lost(x.program), _ORDER.index(x.verdict), -x.score, -x.agreement))
+    ranking.sort(key=lambda x: (lost(x.program), ORDER.index(x.verdict), -x.score, -x.agreement))
     return Comparison(ranking=ranking, duels=duels)
 
 
@@ -194,4 +194,4 @@ def _tally(
         np.bincount(sequence[cases], x[cases]) for x in (cases, given == one, given == other)
     )
     first, second = (int(np.count_nonzero(2 * x > total)) for x in hits)
-    return Test(kind=kind, sequences=np.count_nonzero(total), wins=(first, second))
+    return Test(kind=kind, sequences=int(np.sum(total > 0)), wins=(first, second))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -20,6 +21,8 @@ from circuitmatch.progress import Progress
 
 if TYPE_CHECKING:
     from circuitmatch.models import Model
+
+_DRAWING_SECONDS = 3
 
 ModelName = Annotated[
     str, typer.Argument(help="A checkpoint, a Hugging Face folder, or a hub name.")
@@ -133,6 +136,39 @@ def compare(
     notes = next(iter(result.results.values())).report.model.assumed
     Console(highlight=False).print(ranking(result.comparison, notes))
     typer.echo(f"Ranking: {flags.out / 'compare.json'} (with each program's report beside it)")
+
+
+@_with_flags
+def discover(
+    flags: Flags,
+    model: ModelName,
+    vocab: Annotated[str | None, typer.Option(help="The tokens in id order.")] = None,
+    score: Annotated[str | None, typer.Option(help="token, set or label.")] = None,
+    where: Annotated[str | None, typer.Option(metavar="EXPR", help="Positions to score.")] = None,
+    start: Annotated[Path | None, typer.Option("--from", help="A program to mend.")] = None,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="The most to spend.")] = 110,
+) -> None:
+    """Find a program that MODEL runs, and write it to DIR/program.crasp with its analysis.
+
+    Example: circuitmatch discover examples/bin_majority.pt --out out/found
+    """
+    began, first = time.monotonic(), cm.load_program(start) if start else None
+    if not budget > 0:
+        raise InputError(f"--budget must be above 0 seconds, not {budget}")
+    with progress_bars() as progress:
+        loaded, options = flags.start(model, progress)
+        left = max(budget - (time.monotonic() - began) - _DRAWING_SECONDS, 1)
+        found = cm.discover(
+            loaded, vocab=vocab, score=score, where=where, start=first, budget=left, **options
+        )
+        _save(found, flags.out, progress)
+    _show(found.result, flags.out)
+    typer.echo(f"\n{found.program.source}")
+    from circuitmatch.report.text import mismatch
+
+    for example in [] if found.summary.fits else found.summary.wrong_on:
+        typer.echo(f"Wrong on: {mismatch(example)}")
+    typer.echo(f"Program: {flags.out / 'program.crasp'} (with runners_up/ and discovery.json)")
 
 
 def _save(result: Any, out: Path, progress: Progress) -> None:

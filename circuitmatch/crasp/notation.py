@@ -42,7 +42,8 @@ class Line:
     def rewritten(self, rules: list[Rule]) -> "Line":
         """At each place, the first rule that matches applies."""
         patterns = [re.compile(pattern) for pattern, _ in rules]
-        text, columns, end = "", [], 0
+        text, end = "", 0
+        columns: list[int] = []
         for found in re.finditer("|".join(f"(?:{pattern})" for pattern, _ in rules), self.text):
             start = found.start()
             matches = (pattern.match(self.text, start) for pattern in patterns)

@@ -80,7 +80,8 @@ def _lines(source: str) -> dict[int, Line]:
     """Those with anything but a comment, by number. Limits are checked before any is parsed."""
     if len(source) > MAX_BYTES:
         raise ProgramError(f"a program may have at most {MAX_BYTES:,} characters")
-    lines, code = {}, 0
+    lines: dict[int, Line] = {}
+    code = 0
     for number, text in enumerate(source.split("\n"), 1):
         start = text.lstrip()
         if not start or start.startswith("//") or re.match(r"#(?!\s*import\b)", start):

@@ -1,7 +1,7 @@
 """Programs made from programs: one count a step, and the variants that are one edit away."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from circuitmatch.crasp import syntax as s
@@ -10,6 +10,9 @@ from circuitmatch.crasp.program import Program
 
 OUTPUT = "predict"
 """What the parts of a predict line are named after."""
+
+Edit = Callable[[s.Expr], Iterator[s.Expr]]
+"""The other things that one node could be."""
 
 _STRICTNESS = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
 
@@ -83,14 +86,15 @@ class Variant:
     """The line that was changed, as it is now."""
 
 
-def neighbours(program: Program) -> Iterator[Variant]:
-    """The program with one offset, modulus, number or strictness moved by one."""
+def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
+    """The program with one node edited: by default, a number or a strictness moved by one."""
+    edit = edit or by_one
     for k, step in enumerate(program.steps):
-        for expr in _edits(step.expr):
+        for expr in _edits(step.expr, edit):
             steps = (*program.steps[:k], replace(step, expr=expr), *program.steps[k + 1 :])
             yield Variant(replace(program, steps=steps, source=""), format_step(steps[k]))
     for k, output in enumerate(program.outputs):
-        for expr in _edits(output.expr):
+        for expr in _edits(output.expr, edit):
             outputs = (*program.outputs[:k], replace(output, expr=expr), *program.outputs[k + 1 :])
             yield Variant(replace(program, outputs=outputs, source=""), format_output(outputs[k]))
 
@@ -104,7 +108,7 @@ def nearby_windows(count: s.Count) -> list[s.Count]:
     return [replace(count, near=a, far=b) for a, b in valid if (a, b) != (near, far)]
 
 
-def _edits(expr: s.Expr) -> Iterator[s.Expr]:
+def by_one(expr: s.Expr) -> Iterator[s.Expr]:
     match expr:
         case s.Number(value):
             yield from (s.Number(value + by) for by in (-1, 1))
@@ -118,7 +122,11 @@ def _edits(expr: s.Expr) -> Iterator[s.Expr]:
             yield from (s.Periodic(m, r) for m, r in dict.fromkeys(options) if max(r, 1) < m)
         case s.Compare(op) | s.Order(op) if op in _STRICTNESS:
             yield replace(expr, op=_STRICTNESS[op])
+
+
+def _edits(expr: s.Expr, edit: Edit) -> Iterator[s.Expr]:
+    yield from edit(expr)
     children = expr.children
     for k, child in enumerate(children):
-        for edited in _edits(child):
+        for edited in _edits(child, edit):
             yield with_children(expr, (*children[:k], edited, *children[k + 1 :]))

@@ -36,6 +36,7 @@ def to_latex(table: pd.DataFrame) -> bytes:
         return "".join(_LATEX.get(c, c) for c in text)
 
     kinds = "".join("r" if pd.api.types.is_numeric_dtype(x) else "l" for x in table.dtypes)
-    head, *rows = (" & ".join(map(cell, x)) + r" \\" for x in (table, *table.itertuples(False)))
+    cells = [list(table.columns), *table.to_numpy(dtype=object).tolist()]
+    head, *rows = (" & ".join(map(cell, x)) + r" \\" for x in cells)
     lines = [rf"\begin{{tabular}}{{{kinds}}}", r"\toprule", head, r"\midrule", *rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).encode()

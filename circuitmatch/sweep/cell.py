@@ -55,7 +55,7 @@ def run_cell(cell: Cell, folder: Path, device: str) -> None:
 
 def record(cell: Cell, folder: Path, rows: list[Row], error: str = "") -> None:
     status = "failed" if error else "done"
-    about = {"cell": cell.name, "label": cell.label, "status": status, "error": error}
+    about: Row = {"cell": cell.name, "label": cell.label, "status": status, "error": error}
     about |= {"task": cell.task} | (asdict(cell.recipe) if cell.recipe else {"model": cell.model})
     result = {"format": FORMAT, "key": cell.key, "status": status}
     text = json.dumps(result | {"rows": [about | row for row in rows or [{}]]}, indent=1)
@@ -92,8 +92,8 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             row |= {f"{name}_{k}": x for k, x in enumerate(trained.get(name, {}).values(), 1)}
     terms = theory.regularizer(model)
     row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
-    name = cell.task or model.task
-    task = tasks.get(name) if name and (cell.task or name in tasks.names()) else None
+    named = cell.task or model.task
+    task = tasks.get(named) if named and (cell.task or named in tasks.names()) else None
     if task:
         batch = task.sample(_INVARIANCE_SEQUENCES, model.train_lengths)
         shift = theory.translation_invariance(model, batch.with_vocab(model.vocab or task.vocab))

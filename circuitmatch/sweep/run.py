@@ -136,9 +136,9 @@ def _on_cluster(work: Work, device: str, address: str) -> Iterator[Cell]:
         for future in distributed.as_completed(futures, loop=client.loop):
             cell = futures[future]
             if future.status != "finished":
-                error = future.exception() if future.status == "error" else None
-                died = error is None or isinstance(error, distributed.KilledWorker)
-                record(cell, work[cell], [], _DIED if died else str(error))
+                fault = future.exception() if future.status == "error" else None
+                died = fault is None or isinstance(fault, distributed.KilledWorker)
+                record(cell, work[cell], [], _DIED if died else str(fault))
             elif stored(work[cell]) is None:
                 raise InputError(f"the workers do not share the folder {work[cell].parents[1]}")
             yield cell

@@ -1,0 +1,329 @@
+"""`discover`: search, test, rank by alignment, and analyse the winner on fresh inputs."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from circuitmatch import tasks
+from circuitmatch.alignment import Settings
+from circuitmatch.alignment.binding import Binding, bind
+from circuitmatch.alignment.inputs import draw_for
+from circuitmatch.alignment.records import Mismatch, Report, Verdict
+from circuitmatch.alignment.rivals import ORDER
+from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program, load_program, parse_program
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.printer import format_step
+from circuitmatch.discovery.features import size
+from circuitmatch.discovery.observed import Clock, Fit, Observed
+from circuitmatch.discovery.repair import as_features, repair
+from circuitmatch.discovery.search import EFFORTS, Searcher, alternatives
+from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.files import write_atomically
+from circuitmatch.models import Model
+from circuitmatch.models.loading import Source, load_model
+from circuitmatch.progress import Progress, silent, track
+from circuitmatch.report.text import where as sites_of
+from circuitmatch.result import Alignment, analyze
+from circuitmatch.tasks import Task
+from circuitmatch.vocab import Vocab
+
+FORMAT = 1
+BUDGET = 110.0
+
+_COVERS = 0.8
+"""A program fits only if it has an answer at this share of the scored positions."""
+_GOOD_ENOUGH = 0.998
+_WORKING_CELLS, _WORKING_TOKENS = 4_000, 16_000
+_BREAKERS = 60
+_RANKED = 4
+
+
+class Candidate(BaseModel):
+    """The figures are those by which it was chosen. The report has the winner's on fresh inputs."""
+
+    program: str
+    agreement: float
+    coverage: float
+    size: int
+    verdict: Verdict | None = None
+    alignment: float | None = None
+
+
+class Summary(BaseModel):
+    format: int = FORMAT
+    fits: bool
+    summary: str
+    out_of_time: bool
+    candidates: list[Candidate]
+    """Best first."""
+    wrong_on: list[Mismatch]
+
+
+@dataclass(frozen=True, repr=False)
+class Discovery:
+    """If `summary.fits` is false, `program` is only the nearest miss."""
+
+    program: Program
+    result: Alignment
+    summary: Summary
+
+    @property
+    def verdict(self) -> str:
+        return self.result.verdict
+
+    def save(self, folder: str | Path) -> None:
+        """Write `program.crasp`, `runners_up/`, `discovery.json`, and the usual report."""
+        self.result.save(folder)
+        others = enumerate(self.summary.candidates[1:], 2)
+        texts = {f"runners_up/{place}.crasp": x.program for place, x in others}
+        texts |= {
+            "program.crasp": self.program.source,
+            "discovery.json": self.summary.model_dump_json(indent=1),
+        }
+        write_atomically({Path(folder, name): text.encode() for name, text in texts.items()})
+        for old in (
+            Path(folder, "runners_up", f"{k}.crasp") for k in range(len(texts), _RANKED + 1)
+        ):
+            old.unlink(missing_ok=True)
+
+    def __repr__(self) -> str:
+        return f"{self.summary.summary}\n\n{self.program.source}"
+
+
+def discover(
+    model: Source,
+    *,
+    vocab: Vocab | str | None = None,
+    score: str | None = None,
+    where: str | None = None,
+    start: Program | str | Path | None = None,
+    budget: float = BUDGET,
+    task: str | Task | None = None,
+    inputs: Batch | str | Path | None = None,
+    settings: Settings | None = None,
+    progress: Progress = silent,
+) -> Discovery:
+    """Find a short program that the model runs, in about `budget` seconds at most.
+
+    A task only draws inputs: the labels are the model's own outputs. `start` is a program to mend.
+    """
+    if not budget > 0:
+        raise InputError(f"the budget must be above 0 seconds, not {budget}")
+    clock, loaded, settings = Clock.of(budget), load_model(model), settings or Settings()
+    start = start if isinstance(start, Program | None) else load_program(start)
+    bound = _bound(loaded, vocab, score, where, start, task, inputs, settings)
+    pool, fresh, notes = _split(bound, settings)
+    seen = Observed(bound.model, bound.program, pool)
+    if not len(seen.cells):
+        raise InputError("no position of these inputs is scored; give --where")
+    fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
+    if len(pool) < 100:
+        fitting = held = seen
+    mended = start and replace(start, vocab=bound.program.vocab, scoring=bound.program.scoring)
+    searching = clock.share(0.6)
+    fits = {x: held.fit(x) for x in _search(fitting, mended, searching, progress)}
+    out_of_time = not searching.left
+    ranked, seconds = _rank(fits, held, settings, clock.share(0.5), progress)
+    winner = next(iter(ranked))
+    # The whole analysis takes some twenty times as long as one that ranks a program.
+    final = replace(settings, lengths=None if fresh else settings.lengths)
+    if clock.left < 20 * seconds:
+        final = replace(
+            final, brief=True, pairs=settings.pairs or 96, sequences=settings.sequences or 512
+        )
+        notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
+    program = replace(
+        winner, vocab=bound.whole[1] if bound.whole else winner.vocab, name="program.crasp"
+    )
+    program = replace(
+        program, task=bound.task.name if bound.task and bound.task.name in tasks.names() else None
+    )
+    given = None if fresh else bound.task
+    result = analyze(
+        loaded,
+        replace(program, source=""),
+        task=given,
+        inputs=fresh,
+        settings=final,
+        progress=progress,
+    )
+    summary = _summary(result.report, list(ranked.values()), out_of_time)
+    text = _annotated(program, result.report, summary)
+    result.report.program.text = text
+    result.report.notes += notes
+    return Discovery(parse_program(text, program.name), result, summary)
+
+
+def _bound(
+    model: Model,
+    vocab: Vocab | str | None,
+    score: str | None,
+    where: str | None,
+    start: Program | None,
+    task: str | Task | None,
+    inputs: Batch | str | Path | None,
+    settings: Settings,
+) -> Binding:
+    """With a program that says only how the output is read."""
+    vocab = Vocab.parse(vocab) if isinstance(vocab, str) else vocab or (start and start.vocab)
+    frame = Program(
+        (s.Step("NOTHING", (), s.Truth(False), True),), vocab=vocab, task=start and start.task
+    )
+    if not (
+        vocab or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
+    ):
+        raise InputError(
+            f'{model.name} does not say what its tokens are; give --vocab "a b <bos> ..."'
+        )
+    bound = bind(model, frame, task, inputs, settings.add_bos)
+    assert bound.program.vocab
+    own = start.scoring if start else None
+    is_classifier = model.n_logits <= 2 and model.n_logits < model.n_tokens
+    mode = (
+        score
+        or (own and own.mode)
+        or ("label" if is_classifier else bound.task.score if bound.task else "token")
+    )
+    try:
+        scoring = parse_program(
+            f"X := true\nscore {mode}{f' where {where}' if where else ''}"
+        ).scoring
+    except ProgramError as error:
+        raise InputError(f"--score or --where: {error.cause}") from None
+    assert scoring
+    if own and own.where and not where:
+        if own.where.steps:
+            raise InputError("the score line of the program to mend names a step; give --where")
+        scoring = replace(scoring, where=own.where)
+    outputs = (
+        ()
+        if mode == "label"
+        else (s.Output(s.Symbol(bound.program.vocab.tokens[0]), s.Truth(False)),)
+    )
+    return replace(bound, program=replace(bound.program, outputs=outputs, scoring=scoring))
+
+
+def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, list[str]]:
+    """Inputs to search on; and those kept for the last analysis, unless a task draws new ones."""
+    rng, sized = settings.rng("discovery"), settings.sized(bound.model.is_large)
+    batch = bound.batch or draw_for(bound, sized.sequences, sized.lengths, rng)
+    batch = batch.distinct()
+    order = rng.permutation(len(batch))[: 2 * sized.sequences]
+    if len(batch) < 2 * MIN_SEQUENCES:
+        raise InputError(f"too few inputs: {len(batch)} different sequences; give a few hundred")
+    few = ["There are few different inputs, so the search saw those that this report rests on."]
+    if bound.batch is None:
+        return batch.take(order), None, few * (len(batch) < 100)
+    if len(batch) < 100:
+        return batch.take(order), batch, few
+    cut = 2 * len(order) // 3
+    return batch.take(order[:cut]), batch.take(order[cut:]), bound.notes
+
+
+def _search(
+    pool: Observed, start: Program | None, clock: Clock, progress: Progress
+) -> Iterator[Program]:
+    """Each round adds the inputs that broke the best program so far, and tries harder."""
+    scored, tokens = np.searchsorted(pool.cells, pool.batch.starts), pool.batch.starts
+    chosen = np.flatnonzero((scored < _WORKING_CELLS) & (tokens < _WORKING_TOKENS))
+    best: Fit | None = None
+    if start:
+        progress("Mending the program", 0, 1)
+        start = repair(start, pool.take(chosen), clock.share(0.5))
+        progress("Mending the program", 1, 1)
+        yield start
+        if _fits(best := pool.fit(start), _GOOD_ENOUGH):
+            return
+    for n, effort in enumerate(track(EFFORTS, "Searching", progress)):
+        seen = pool.take(chosen)
+        searcher = Searcher(seen, effort, as_features(start, seen) if start else [], clock)
+        for as_family in searcher.styles:
+            draft = searcher.draft(as_family, frozenset(), clock)
+            yield draft.program
+            fit = pool.fit(draft.program)
+            best = fit if best is None or fit.share > best.share else best
+            if _fits(fit, _GOOD_ENOUGH if n else 1):
+                yield from (
+                    x.program for x in alternatives(searcher, as_family, draft, clock.share(0.4))
+                )
+                progress("Searching", len(EFFORTS), len(EFFORTS))
+                return
+            if not clock.left:
+                return
+        assert best
+        chosen = np.union1d(chosen, np.setdiff1d(best.wrong, chosen)[:_BREAKERS])
+
+
+def _fits(fit: Fit, least: float = AGREES) -> bool:
+    return fit.agreement >= least and fit.coverage >= _COVERS
+
+
+def _rank(
+    fits: dict[Program, Fit], held: Observed, settings: Settings, clock: Clock, progress: Progress
+) -> tuple[dict[Program, Candidate], float]:
+    """Of those that fit as well as any: by verdict, alignment and size. Also the time one takes."""
+    top = max((x.agreement for x in fits.values() if _fits(x)), default=1)
+    close = [x for x in fits if _fits(fits[x], top - (1 - _GOOD_ENOUGH) - (1 - top))]
+    order = sorted(close, key=size) + sorted(
+        fits.keys() - close, key=lambda x: (-fits[x].share, str(x))
+    )
+    found = {
+        x: Candidate(
+            program=str(x), agreement=fits[x].agreement, coverage=fits[x].coverage, size=size(x)
+        )
+        for x in order[:_RANKED]
+    }
+    quick = replace(settings, pairs=96, sequences=384, lengths=None, brief=True)
+    seconds = 0.0
+    for program in track([x for x in found if x in close], "Ranking by alignment", progress):
+        if clock.left > seconds:
+            began = time.monotonic()
+            report = analyze(held.model, program, inputs=held.batch, settings=quick).report
+            found[program].verdict, found[program].alignment = report.verdict, report.alignment
+            seconds = max(seconds, time.monotonic() - began)
+
+    def key(program: Program) -> tuple[int, float]:
+        x = found[program]
+        return ORDER.index(x.verdict) if x.verdict else len(ORDER), -round(x.alignment or 0, 1)
+
+    return {x: found[x] for x in sorted(found, key=key)}, seconds or 1.0
+
+
+def _summary(report: Report, candidates: list[Candidate], out_of_time: bool) -> Summary:
+    answers = report.behaviour
+    coverage = answers.positions / (answers.positions + answers.left_out)
+    fits = report.verdict != "disagrees" and answers.agreement >= AGREES and coverage >= _COVERS
+    text = f"agrees with the model at {answers.agreement:.1%} of {answers.positions:,} positions"
+    text += f", and has no answer at {answers.left_out:,} more" * bool(answers.left_out)
+    if fits:
+        text = f"Found a program that {text}. Verdict: {report.verdict}."
+    else:
+        cause = " before the budget ran out" * out_of_time
+        text = f"No program was found that fits{cause}. The nearest miss {text}."
+    return Summary(
+        fits=fits,
+        summary=text,
+        out_of_time=out_of_time,
+        candidates=candidates,
+        wrong_on=answers.mismatches,
+    )
+
+
+def _annotated(program: Program, report: Report, summary: Summary) -> str:
+    """The program, with a comment on where each step lives."""
+    remarks = {
+        format_step(step): f"{x.verdict}"
+        + (f" at {sites_of(x)}, score {x.score:.2f}" if x.sites else "")
+        for step, x in zip(program.steps, report.steps, strict=True)
+    }
+    width = min(max(map(len, remarks)), 60)
+    lines = [
+        f"{x:{width}}  // {remarks[x]}" if x in remarks else x for x in str(program).split("\n")
+    ]
+    return "\n".join([f"// {summary.summary}", *lines])

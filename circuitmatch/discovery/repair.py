@@ -1,0 +1,76 @@
+"""Mending a user's program by edits to one node at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from circuitmatch.crasp import Program
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.rewrite import by_one, neighbours
+from circuitmatch.discovery.features import Feature, renamed
+from circuitmatch.discovery.observed import Clock, Observed
+
+_BEAM = 4
+_MOST_EDITS = 8
+_MOST_TOKENS = 12
+_EDIT_COST = 0.001
+
+
+def repair(program: Program, seen: Observed, clock: Clock) -> Program:
+    """The best program found. Each edit must put right a thousandth of the answers."""
+    tokens = seen.batch.vocab.tokens
+    edit = partial(_edits, tokens[:_MOST_TOKENS] + tokens[_MOST_TOKENS:][-4:])
+    shares = {program: seen.fit(program).share}
+    best, beam = (shares[program], program), [program]
+    for edits in range(1, _MOST_EDITS + 1):
+        if shares[best[1]] == 1:
+            break
+        found = []
+        for variant in (x.program for old in beam if clock.left for x in neighbours(old, edit)):
+            if not clock.left:
+                break
+            if variant not in shares:
+                shares[variant] = seen.fit(variant).share
+                found.append(variant)
+        beam = sorted(found, key=lambda x: -shares[x])[:_BEAM]
+        if beam and shares[beam[0]] - edits * _EDIT_COST > best[0]:
+            best = shares[beam[0]] - edits * _EDIT_COST, beam[0]
+        elif edits > 2:
+            break
+    return best[1]
+
+
+def as_features(program: Program, seen: Observed) -> list[Feature]:
+    """The program's plain steps, for a search to build on at no cost."""
+    made: dict[str, Feature] = {}
+    trace = program.run(seen.batch)
+    for step in program.steps:
+        expr = renamed(step.expr, {name: x.name for name, x in made.items()})
+        inputs = tuple(made[name] for name in sorted(step.expr.steps))
+        values = None if step.indices else trace[step.name]
+        made[step.name] = Feature(
+            expr, inputs, step.name, 0.1, step.indices, step.is_boolean, values
+        )
+    return [x for x in made.values() if not x.indices]
+
+
+def _edits(tokens: tuple[str, ...], expr: s.Expr) -> Iterator[s.Expr]:
+    yield from by_one(expr)
+    match expr:
+        case s.IsToken(symbol) if not symbol.is_index:
+            yield from (s.IsToken(s.Symbol(token)) for token in tokens if token != symbol.name)
+        case s.Not(body):
+            yield body
+        case s.Logic(op, operands):
+            yield replace(expr, op="or" if op == "and" else "and")
+            for k in range(len(operands)):
+                rest = (*operands[:k], *operands[k + 1 :])
+                yield s.Logic(op, rest) if len(rest) > 1 else rest[0]
+                yield s.Logic(op, (*operands[:k], s.negate(operands[k]), *operands[k + 1 :]))
+        case s.Compare(op) | s.Order(op):
+            yield from (replace(expr, op=x) for x in ("<", "<=", ">", ">=", "==", "!=") if x != op)
+        case s.Arithmetic(op):
+            yield replace(expr, op={"+": "-", "-": "+", "min": "max", "max": "min"}[op])
+        case s.Count(body, near, far):
+            yield replace(expr, body=s.negate(body))
+            yield s.Count(body, 1, 1) if far is None else s.Count(body, min(near, 1))

@@ -1,7 +1,6 @@
 """`discover`: search, test, rank by alignment, and analyse the winner on fresh inputs."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,10 +18,10 @@ from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
+from circuitmatch.discovery import rounds
 from circuitmatch.discovery.features import size
 from circuitmatch.discovery.observed import Clock, Fit, Observed
-from circuitmatch.discovery.repair import as_features, repair
-from circuitmatch.discovery.search import EFFORTS, Searcher, alternatives
+from circuitmatch.discovery.rounds import COVERS, GOOD_ENOUGH, is_fit
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.files import write_atomically
 from circuitmatch.models import Model
@@ -36,11 +35,6 @@ from circuitmatch.vocab import Vocab
 FORMAT = 1
 BUDGET = 110.0
 
-_COVERS = 0.8
-"""A program fits only if it has an answer at this share of the scored positions."""
-_GOOD_ENOUGH = 0.998
-_WORKING_CELLS, _WORKING_TOKENS = 4_000, 16_000
-_BREAKERS = 60
 _RANKED = 4
 
 
@@ -122,12 +116,14 @@ def discover(
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
         raise InputError("no position of these inputs is scored; give --where")
+    if not (where or start) and rounds.ends_with_answer(seen):
+        seen = rounds.perhaps_at_sep(seen, clock.share(0.2), notes)
     fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
     if len(pool) < 100:
         fitting = held = seen
     mended = start and replace(start, vocab=bound.program.vocab, scoring=bound.program.scoring)
     searching = clock.share(0.6)
-    fits = {x: held.fit(x) for x in _search(fitting, mended, searching, progress)}
+    fits = {x: held.fit(x) for x in rounds.candidates(fitting, mended, searching, progress)}
     out_of_time = not searching.left
     ranked, seconds = _rank(fits, held, settings, clock.share(0.5), progress)
     winner = next(iter(ranked))
@@ -223,53 +219,15 @@ def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, lis
     if len(batch) < 100:
         return batch.take(order), batch, few
     cut = 2 * len(order) // 3
-    return batch.take(order[:cut]), batch.take(order[cut:]), bound.notes
-
-
-def _search(
-    pool: Observed, start: Program | None, clock: Clock, progress: Progress
-) -> Iterator[Program]:
-    """Each round adds the inputs that broke the best program so far, and tries harder."""
-    scored, tokens = np.searchsorted(pool.cells, pool.batch.starts), pool.batch.starts
-    chosen = np.flatnonzero((scored < _WORKING_CELLS) & (tokens < _WORKING_TOKENS))
-    best: Fit | None = None
-    if start:
-        progress("Mending the program", 0, 1)
-        start = repair(start, pool.take(chosen), clock.share(0.5))
-        progress("Mending the program", 1, 1)
-        yield start
-        if _fits(best := pool.fit(start), _GOOD_ENOUGH):
-            return
-    for n, effort in enumerate(track(EFFORTS, "Searching", progress)):
-        seen = pool.take(chosen)
-        searcher = Searcher(seen, effort, as_features(start, seen) if start else [], clock)
-        for as_family in searcher.styles:
-            draft = searcher.draft(as_family, frozenset(), clock)
-            yield draft.program
-            fit = pool.fit(draft.program)
-            best = fit if best is None or fit.share > best.share else best
-            if _fits(fit, _GOOD_ENOUGH if n else 1):
-                yield from (
-                    x.program for x in alternatives(searcher, as_family, draft, clock.share(0.4))
-                )
-                progress("Searching", len(EFFORTS), len(EFFORTS))
-                return
-            if not clock.left:
-                return
-        assert best
-        chosen = np.union1d(chosen, np.setdiff1d(best.wrong, chosen)[:_BREAKERS])
-
-
-def _fits(fit: Fit, least: float = AGREES) -> bool:
-    return fit.agreement >= least and fit.coverage >= _COVERS
+    return batch.take(order[:cut]), batch.take(order[cut:]), [*bound.notes]
 
 
 def _rank(
     fits: dict[Program, Fit], held: Observed, settings: Settings, clock: Clock, progress: Progress
 ) -> tuple[dict[Program, Candidate], float]:
     """Of those that fit as well as any: by verdict, alignment and size. Also the time one takes."""
-    top = max((x.agreement for x in fits.values() if _fits(x)), default=1)
-    close = [x for x in fits if _fits(fits[x], top - (1 - _GOOD_ENOUGH) - (1 - top))]
+    top = max((x.agreement for x in fits.values() if is_fit(x)), default=1)
+    close = [x for x in fits if is_fit(fits[x], top - (1 - GOOD_ENOUGH) - (1 - top))]
     order = sorted(close, key=size) + sorted(
         fits.keys() - close, key=lambda x: (-fits[x].share, str(x))
     )
@@ -290,7 +248,9 @@ def _rank(
 
     def key(program: Program) -> tuple[int, float]:
         x = found[program]
-        return ORDER.index(x.verdict) if x.verdict else len(ORDER), -round(x.alignment or 0, 1)
+        # What could not be tested counts neither for a program nor against it.
+        verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
+        return ORDER.index(verdict) if verdict else len(ORDER), -round(x.alignment or 0, 1)
 
     return {x: found[x] for x in sorted(found, key=key)}, seconds or 1.0
 
@@ -298,7 +258,7 @@ def _rank(
 def _summary(report: Report, candidates: list[Candidate], out_of_time: bool) -> Summary:
     answers = report.behaviour
     coverage = answers.positions / (answers.positions + answers.left_out)
-    fits = report.verdict != "disagrees" and answers.agreement >= AGREES and coverage >= _COVERS
+    fits = report.verdict != "disagrees" and answers.agreement >= AGREES and coverage >= COVERS
     text = f"agrees with the model at {answers.agreement:.1%} of {answers.positions:,} positions"
     text += f", and has no answer at {answers.left_out:,} more" * bool(answers.left_out)
     if fits:

@@ -94,7 +94,11 @@ class Observed:
     @cached_property
     def offsets(self) -> list[int]:
         """Distances beyond the nearest at which some head's attention gathers, or ends."""
-        few = self.batch.take(np.argsort(-self.batch.lengths, kind="stable")[:8])
+        # At one length, a head that looks a token up would seem to look a fixed distance back.
+        order = np.argsort(self.batch.lengths, kind="stable")
+        few = self.batch.take(
+            np.unique(order[np.linspace(len(order) // 2, len(order) - 1, 12, dtype=int)])
+        )
         patterns = self.model.attention(few, list(self.model.sites_of("head")))
         mass = np.zeros(int(few.lengths.max()))
         for pattern in (x.cpu().numpy() for x in patterns.values()):

@@ -1,11 +1,12 @@
 """Plain steps worth trying, grown a layer of counting at a time from what the model holds."""
 
 from collections.abc import Iterable, Iterator
-from itertools import combinations, permutations
+from itertools import combinations, permutations, product
 
 import numpy as np
 
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.evaluator import OPS
 from circuitmatch.discovery import families
 from circuitmatch.discovery.features import Feature
 from circuitmatch.discovery.observed import Observed
@@ -61,13 +62,14 @@ class Proposals:
         is_first = not self._counted
         bodies = [x for x in (*self._tokens, *self._bodies) if x not in self._counted]
         self._counted.update(bodies)
-        plain = [x for x in bodies if x.hint]
+        plain = [x for x in bodies if x not in self._tokens]
         bodies += [_both(a, b) for a in self._tokens for b in (*plain, *map(_negated, plain))]
         bodies += [_negated(x) for x in plain] + [
             _both(a, b) for a, b in combinations(plain[:6], 2)
         ]
-        if is_first and len(self._tokens) <= _MOST_TOKENS // 2:
-            bodies += [_either(a, b) for a, b in combinations(self._tokens, 2)]
+        letters = [x for x in self._tokens if not is_special(x.expr.symbols[0].name)]
+        if is_first and 3 <= len(letters) <= _MOST_TOKENS // 2:
+            bodies += [_either(a, b) for a, b in combinations(letters, 2)]
         counts = self._new(self._count(x, window) for x in bodies for window in self._windows)
         counts += self._new(families.contractions(self._seen, self._tokens) if is_first else [])
         shifts, numbers = ([x for x in counts if x.is_boolean == kind] for kind in (True, False))
@@ -128,7 +130,7 @@ class Proposals:
             test = s.Compare(">=", count, s.Number(1))
             return Feature(test, (body,), hint, 1 + near / 20, values=values > 0)
         hint = f"{'C' if far is None else f'LAST{far + 1}'}_{body.label}"
-        cost = 1 + near / 5 + (0 if far is None else 0.3)
+        cost = 1 + near / 2 + (0 if far is None else 0.3)
         return Feature(count, (body,), hint, cost, is_boolean=False, values=values)
 
     def _mixtures(self, numbers: list[Feature]) -> Iterator[Feature]:
@@ -167,20 +169,19 @@ class Proposals:
         for number in filter(fresh, numbers):
             yield from _thresholds(number, _MOST_THRESHOLDS)
         for a, b in (x for x in combinations(numbers, 2) if fresh(*x)):
-            for op, test in ((">", np.greater), (">=", np.greater_equal), ("==", np.equal)):
-                hint = f"{'SAME' if op == '==' else 'MORE'}_{a.label.removeprefix('C_')}"
-                yield Feature(
-                    s.Compare(op, a.ref(), b.ref()), (a, b), hint, 0.3, values=test(a.data, b.data)
-                )
+            for op in (">", ">=", "=="):
+                yield _compared(a, op, 1, b, 0.3)
             if _is_total(a) and _is_total(b):
                 yield from _thresholds(_difference(a, b), _MOST_THRESHOLDS // 3)
-                for x, y in ((a, b), (b, a)):
-                    twice = s.Scale(y.ref(), 2)
-                    for op, test in ((">", np.greater), (">=", np.greater_equal)):
-                        values = test(x.data, 2 * y.data)
-                        yield Feature(
-                            s.Compare(op, x.ref(), twice), (x, y), "DOUBLE", 0.8, values=values
-                        )
+                for (x, y), op in product(((a, b), (b, a)), (">", ">=")):
+                    yield _compared(x, op, 2, y, 0.8)
+
+
+def _compared(a: Feature, op: str, factor: int, b: Feature, cost: float) -> Feature:
+    expr = s.Compare(op, a.ref(), b.ref() if factor == 1 else s.Scale(b.ref(), factor))
+    return Feature(
+        expr, (a, b), own_cost=cost, values=OPS[op](a.data, factor * b.data), note="AHEAD"
+    )
 
 
 def _is_total(feature: Feature) -> bool:
@@ -196,20 +197,16 @@ def _thresholds(number: Feature, most: int) -> Iterator[Feature]:
     """At the values nearest 0."""
     low, high = int(number.data.min()), int(number.data.max())
     for k in sorted(range(low + 1, high + 1), key=abs)[:most]:
-        cost, shown = 0.3 + abs(k) / 100, str(k).replace("-", "minus")
-        test = s.Compare(">=", number.ref(), s.Number(k))
-        yield Feature(
-            test, (number,), f"{number.label}_FROM_{shown}", cost, values=number.data >= k
-        )
-        if k < high and abs(k) <= 4:
-            test = s.Compare("==", number.ref(), s.Number(k))
+        for op in (">=", "==") if k < high and abs(k) <= 4 else (">=",):
+            cost = 0.3 + abs(k) / 100 + 0.2 * (op == "==") + 0.05 * (k < 0)
+            test, values = s.Compare(op, number.ref(), s.Number(k)), OPS[op](number.data, k)
             yield Feature(
-                test, (number,), f"{number.label}_IS_{shown}", cost + 0.2, values=number.data == k
+                test, (number,), own_cost=cost, values=values, note=f"after_{number.label}"
             )
 
 
 def _negated(x: Feature) -> Feature:
-    return Feature(s.Not(x.ref()), (x,), own_cost=0.1, values=~x.data, note=f"not_{x.label}")
+    return Feature(s.negate(x.ref()), (x,), own_cost=0.1, values=~x.data, note=f"not_{x.label}")
 
 
 def _both(a: Feature, b: Feature) -> Feature:

@@ -97,11 +97,20 @@ class Searcher:
                 earlier, care = [*earlier, expr], care & ~target
         if not steps_of(used):
             outputs = outputs or [s.Output(s.Symbol(seen.batch.vocab.tokens[0]), s.Truth(False))]
-            k = max(range(len(outputs)), key=lambda k: not isinstance(outputs[k].expr, s.Truth))
-            used = [Feature(outputs[k].expr, hint=f"SAY_{word(outputs[k].token.name)}")]
-            outputs[k] = replace(outputs[k], expr=used[0].ref())
+            shared = max(outputs, key=lambda x: not isinstance(x.expr, s.Truth))
+            used = [Feature(shared.expr, hint=f"SAY_{word(shared.token.name)}")]
+            same = {s.negate(shared.expr): s.negate(used[0].ref()), shared.expr: used[0].ref()}
+            outputs = [replace(x, expr=same.get(x.expr, x.expr)) for x in outputs]
         gathered = (x for x in steps_of(used) if x.expr.has(s.Count) or x.expr.has(s.Periodic))
         return Draft(assemble(seen.frame, outputs, used), tuple(gathered))
+
+    def alternatives(self, as_family: bool, first: Draft, clock: Clock) -> Iterator[Draft]:
+        """Other algorithms: with no count at all, or without some gathering steps of the first."""
+        counts = frozenset(y for x in self._tests for y in x.lineage if y.expr.has(s.Count))
+        bans = [*[counts] * (not as_family), frozenset(first.gathered)]
+        for banned in dict.fromkeys([*bans, *(frozenset([x]) for x in first.gathered[:2])]):
+            if not banned.isdisjoint(first.gathered) and clock.left:
+                yield self.draft(as_family, banned, clock.share(0.5))
 
     def _formula(
         self,
@@ -139,7 +148,7 @@ class Searcher:
                 return s.Truth(part)
             test = tests[rows[part.number]]
             expr = test.ref(*member[: len(test.indices)])
-            return expr if part.holds else s.Not(expr)
+            return expr if part.holds else s.negate(expr)
 
         inputs = tuple(tests[rows[k]] for k in formulas.tests_in(formula))
         if isinstance(formula, formulas.Test) and formula.holds:
@@ -175,13 +184,3 @@ class Searcher:
 
 def _as_step(feature: Feature, hint: str) -> Feature:
     return feature if feature.hint else Feature(feature.expr, (feature,), hint, 0)
-
-
-def alternatives(
-    searcher: Searcher, as_family: bool, first: Draft, clock: Clock
-) -> Iterator[Draft]:
-    """Other algorithms: programs without one gathering step of the first, and without all."""
-    bans = [frozenset([x]) for x in first.gathered[:3]] + [frozenset(first.gathered)]
-    for banned in dict.fromkeys(bans):
-        if banned and clock.left:
-            yield searcher.draft(as_family, banned, clock.share(0.5))

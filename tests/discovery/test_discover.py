@@ -1,0 +1,82 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import circuitmatch as cm
+from analyses.programs import OUTPUT, random_program, strings
+from circuitmatch.discovery import formulas
+from circuitmatch.discovery.observed import Clock
+from tests.models.tiny import tiny
+
+BRIEF = cm.Settings(pairs=48, sequences=200, brief=True)
+
+
+def blind(name):
+    """The task with nothing but its sampler."""
+    return replace(cm.tasks.get(name), targets=None, program_path=None, name="unnamed")
+
+
+def test_a_formula_is_found_among_thousands_of_tests():
+    tests = np.random.default_rng(0).random((2_000, 1_500)) < 0.5
+    target = (tests[3] & ~tests[77]) | (tests[500] & (tests[9] | tests[1_200]))
+    search = formulas.Search(
+        formulas.pack(tests), np.full(2_000, 2.0), target, np.ones(1_500, bool)
+    )
+    assert sorted(formulas.tests_in(search.best(3, Clock.of(600)))) == [3, 9, 77, 500, 1_200]
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_compiled_programs_are_recovered(seed):
+    planted = random_program(seed)
+    inputs, longer = strings(planted.vocab, 400, 0), strings(planted.vocab, 100, 1, 60)
+    found = cm.discover(
+        cm.compile(planted, 32), inputs=inputs, where="not Q[<bos>]", settings=BRIEF, budget=600
+    )
+    assert np.array_equal(found.program.predict(longer), planted.predict(longer))
+
+
+def test_copying_is_found_to_be_induction(trained):
+    settings = replace(BRIEF, lengths=(6, 14))
+    found = cm.discover(
+        trained("unique_copy"), task=blind("unique_copy"), settings=settings, budget=600
+    )
+    assert found.verdict == "implements"
+    assert "j = i - 1" in str(found.program) and "i - 2" not in str(found.program)
+    assert "// implemented at L0H0" in found.program.source
+
+
+def test_the_command_writes_a_program_that_analyze_accepts(cli, examples, tmp_path):
+    status, out, _ = cli("discover", examples / "aastar.pt", "--out", tmp_path, "--brief")
+    assert status == 0 and "i % 2 == 0" in out
+    assert json.loads((tmp_path / "discovery.json").read_text())["fits"]
+    assert (
+        cm.analyze(examples / "aastar.pt", tmp_path / "program.crasp", settings=BRIEF).verdict
+        == "implements"
+    )
+
+
+def test_a_program_is_mended_and_keeps_its_names():
+    def program(window, limit):
+        steps = f"MINE := #[{window}] Q_a >= 1\nN := #[j <= i] Q_b\nB := MINE or N >= {limit}"
+        return cm.parse_program(f"vocab a b c <bos>\n{steps}\n{OUTPUT.format('B')}")
+
+    right = program("j = i - 2", 5)
+    inputs = strings(right.vocab, 300, 0)
+    found = cm.discover(
+        cm.compile(right, 32),
+        start=program("j = i - 1", 3),
+        inputs=inputs,
+        settings=BRIEF,
+        budget=600,
+    )
+    assert [x.name for x in found.program.steps] == ["MINE", "N", "B"]
+    assert np.array_equal(found.program.predict(inputs), right.predict(inputs))
+
+
+def test_when_nothing_fits_it_says_so_and_shows_where():
+    settings = replace(BRIEF, lengths=(1, 20))
+    found = cm.discover(tiny(), task=blind("tomita5"), settings=settings, budget=4)
+    assert not found.summary.fits and found.verdict != "implements"
+    assert "No program was found" in found.program.source and found.summary.wrong_on

@@ -70,9 +70,7 @@ def main() -> None:
     parser.add_argument("kind", choices=["compiled", "published"])
     parser.add_argument("models", type=Path, nargs="?")
     parser.add_argument("--programs", type=int, default=50)
-    parser.add_argument(
-        "--first", type=int, default=5_000, help="the search was built on seeds below 100"
-    )
+    parser.add_argument("--first", type=int, default=5_000, help="seeds under 100 are not fresh")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()

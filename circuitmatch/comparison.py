@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from html import escape
 from pathlib import Path
 
 import pandas as pd
@@ -38,6 +39,10 @@ class Ranking:
             self.results[entry.program].save(Path(folder, f"{place}-{Path(entry.program).stem}"))
         text = self.comparison.model_dump_json(indent=1) + "\n"
         write_atomically({Path(folder, "compare.json"): text.encode()})
+
+    def _repr_html_(self) -> str:
+        duels = (f"<p>{escape(x.summary)}</p>" for x in self.comparison.duels)
+        return self.table.to_html(index=False) + "".join(duels)
 
     def __repr__(self) -> str:
         return "\n".join([self.table.to_string(), *(x.summary for x in self.comparison.duels)])

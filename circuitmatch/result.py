@@ -9,13 +9,13 @@ from pydantic import BaseModel
 
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
-from circuitmatch.alignment.records import ScoreRecord, StepRecord, WritingRecord
+from circuitmatch.alignment.records import EdgeRecord, ScoreRecord, StepRecord, WritingRecord
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
-from circuitmatch.report import render_summary, write_folder
+from circuitmatch.report import read_report, render_summary, write_folder
 from circuitmatch.tasks import Task
 
 
@@ -24,6 +24,11 @@ class Alignment:
     """How a model matches a program. `report` has all that `report.json` has."""
 
     report: Report
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Alignment":
+        """From a `report.json`, or the folder that has it."""
+        return cls(read_report(Path(path)))
 
     @property
     def verdict(self) -> str:
@@ -47,6 +52,13 @@ class Alignment:
     def probes(self) -> pd.DataFrame:
         return _frame(self.report.probes, ProbeRecord)
 
+    @property
+    def wiring(self) -> pd.DataFrame:
+        return _frame(self.report.wiring, EdgeRecord).drop(columns="inputs")
+
+    def plot_circuit(self, ax: Axes | None = None) -> Axes:
+        return plots.plot_circuit(self.report, ax)
+
     def plot_alignment(self, ax: Axes | None = None) -> Axes:
         return plots.plot_alignment(self.report, ax)
 
@@ -57,7 +69,7 @@ class Alignment:
         return plots.plot_lengths(self.report, ax)
 
     def save(self, folder: str | Path) -> None:
-        """Write `report.json`, `report.html` and `figures/`."""
+        """Write `report.json`, `report.html`, `figures/` and `tables/`."""
         write_folder(self.report, Path(folder))
 
     def __repr__(self) -> str:

@@ -17,7 +17,8 @@ FILES = {
     "unspaced.txt": b"<bos>ab<sep>\nb<sep>",
     "padded.txt": b"<pad> <bos> a b <sep>\nb <sep> <pad> <pad>",
     "tokens.jsonl": b'["<bos>", "a", "b", "<sep>"]\n{"text": "b <sep>", "label": 1}',
-    "ids.jsonl": b'{"input_ids": [2, 0, 1, 3]}\n{"input_ids": [2, 1, 3, 0], "attention_mask": [1, 1, 1, 0]}',
+    "ids.jsonl": b'{"input_ids": [2, 0, 1, 3]}\n'
+    b'{"input_ids": [2, 1, 3, 0], "attention_mask": [1, 1, 1, 0]}',
     "list.json": b"[[2, 0, 1, 3], [2, 1, 3, -100]]",
     "cells.csv": b"<bos>,a,b,<sep>\n<bos>,b,<sep>,",
     "column.csv": b"id;tokens;label\n7;<bos> a b <sep>;1\n8;b <sep>;0",

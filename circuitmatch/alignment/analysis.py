@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitmatch.alignment import counterexamples, das, wiring
+from circuitmatch.alignment import counterexamples, das, provenance, wiring
 from circuitmatch.alignment.behaviour import behaviour, model_answers, other_heads
 from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.describe import by_length, describe, fold_parts, notes
@@ -18,14 +18,13 @@ from circuitmatch.alignment.patterns import compare_patterns
 from circuitmatch.alignment.records import (
     AttentionRecord,
     Behaviour,
-    ModelRecord,
     OtherHeads,
-    ProgramRecord,
     Report,
     SubspaceRecord,
 )
 from circuitmatch.alignment.settings import Settings
 from circuitmatch.alignment.verdicts import alignment, decide
+from circuitmatch.alignment.worked import worked
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
@@ -90,7 +89,6 @@ class Analysis:
         ]
         steps, parts = fold_parts(inputs.written, described)
         places = [x.place for x in self.findings.values() if x.place]
-        written = inputs.written
         report = Report(
             verdict=verdict,
             summary=summary,
@@ -108,22 +106,15 @@ class Analysis:
             writing=[record for x in writers.values() for record in x.writing],
             encoders=[record for x in writers.values() for record in x.encoders],
             subspaces=subspaces,
-            model=ModelRecord(
-                name=model.name,
-                layers=model.cfg.n_layers,
-                heads=model.cfg.n_heads,
-                d_model=model.cfg.d_model,
-                context=model.cfg.n_ctx,
-                device=model.device.type,
-                parity=model.parity,
-                assumed=list(model.notes),
+            model=provenance.model_record(model),
+            program=provenance.program_record(inputs.written, inputs.select.readout.mode),
+            inputs=inputs.record.model_copy(
+                update={
+                    "offset_agreement": self._tolerance,
+                    "sha256": provenance.inputs_hash(inputs),
+                }
             ),
-            program=ProgramRecord(
-                name=written.name,
-                text=written.source or str(written),
-                score=inputs.select.readout.mode,
-            ),
-            inputs=inputs.record.model_copy(update={"offset_agreement": self._tolerance}),
+            command=provenance.command(model, inputs, settings),
             settings=asdict(settings),
             versions=versions(),
         )
@@ -138,6 +129,7 @@ class Analysis:
         edges = track(wiring.edges(self.program, self.findings), "Tracing paths", progress)
         report.wiring = [wiring.trace_edge(*edge, self.findings) for edge in edges]
         report.attention = self._attention()
+        report.worked = [x for name in self.findings if (x := worked(name, self.findings))]
         report.by_length = by_length(self.models[0], inputs, self.findings, settings, progress)
         fit, test = for_probes(inputs)
         model, sites = self.models[0], None

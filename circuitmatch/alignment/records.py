@@ -79,7 +79,7 @@ class EdgeRecord(BaseModel):
     source_sites: list[str]
     target_sites: list[str]
     verdict: Literal["confirmed", "partial", "absent", "untestable", "internal"]
-    """`internal`: the same heads hold both, or no site of `target` comes after those of `source`."""
+    """`internal`: the same heads hold both, or no site of `target` comes after `source`'s."""
     through: str | None = None
     """The narrowest input that passes, or the best: `q`, `k`, `v`, or `all`."""
     score: float | None = None
@@ -98,6 +98,29 @@ class AttentionRecord(BaseModel):
     uniform: float
     """The overlap that even attention over the whole prefix would have."""
     positions: int
+
+
+class Gaze(BaseModel):
+    """Attention from one place of the base, and the pattern that the step predicts there."""
+
+    place: int
+    heads: dict[str, list[float]]
+    predicted: list[float] | None
+
+
+class Worked(BaseModel):
+    """One interchange. The outputs are those at the base's last token."""
+
+    step: str
+    swapped: list[str]
+    sites: list[str]
+    base: list[str]
+    source: list[str]
+    program_before: str
+    program_after: str
+    model_before: str
+    model_after: str
+    attention: Gaze | None
 
 
 class EncoderRecord(BaseModel):
@@ -211,6 +234,8 @@ class InputsRecord(BaseModel):
     transfer_lengths: tuple[int, int] | None
     select_sequences: int
     report_sequences: int
+    sha256: str = ""
+    """Of the sequences that were used."""
     offset_agreement: float | None = None
     """Share of answers that stay when position ids start later. Measured for shifted pairs."""
 
@@ -225,12 +250,17 @@ class ModelRecord(BaseModel):
     parity: float | None
     assumed: list[str] = []
     """What its file did not say."""
+    sha256: str
+    """Of the weights as they were run."""
 
 
 class ProgramRecord(BaseModel):
     name: str
     text: str
     score: str
+    lines: dict[str, int]
+    """The line of `text` that each step is on, from 1."""
+    sha256: str
 
 
 class Report(BaseModel):
@@ -249,6 +279,7 @@ class Report(BaseModel):
     wiring: list[EdgeRecord] = []
     attention: list[AttentionRecord] = []
     subspaces: list[SubspaceRecord] = []
+    worked: list[Worked] = []
     counterexamples: Counterexamples | None = None
     by_length: list[LengthRecord] = []
     scores: list[ScoreRecord]
@@ -260,3 +291,4 @@ class Report(BaseModel):
     inputs: InputsRecord
     settings: dict[str, Any]
     versions: dict[str, str]
+    command: str | None = None

@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 for command in (
-    *(analysing.analyze, analysing.compare, analysing.discover),
+    *(analysing.analyze, analysing.compare, analysing.discover, analysing.report),
     *(reading.run, reading.check, reading.tasks),
     *(making.compile, making.train, making.sweep),
 ):

@@ -1,4 +1,4 @@
-"""Commands that analyse a model."""
+"""Commands that analyse a model, or show an analysis."""
 
 import inspect
 import re
@@ -169,6 +169,21 @@ def discover(
     for example in [] if found.summary.fits else found.summary.wrong_on:
         typer.echo(f"Wrong on: {mismatch(example)}")
     typer.echo(f"Program: {flags.out / 'program.crasp'} (with runners_up/ and discovery.json)")
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with a report.json.")],
+) -> None:
+    """Redraw the page, figures and tables from DIR/report.json, without the model.
+
+    Example: circuitmatch report out/demo
+    """
+    from circuitmatch.report import write_folder
+
+    result = cm.Alignment.load(folder)
+    folder = folder if folder.is_dir() else folder.parent
+    write_folder(result.report, folder, keep_json=True)
+    _show(result, folder)
 
 
 def _save(result: Any, out: Path, progress: Progress) -> None:

@@ -1,6 +1,7 @@
-"""A trace as plain data, and as tables for a terminal."""
+"""A trace as plain data, and as tables for a terminal or a notebook."""
 
 from collections.abc import Iterator
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.trace import Trace
 
 _SHOWN_MEMBERS = 6
+_SHOWN_SEQUENCES = 3
 
 
 def to_plain(trace: Trace, sequence: int) -> dict[str, Any]:
@@ -65,8 +67,22 @@ def _predicted(program: Program, trace: Trace) -> dict[int, str]:
     return {cell: readout.describe(predictions, row) for row, cell in enumerate(cells.tolist())}
 
 
-def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
-    """One row a token and one column a step, split into tables that fit the width."""
+def to_html(trace: Trace) -> str:
+    """A table for each of the first few sequences, with one row a step."""
+    tables = []
+    for n in range(min(len(trace.batch), _SHOWN_SEQUENCES)):
+        rows = (
+            f"<tr><th>{escape(name)}</th>{''.join(f'<td>{escape(x)}</td>' for x in texts)}</tr>"
+            for part in _columns(trace, n)
+            for name, texts in part.items()
+        )
+        tables.append(f"<table>{''.join(rows)}</table>")
+    more = len(trace.batch) - len(tables)
+    return "".join(tables) + f"<p>and {more:,} more sequences</p>" * bool(more)
+
+
+def _columns(trace: Trace, sequence: int) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Positions and tokens; and the steps."""
     cells = trace.batch.cells(np.array([sequence]))
     fixed = {"i": [str(i) for i in trace.batch.position[cells]]}
     fixed["token"] = trace.batch.tokens(sequence)
@@ -75,6 +91,12 @@ def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int
         indices = ",".join(index.name for index in trace.steps[name].indices)
         before: list[Any] = [{}, *values[:-1]]
         columns[f"{name}[{indices}]" if indices else name] = list(map(_cell, values, before))
+    return fixed, columns
+
+
+def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
+    """One row a token and one column a step, split into tables that fit the width."""
+    fixed, columns = _columns(trace, sequence)
 
     def size(column: tuple[str, list[str]]) -> int:
         return 3 + max(map(cell_len, [column[0], *column[1]]))

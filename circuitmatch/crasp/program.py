@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from html import escape
 
 import numpy as np
 from jaxtyping import Int
@@ -42,6 +43,9 @@ class Program:
             [*map(format_output, self.outputs), *scoring],
         ]
         return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def run(
         self, inputs: Batch | str | Iterable[str], overrides: Mapping[str, Override] | None = None

@@ -74,7 +74,9 @@ class Resolver:
                 raise self._error(ranges, f"{index.name} is not an index of {name}")
             indices[heads.index(index.name)] = index
         expr = self._expr(body, _Scope().bind(indices))
-        self.steps[str(name)] = s.Step(str(name), tuple(indices), expr, self._is_boolean(expr))
+        self.steps[str(name)] = s.Step(
+            str(name), tuple(indices), expr, self._is_boolean(expr), line
+        )
 
     def output(self, tree: Node, line: int) -> s.Output:
         self._line = line

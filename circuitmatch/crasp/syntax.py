@@ -197,6 +197,7 @@ class Step:
     indices: tuple[Index, ...]
     expr: Expr
     is_boolean: bool
+    line: int = field(default=0, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

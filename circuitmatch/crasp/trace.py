@@ -55,6 +55,14 @@ class Trace(Evaluator):
         """The run in which these steps have the given values, and later steps follow from them."""
         return Trace(self.steps.values(), self.batch, self, overrides)
 
+    def __repr__(self) -> str:
+        return f"Trace({', '.join(self.steps)} on {self.batch!r})"
+
+    def _repr_html_(self) -> str:
+        from circuitmatch.crasp.display import to_html
+
+        return to_html(self)
+
     def __getitem__(self, name: str) -> Values:
         return self.at(name, np.arange(len(self.batch.symbols)))
 

@@ -151,7 +151,7 @@ def discover(
     )
     summary = _summary(result.report, list(ranked.values()), out_of_time)
     text = _annotated(program, result.report, summary)
-    result.report.program.text = text
+    result.report.command = None
     result.report.notes += notes
     return Discovery(parse_program(text, program.name), result, summary)
 

@@ -24,7 +24,7 @@ _NOT_HELD_COST = 0.7
 
 
 class Proposals:
-    """`tests` are the Booleans so far. `keep` says how many of each kind go on to the next stage."""
+    """`tests` are the Booleans so far. `keep` of each kind go on to the next stage."""
 
     def __init__(self, seen: Observed, keep: int, given: Iterable[Feature] = ()) -> None:
         self._seen, self._keep, self._batch = seen, keep, seen.batch

@@ -46,7 +46,10 @@ def load_model(
     where = pick_device(device)
     model = _loaded(source, Hints(n_heads, activation, config))
     model.bridge.to(where, print_details=False)
-    model = _checked(replace(model))
+    flags = {"--n-heads": n_heads, "--activation": activation, "--config": config}
+    words = [source, *(x for flag in flags.items() if flag[1] for x in flag), *["--bf16"] * bf16]
+    typed = all(isinstance(x, str | Path | int) for x in words)
+    model = _checked(replace(model, origin=tuple(map(str, words)) if typed else ()))
     if bf16:
         model.bridge.to(torch.bfloat16, print_details=False)
         note = "The model was run in bfloat16, so its logits differ a little from the file's."

@@ -46,6 +46,8 @@ class Model:
     """What had to be assumed to load it."""
     labels: tuple[str, ...] = field(default=(), repr=False)
     """What each dimension of the residual stream holds, in a compiled model."""
+    origin: tuple[str, ...] = field(default=(), repr=False)
+    """The path and flags that load it from the command line, if any do."""
     token_id: Callable[[str], int | None] | None = field(default=None, repr=False)
     """The tokenizer's id for a word, if there is a tokenizer."""
     ids: tuple[int, ...] | None = field(default=None, repr=False)
@@ -165,6 +167,13 @@ class Model:
                 f"an input has {longest} tokens, but the model's context is {self.cfg.n_ctx}"
             )
 
+    def hook_name(self, site: Site | str) -> str:
+        """The bridge's hook for a site. For a head it has every head's, on its third axis."""
+        found = Site.parse(site)
+        if found not in self.sites or found.kind == "kv":
+            raise InputError(f"the model has no one hook for {site}")
+        return hook_name(found)
+
     def width(self, part: Site) -> int:
         return int(self.cfg.d_head if part.owner else self.cfg.d_model)
 
@@ -212,4 +221,4 @@ class Model:
             for weight in bridge.parameters():
                 order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
                 weight.copy_(weight.flatten()[order].view(weight.shape))
-        return replace(self, bridge=bridge, name=f"{self.name} (weights shuffled)")
+        return replace(self, bridge=bridge, name=f"{self.name} (weights shuffled)", origin=())

@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.alignment.records import Interval, Report, ScoreRecord
-from circuitmatch.plots.style import COLOURS, GREY, MARKERS, joined, new_axes, say, tidy
+from circuitmatch.plots.style import COLOURS, GREY, MARKERS, joined, new_axes, plain, say, tidy
 
 SIZE = (8.0, 3.8)
+_MOST_SERIES = 8
 
 
 def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
@@ -21,7 +22,14 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
     for place, record in enumerate(bins):
         for score in record.scores:
             label = f"{joined(score.steps)} at {joined(score.sites, 2)}"
-            series.setdefault(label, {})[place] = score
+            # A legend leaves out a label that starts with an underscore.
+            series.setdefault(f" {label}" if label[0] == "_" else label, {})[place] = score
+
+    title = "Does the match hold at every length?"
+    if len(series) > _MOST_SERIES:
+        title += f" (the {_MOST_SERIES} lowest of {len(series)})"
+        lowest = sorted(series, key=lambda label: min(x.score for x in series[label].values()))
+        series = {label: series[label] for label in lowest[:_MOST_SERIES]}
 
     def draw(x: np.ndarray, y: list[float], intervals: list[Interval], **style: object) -> None:
         errors = np.abs(np.array(intervals).T - y)
@@ -44,6 +52,6 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
     ax.set_xticks(range(len(bins)), ticks)
     ax.set_xlim(-0.4, len(bins) - 0.6)
     ax.set(xlabel=report.inputs.unit.capitalize(), ylabel="Agreement")
-    ax.set_title("Does the match hold at every length?", loc="left")
+    ax.set_title(title, loc="left")
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
-    return ax
+    return plain(ax)

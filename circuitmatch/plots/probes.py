@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from circuitmatch.alignment.records import Report
-from circuitmatch.plots.style import COLOURS, GREY, new_axes, say, tidy
+from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.sites import Site
 
@@ -28,13 +28,16 @@ def plot_probes(
         values = np.array([getattr(x, field) for x in records], dtype=float)
         ax.plot(places, values.clip(min=0), **style)
     tidy(ax)
-    ax.set_xticks(places, [x.site for x in records], rotation=60, ha="right", size=8)
+    every = 1 + len(records) // (_MAX_SITES + 1)
+    ax.set_xticks(
+        places[::every], [x.site for x in records[::every]], rotation=60, ha="right", size=8
+    )
     first = records[0]
     ax.set_title(f"{step}, {first.encoding} ({first.rows:,} positions)", loc="left", size=10)
     ax.set_ylabel(first.metric.replace("R2", "R²"))
     if len(ax.figure.axes) == 1:
         ax.legend(handles=legend(), fontsize=7, frameon=False)
-    return ax
+    return plain(ax)
 
 
 def legend() -> list[Line2D]:

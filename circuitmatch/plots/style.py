@@ -1,6 +1,7 @@
 """What the figures share."""
 
 from matplotlib.axes import Axes
+from matplotlib.text import Text
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -22,10 +23,17 @@ def tidy(ax: Axes) -> None:
     ax.set_ylim(-0.04, 1.04)
 
 
+def plain(ax: Axes) -> Axes:
+    """Names and tokens are text, whatever dollar signs they have."""
+    for text in ax.findobj(Text):
+        text.set_parse_math(False)
+    return ax
+
+
 def say(ax: Axes, message: str) -> Axes:
     ax.text(0.5, 0.5, message, ha="center", va="center", color=GREY, transform=ax.transAxes)
     ax.set_axis_off()
-    return ax
+    return plain(ax)
 
 
 def joined(names: list[str], most: int = 3) -> str:

@@ -1,17 +1,24 @@
 """A linear probe, as a scikit-learn estimator."""
 
+import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.linalg import orth
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from circuitmatch.errors import InputError, brief
+from circuitmatch.files import write_atomically
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import ALPHA, Labels, Target
 
 Rows = Float[np.ndarray, "n d"]
+
+FORMAT = 1
 
 _CPU = torch.device("cpu")
 
@@ -73,6 +80,38 @@ class StepProbe(BaseEstimator):
             return np.nan
         decisions = _tensor(self.decision_function(X).reshape(len(y), -1))
         return linear.score(decisions, Target(y, _CPU, self.kind_, getattr(self, "classes_", None)))
+
+    @property
+    def directions_(self) -> Float[torch.Tensor, "d rank"]:
+        """Orthonormal columns that span `coef_`: `x @ D @ D.T` is the part of `x` that is read."""
+        check_is_fitted(self)
+        return torch.from_numpy(orth(np.atleast_2d(self.coef_).T, 1e-5)).float()
+
+    def save(self, path: str | Path) -> None:
+        """As a NumPy archive, which holds no code."""
+        check_is_fitted(self)
+        arrays = {name: np.asarray(x) for name, x in vars(self).items()}
+        plain: dict[str, Any] = {
+            k: np.array(x.tolist()) if x.dtype == object else x for k, x in arrays.items()
+        }
+        buffer = io.BytesIO()
+        np.savez(buffer, format=FORMAT, **plain)
+        write_atomically({Path(path): buffer.getvalue()})
+
+    @classmethod
+    def load(cls, path: str | Path) -> "StepProbe":
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                stored = {name: x if x.ndim else x.item() for name, x in file.items()}
+            version, probe = stored.pop("format"), cls(stored["alpha"])
+        except Exception as error:  # A damaged archive surfaces as almost any exception.
+            raise InputError(f"cannot read the probe {path}: {brief(error)}") from None
+        if version != FORMAT:
+            raise InputError(f"{path} has format {version}, and this version reads format {FORMAT}")
+        vars(probe).update(
+            {name: x for name, x in stored.items() if name.endswith("_") and name[0] != "_"}
+        )
+        return probe
 
 
 def _tensor(X: Rows) -> torch.Tensor:

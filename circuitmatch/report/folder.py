@@ -1,20 +1,38 @@
 """The output folder of an analysis."""
 
 import io
+import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from circuitmatch.alignment.records import Report
-from circuitmatch.files import write_atomically
+from circuitmatch.alignment.records import FORMAT, Report
+from circuitmatch.errors import InputError, brief
+from circuitmatch.files import read_text, write_atomically
 from circuitmatch.plots import draw_all
 from circuitmatch.report.page import render_page
+from circuitmatch.report.tables import tables, to_csv, to_latex
 
-_DPI = 130
+_DPI = 110
 
 
-def write_folder(report: Report, folder: Path) -> None:
-    """Write `report.json`, `report.html` and `figures/`. The same report gives the same bytes."""
+def read_report(path: Path) -> Report:
+    """From a `report.json`, or the folder that has it."""
+    path = path / "report.json" if path.is_dir() else path
+    try:
+        stored = json.loads(read_text(path, "report"))
+        if stored["format"] != FORMAT:
+            raise InputError(
+                f"{path} has format {stored['format']}, and this version reads format {FORMAT}; "
+                "upgrade circuitmatch"
+            )
+        return Report.model_validate(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a report, or is damaged: {brief(error)}") from None
+
+
+def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
+    """Write `report.json`, `report.html`, `figures/` and `tables/`. Equal reports, equal bytes."""
     figures = draw_all(report)
     pictures = {name: _bytes(figure, "png") for name, figure in figures.items()}
     files = {
@@ -26,6 +44,11 @@ def write_folder(report: Report, folder: Path) -> None:
         # The PNG has settled the layout, which is most of the cost of drawing.
         figure.set_layout_engine("none")
         files[folder / "figures" / f"{name}.pdf"] = _bytes(figure, "pdf")
+    for name, table in tables(report).items():
+        files[folder / "tables" / f"{name}.csv"] = to_csv(table)
+        files[folder / "tables" / f"{name}.tex"] = to_latex(table)
+    if keep_json:
+        del files[folder / "report.json"]
     write_atomically(files)
 
 

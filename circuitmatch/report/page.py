@@ -8,6 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from circuitmatch.alignment.records import Report
 from circuitmatch.report import text
 
+_MOST_ROWS = 600
+
 
 def render_page(report: Report, pictures: dict[str, bytes]) -> str:
     """`pictures` are the figures as PNG, by name."""
@@ -29,6 +31,6 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["text"] = text
+    environment.globals |= {"text": text, "most": _MOST_ROWS}
     environment.filters |= {"number": text.number, "span": text.span}
     return environment

@@ -1,9 +1,13 @@
-"""Tables as CSV and LaTeX, in which names and tokens stay text."""
+"""A report's tables, and any table as CSV and LaTeX, in which names and tokens stay text."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
+from pydantic import BaseModel
+
+from circuitmatch.alignment.records import Report
 
 _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -15,6 +19,40 @@ _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "[": "{[}",
     "]": "{]}",
 }
+
+
+def tables(report: Report) -> dict[str, pd.DataFrame]:
+    """By file name, with the columns that a paper would print."""
+    scored = ["score", "low", "high", "chance", "control", "pairs"]
+    probed = [
+        "step",
+        "site",
+        "encoding",
+        "metric",
+        "score",
+        "control",
+        "baseline",
+        "transfer",
+        "rows",
+    ]
+    return {
+        "steps": _flat([*report.steps, *report.parts], ["name", "verdict", "sites", *scored]),
+        "scores": _flat(
+            report.scores, ["steps", "sites", *scored, "changed", "unchanged", "distinct"]
+        ),
+        "probes": _flat(report.probes, probed),
+        "wiring": _flat(report.wiring, ["source", "target", "verdict", "through", "score"]),
+    }
+
+
+def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:
+    rows = [
+        {k: " + ".join(x) if k in ("steps", "sites") else x for k, x in record}
+        for record in records
+    ]
+    for row in rows:
+        row["low"], row["high"] = row.get("interval") or (None, None)
+    return pd.DataFrame(rows, columns=columns)
 
 
 def to_csv(table: pd.DataFrame) -> bytes:

@@ -23,7 +23,7 @@ def summary(report: Report) -> Group:
     for title in ("Step", "Verdict", "Sites", "Score", "95%", "Chance", "Control", "Pairs"):
         table.add_column(title, overflow="fold", no_wrap=title not in ("Step", "Sites"))
     remarks = Table.grid(padding=(0, 2))
-    for step in report.steps:
+    for step in (*report.steps, *report.parts):
         table.add_row(
             Text(step.name, "bold"),
             Text(step.verdict, _COLOURS[step.verdict]),
@@ -38,7 +38,27 @@ def summary(report: Report) -> Group:
     lengths = ", ".join(
         f"{x.lengths[0]}–{x.lengths[1]}: {x.behaviour.agreement:.3f}" for x in report.by_length
     )
-    facts = [text.answers(report), f"By length: {lengths}.", text.other_heads(report)]
+    facts = [
+        text.answers(report),
+        *[f"By length: {lengths}."] * bool(lengths),
+        text.other_heads(report),
+    ]
+    facts += [
+        f"{x.source} -> {x.target}: {x.verdict}"
+        + (
+            f", through {x.through}" * (x.through != "all") + f" ({x.score:.2f})."
+            if x.score
+            else "."
+        )
+        for x in report.wiring
+        if x.verdict != "internal"
+    ]
+    facts += [f"Differs on: {text.mismatch(x)}" for x in report.behaviour.mismatches[:1]]
+    if report.counterexamples:
+        facts += [
+            f"Differs on a made-up input: {text.mismatch(x)}"
+            for x in report.counterexamples.shortest[:1]
+        ]
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     return Group(
         verdict,

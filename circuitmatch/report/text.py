@@ -1,6 +1,7 @@
 """Wording that the terminal and the page share."""
 
 from circuitmatch.alignment.records import Interval, Mismatch, Report, StepRecord
+from circuitmatch.alignment.settings import PASSES
 
 
 def number(value: float | None) -> str:
@@ -11,10 +12,24 @@ def span(interval: Interval | None) -> str:
     return "" if interval is None else f"[{interval[0]:.2f}, {interval[1]:.2f}]"
 
 
-def where(step: StepRecord) -> str:
-    if step.sites or not step.tested_at:
-        return " + ".join(step.sites) or "–"
-    return f"(closest: {' + '.join(step.tested_at)})"
+def where(step: StepRecord, most: int = 8) -> str:
+    sites = step.sites or step.tested_at
+    listed = " + ".join(sites[:most]) + f" + {len(sites) - most} more" * (len(sites) > most)
+    if step.in_subspace:
+        listed += " (a subspace)"
+    return listed if step.sites else f"(closest: {listed})" if sites else "–"
+
+
+def source(report: Report) -> list[tuple[str, StepRecord | None]]:
+    """The program's lines that are not blank, each with the step that it defines."""
+    steps = {report.program.lines[step.name]: step for step in report.steps}
+    lines = enumerate(report.program.text.split("\n"), 1)
+    return [(line, steps.get(number)) for number, line in lines if line.strip()]
+
+
+def featured(report: Report) -> str:
+    """The step whose intervention is shown at first."""
+    return max(report.steps, key=lambda x: (x.is_evidence, x.score is not None)).name
 
 
 def remarks(step: StepRecord) -> str:
@@ -28,7 +43,8 @@ def remarks(step: StepRecord) -> str:
         parts.append(f"Shares: {shares}.")
     if step.carriers:
         label = "Also carried by" if step.sites else "Passes, but is not credited, at"
-        parts.append(f"{label} {', '.join(step.carriers)}.")
+        more = f" and {len(step.carriers) - 8} more" * (len(step.carriers) > 8)
+        parts.append(f"{label} {', '.join(step.carriers[:8])}{more}.")
     return " ".join(parts)
 
 
@@ -70,3 +86,27 @@ def other_heads(report: Report) -> str:
 
 def mismatch(x: Mismatch) -> str:
     return f"{x.input}  (program: {x.program}; model: {x.model})"
+
+
+def methods(report: Report) -> str:
+    """A paragraph for a paper."""
+    model, used, answers = report.model, report.inputs, report.behaviour
+    pairs = max((x.pairs for x in (*report.steps, *report.parts)), default=0)
+    parity = "" if model.parity is None else f", which reproduced its logits to {model.parity:.0e}"
+    offsets = ""
+    if used.offset_agreement is not None:
+        offsets = (
+            f" Starting the position ids elsewhere kept {used.offset_agreement:.1%} of the answers."
+        )
+    return (
+        f"We compared a transformer (layers: {model.layers}; heads per layer: {model.heads}; width "
+        f"{model.d_model}) with a C-RASP program (Huang et al., arXiv 2410.02140) using circuitmatch "
+        f"{report.versions['circuitmatch']}. The model was run on the {model.device.upper()} in "
+        f"TransformerLens{parity}, and its output was read as a {report.program.score}. {inputs(report)} "
+        f"Model and program agreed at {answers.agreement:.1%} of {answers.positions:,} positions.{offsets} "
+        f"Steps were tested by interchange interventions (Geiger et al., 2021) on up to {pairs} "
+        "held-out pairs of inputs. A score is the lower of the agreement between patched model and "
+        "patched program where the program's output changed and where it did not, with a 95% "
+        f"Bayesian bootstrap interval over sequences. A step counts as implemented from {PASSES}, "
+        f"if that is clearly above chance and a model with shuffled weights. The verdict was: {report.verdict}."
+    )

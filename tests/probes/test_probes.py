@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import circuitmatch as cm
 from circuitmatch.probes import StepProbe, probe_data, probe_groups, probe_layers
@@ -51,3 +54,20 @@ def test_probe_data_works_with_scikit_learn(trained, example):
     X, y = probe_data(*given, step="PRED", site="L0H0")
     groups = probe_groups(*given, step="PRED")
     assert cross_val_score(StepProbe(), X, y, groups=groups, cv=GroupKFold(3)).min() > 0.8
+
+
+@parametrize_with_checks([StepProbe()])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    "label", [lambda x: x[:, 0], lambda x: np.where(x[:, 0] > 0, "up", "down")]
+)
+def test_a_probe_is_saved_loaded_and_piped(label, tmp_path):
+    X = np.random.default_rng(0).normal(size=(200, 4))
+    probe = StepProbe().fit(X, label(X))
+    probe.save(tmp_path / "probe.npz")
+    assert np.array_equal(StepProbe.load(tmp_path / "probe.npz").predict(X), probe.predict(X))
+    assert probe.directions_.shape == (4, 1) and probe.directions_[0].abs() > 0.95
+    assert cross_val_score(make_pipeline(StandardScaler(), StepProbe()), X, label(X)).min() > 0.85

@@ -1,10 +1,20 @@
+import io
 import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
 
 import matplotlib
+import pytest
 from matplotlib.figure import Figure
 
+import circuitmatch as cm
 from circuitmatch.alignment import Report
-from circuitmatch.report import render_summary
+from circuitmatch.probes import StepProbe
+from circuitmatch.sweep import read_results
 
 
 def test_the_folder_has_the_fixed_keys_and_the_same_bytes_each_time(analysed, tmp_path):
@@ -25,10 +35,71 @@ def test_the_folder_has_the_fixed_keys_and_the_same_bytes_each_time(analysed, tm
     assert Report.model_validate(report).model_dump_json() == result.report.model_dump_json()
 
 
-def test_names_stay_text_in_html(analysed):
-    report = analysed("bin_majority").report.model_copy(update={"notes": ["<bos>"]})
-    page = render_summary(report)
+def test_names_stay_text_everywhere(analysed, tmp_path):
+    text = analysed("bin_majority").report.model_dump_json()
+    text = text.replace("C_1", "_{$^$<bos>}").replace("C_0", "=1+1")
+    result = cm.Alignment(Report.model_validate_json(text))
+    result.save(tmp_path)
+    page, latex, csv = (
+        (tmp_path / x).read_text() for x in ("report.html", "tables/steps.tex", "tables/steps.csv")
+    )
     assert "&lt;bos&gt;" in page and "<bos>" not in page
+    assert r"\_\{\$\textasciicircum{}\$\textless{}bos\textgreater{}\}" in latex
+    assert "\n'=1+1," in csv
+    figure, svg = Figure(), io.StringIO()
+    legend = result.plot_lengths(figure.subplots()).get_legend()
+    assert any("_{$^$<bos>}" in x.get_text() for x in legend.get_texts())
+    figure.savefig(svg, format="svg")
+    assert ElementTree.fromstring(svg.getvalue()).tag.endswith("svg")
+
+
+def test_stored_files_of_format_1_still_open(cli, tmp_path):
+    stored = Path(__file__).parent.parent / "data" / "format1"
+    shutil.copy(stored / "report.json", tmp_path)
+    status, out, _ = cli("report", tmp_path)
+    assert status == 0 and "Verdict: implements" in out
+    assert (tmp_path / "figures/circuit.pdf").exists() and (tmp_path / "tables/scores.tex").exists()
+    assert cm.Alignment.load(tmp_path).report.model_dump(
+        mode="json", exclude_unset=True
+    ) == json.loads((stored / "report.json").read_text())
+    assert read_results(stored / "sweep").status.tolist() == ["done"]
+    assert StepProbe.load(stored / "probe.npz").predict([[1.0, 0.0], [-1.0, 0.0]]).tolist() == [
+        True,
+        False,
+    ]
+    program = cm.tasks.get("bin_majority").program
+    batch = cm.tasks.get("bin_majority").sample(50)
+    for name in ("trained.pt", "compiled.pt"):
+        assert (
+            cm.load_model(stored / name).predict(program, batch) == program.predict(batch)
+        ).all()
+
+
+def test_the_recorded_command_repeats_the_report(analysed, cli, tmp_path):
+    report = analysed("bin_majority").report
+    assert cli(*shlex.split(report.command)[1:], "--out", tmp_path, "--device", "cpu")[0] == 0
+    assert cm.Alignment.load(tmp_path).report.model_dump_json() == report.model_dump_json()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+def test_the_page_needs_nothing_else_and_answers_on_its_first_screen(analysed, tmp_path):
+    analysed("unique_copy").save(tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert not re.search(r'<script|<link|(src|href)="(?!data:)', page)
+    measure = """<script>onload = () => document.title = JSON.stringify([
+        document.querySelector(".source").getBoundingClientRect().bottom,
+        document.documentElement.scrollWidth, [...document.images].map(x => x.naturalWidth)])</script>"""
+    (tmp_path / "measured.html").write_text(page + measure)
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --window-size=1200,800"
+    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    shown = subprocess.run(
+        [*command, (tmp_path / "measured.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    bottom, width, images = json.loads(re.search("<title>(.*)</title>", shown.stdout)[1])
+    assert bottom < 700 and width <= 1_200 and len(images) == 4 and all(images)
 
 
 def test_plots_draw_on_the_axes_given_and_change_no_setting(analysed):

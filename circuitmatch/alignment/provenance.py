@@ -1,0 +1,66 @@
+"""What a reader needs to repeat an analysis: what was run, its hashes, and the command."""
+
+import hashlib
+import shlex
+from pathlib import Path
+
+import torch
+
+from circuitmatch.alignment.inputs import Inputs
+from circuitmatch.alignment.records import ModelRecord, ProgramRecord
+from circuitmatch.alignment.settings import Settings
+from circuitmatch.crasp import Program, parse_program
+from circuitmatch.models import Model
+
+
+def model_record(model: Model) -> ModelRecord:
+    digest, cfg = hashlib.sha256(), model.cfg
+    for weight in model.bridge.parameters():
+        digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
+    return ModelRecord(
+        name=model.name,
+        layers=cfg.n_layers,
+        heads=cfg.n_heads,
+        d_model=cfg.d_model,
+        context=cfg.n_ctx,
+        device=model.device.type,
+        parity=model.parity,
+        assumed=list(model.notes),
+        sha256=digest.hexdigest(),
+    )
+
+
+def program_record(program: Program, score: str) -> ProgramRecord:
+    """The author's own text, unless the program has been changed since it was read."""
+    parsed = parse_program(program.source, program.name) if program.source else None
+    if not parsed or (parsed.steps, parsed.outputs) != (program.steps, program.outputs):
+        parsed = parse_program(str(program))
+    return ProgramRecord(
+        name=program.name,
+        text=parsed.source,
+        score=score,
+        lines={step.name: step.line for step in parsed.steps},
+        sha256=hashlib.sha256(parsed.source.encode()).hexdigest(),
+    )
+
+
+def inputs_hash(inputs: Inputs) -> str:
+    used = inputs.select.batch + inputs.report.batch
+    return hashlib.sha256(used.symbols.tobytes() + used.lengths.tobytes()).hexdigest()
+
+
+def command(model: Model, inputs: Inputs, settings: Settings) -> str | None:
+    """None if the model, the program or the inputs came from memory."""
+    record, program = inputs.record, inputs.written.name
+    if not model.origin or not Path(program).is_file() or record.source == "batch":
+        return None
+    words = ["circuitmatch", "analyze", model.origin[0], program, *model.origin[1:]]
+    words += {"task": ["--task", record.name], "file": ["--inputs", record.name]}.get(
+        record.source, []
+    )
+    words += ["--lengths", "{}..{}".format(*settings.lengths)] if settings.lengths else []
+    for name in ("seed", "pairs", "sequences"):
+        words += [f"--{name}", str(getattr(settings, name))]
+    return shlex.join(
+        [*words, *["--brief"] * settings.brief, *["--no-add-bos"] * (not settings.add_bos)]
+    )

@@ -1,0 +1,106 @@
+"""The circuit: placed steps by layer, and the edges that path patching tested."""
+
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.patches import FancyArrowPatch
+
+from circuitmatch.alignment.records import Report
+from circuitmatch.plots.style import COLOURS, GREY, joined, new_axes, plain, say
+from circuitmatch.sites import Site
+
+_FILLS = {"implemented": "#c9ecdc", "partial": "#fbe6b4"}
+_LINES = {"confirmed": ("-", "black"), "partial": ("--", COLOURS[4]), "absent": (":", COLOURS[1])}
+_THROUGH = {"q": "queries", "k": "keys", "v": "values"}
+
+
+@dataclass(frozen=True)
+class _Node:
+    steps: tuple[str, ...]
+    sites: tuple[str, ...]
+    verdict: str
+    x: float
+    y: int
+
+
+def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
+    """Steps at the same sites share a box. Later sites are higher."""
+    ax = ax or new_axes(size(report))
+    nodes = _nodes(report)
+    if not nodes:
+        return say(ax, "No step was placed, so there is no circuit to draw")
+    boxes, of = {}, {step: node for node in nodes for step in node.steps}
+    for node in nodes:
+        text = "\n".join(textwrap.wrap(", ".join(node.steps), 26) + [joined(list(node.sites), 3)])
+        frame = {"boxstyle": "round,pad=0.45", "fc": _FILLS[node.verdict], "ec": GREY}
+        boxes[node] = ax.text(node.x, node.y, text, ha="center", va="center", size=9, bbox=frame)
+    edges = {
+        (of[x.source], of[x.target]): x for x in report.wiring if {x.source, x.target} <= of.keys()
+    }
+    for (start, end), edge in edges.items():
+        if start == end or edge.verdict == "untestable":
+            continue
+        line, colour = _LINES.get(edge.verdict, ("-", "#bbbbbb"))
+        # An edge that skips a row bends around it.
+        bend = 0.0 if end.y - start.y <= 1 else 0.25
+        arrow = FancyArrowPatch(
+            (start.x, start.y),
+            (end.x, end.y),
+            patchA=boxes[start].get_bbox_patch(),
+            patchB=boxes[end].get_bbox_patch(),
+            arrowstyle="-|>",
+            connectionstyle=f"arc3,rad={bend}",
+            mutation_scale=12,
+            ls=line,
+            color=colour,
+            zorder=4,
+        )
+        ax.add_patch(arrow)
+        if not bend and len(edges) <= 20:
+            label = (
+                "same head"
+                if edge.score is None
+                else f"{_THROUGH.get(edge.through or '', '')} {edge.score:.2f}"
+            )
+            ax.text(
+                (start.x + end.x) / 2 + 0.03,
+                (start.y + end.y) / 2,
+                label,
+                size=8,
+                color=GREY,
+                va="center",
+            )
+    reach = max(max(node.x for node in nodes) + 0.5, 1.2)
+    ax.set(
+        xlim=(-reach, reach), ylim=(-0.5, max(node.y for node in nodes) + 0.5), xticks=[], yticks=[]
+    )
+    ax.spines[:].set_visible(False)
+    ax.set_xlabel(
+        "Green: implemented; amber: partial. Edges: solid if confirmed, dashed if partial, dotted if absent.",
+        color=GREY,
+        size=8,
+    )
+    return plain(ax)
+
+
+def size(report: Report) -> tuple[float, float]:
+    rows = Counter(node.y for node in _nodes(report))
+    return max(2.1 * max(rows.values(), default=0), 7), 0.5 + 0.9 * max(len(rows), 1)
+
+
+def _nodes(report: Report) -> list[_Node]:
+    together: dict[tuple[tuple[str, ...], str], list[str]] = {}
+    for step in (x for x in (*report.parts, *report.steps) if x.sites):
+        sites = step.sites if set(step.sites) <= set(step.tested_at) else step.tested_at
+        together.setdefault((tuple(sites), step.verdict), []).append(step.name)
+    depth = {key: sorted(Site.parse(x).depth for x in key[0])[len(key[0]) // 2] for key in together}
+    nodes = []
+    for y, level in enumerate(sorted(set(depth.values()))):
+        row = [key for key in together if depth[key] == level]
+        nodes += [
+            _Node(tuple(together[key]), *key, x - (len(row) - 1) / 2, y)
+            for x, key in enumerate(row)
+        ]
+    return nodes

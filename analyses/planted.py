@@ -18,7 +18,7 @@ from analyses.planted_cases import Case, Planted, planted
 from analyses.running import RESULTS, Row, run_all
 from circuitmatch.probes import probe_layers
 
-HALVES = {"calibration": 0, "report": 1_000}
+HALVES = {"calibration": 1_000, "report": 2_000}
 PAIRS = 192
 METHODS = ("circuitmatch", "probes alone", "logit difference")
 BASELINE_PASSES = 0.9

@@ -149,9 +149,9 @@ class Judge:
         for experiment, writer in self.writers.items():
             tests = [(x, True) for x in experiment.testable if self._tests(experiment, name, x)]
             for steps, whole in [*tests, *[((name,), False)] * ((name,) in experiment.testable)]:
-                if place := Placer(writer, steps, self.findings, avoid).search(whole):
-                    yield Evidence(writer, name, place, self._idle).weigh()
-                elif whole:
+                places = Placer(writer, steps, self.findings, avoid).options(whole)
+                yield from (Evidence(writer, name, x, self._idle).weigh() for x in places)
+                if whole and not places:
                     reason = "The model has no site for it between the steps before and after it."
                     yield Finding(Level.NOT_FOUND, reason)
 

@@ -1,6 +1,7 @@
 """Where a step may be, given the steps before it, and which of the sites that pass holds it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from circuitmatch.alignment import settings as limits
 from circuitmatch.alignment.findings import Finding, Level, Placement
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.scores import Bench
-from circuitmatch.alignment.search import among_leaders, find_sites
+from circuitmatch.alignment.search import among_leaders, find_sites, leaner
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.directions import Directions
@@ -36,7 +37,7 @@ class Placer:
         }
         self._allowed = tuple(site for site in self._allowed_sites() if site not in avoid)
 
-    def search(self, whole: bool = True) -> Placement | None:
+    def _search(self, whole: bool) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""
         select, steps = self._experiment.select, self._steps
         if ranked := self._experiment.ranked.get(steps):
@@ -56,6 +57,15 @@ class Placer:
         return Placement(
             self._experiment, steps, sites, first, None if bench is select else self._directions
         )
+
+    def options(self, whole: bool) -> list[Placement]:
+        """The best place without its weakest members, and then with them."""
+        place, select = self._search(whole), self._experiment.select
+        if place is None or place.sites != place.first or self._experiment.ranked:
+            return [place] if place else []
+        bench = select.narrowed(place.within[0].basis) if place.within else select
+        lean = leaner(bench, self._steps, place.sites)
+        return [*[replace(place, sites=lean, first=lean)] * (lean != place.sites), place]
 
     @property
     def _directions(self) -> tuple[Directions, Directions]:

@@ -104,6 +104,12 @@ class Bench:
         right = self.outcome(sites).answers == new.answers
         return self._least(right, new.changed, new.unchanged, new.distinct)
 
+    def fewest_cases(self, steps: Steps) -> int:
+        """In any of the kinds of position that `strict` covers."""
+        new = self.pairs.counterfactual(steps)
+        kinds = new.changed, *filter(self.pairs.enough, (new.unchanged, new.distinct))
+        return max(min(int(x.sum()) for x in kinds), 1)
+
     def plain(self, steps: Steps, outcome: Outcome) -> float:
         """`Score.score` alone, for controls."""
         return self._against(self.pairs.counterfactual(steps), outcome)

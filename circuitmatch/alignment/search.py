@@ -12,6 +12,7 @@ from circuitmatch.sites import Site, Sites, site_set
 
 _SURE_TIE = 0.004
 _LEADERS = (1, 4, 8, 16)
+_CLOSE_CASES = 3.5
 _FEW = 12
 _LATECOMERS = 6
 _EXACT_SHAPLEY = 4
@@ -51,7 +52,7 @@ def find_sites(
         narrowed = list(_options(bench, steps, useful, ()))
         best = max((bench.strict(steps, sites) for sites in narrowed), default=0)
         if whole and any(
-            whole.passes(steps, x) and _no_worse(whole.strict(steps, x), best) for x in found
+            whole.passes(steps, x) and _no_worse(whole, steps, x, best) for x in found
         ):
             return whole, _simplest(whole, steps, found)
         if best >= PASSES:
@@ -69,6 +70,18 @@ def among_leaders(bench: Bench, steps: Steps, ranked: list[Site]) -> Sites:
             if bench.passes(steps, tried[-1]):
                 return tried[-1]
     return _simplest(bench, steps, tried)[0] if tried else ()
+
+
+def leaner(bench: Bench, steps: Steps, sites: Sites) -> Sites:
+    """Without the members that add next to nothing: any head leaks a little into the stream."""
+    least = max(bench.strict(steps, sites) - TIE, (1 + PASSES) / 2)
+    while len(sites) > 1:
+        fewer = (tuple(x for x in sites if x != site) for site in sites)
+        best = max(fewer, key=lambda x: bench.strict(steps, x))
+        if bench.strict(steps, best) < least:
+            break
+        sites = best
+    return sites
 
 
 def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) -> dict[str, float]:
@@ -117,7 +130,7 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
         others = [x for x in ranked if x not in best and bench.moves_answers(x)][-_LATECOMERS:]
         wider = (site_set([*best, site]) for site in others)
         better = max(wider, key=lambda x: bench.strict(steps, x), default=best)
-        if _no_worse(bench.strict(steps, best), bench.strict(steps, better)):
+        if _no_worse(bench, steps, best, bench.strict(steps, better)):
             break
         best = _pruned(bench, steps, better, ranked)
     yield best
@@ -140,14 +153,14 @@ def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sit
     top = bench.strict(steps, sites)
     for site in reversed(ranked):
         rest = tuple(other for other in sites if other != site)
-        if rest and rest != sites and _no_worse(bench.strict(steps, rest), top):
+        if rest and rest != sites and _no_worse(bench, steps, rest, top):
             sites, top = rest, max(top, bench.strict(steps, rest))
     return sites
 
 
 def _simplest(bench: Bench, steps: Steps, options: list[Sites]) -> list[Sites]:
     scores = {sites: bench.strict(steps, sites) for sites in options}
-    close = [sites for sites in options if _no_worse(scores[sites], max(scores.values()))]
+    close = [sites for sites in options if _no_worse(bench, steps, sites, max(scores.values()))]
     least = min(map(_size, close))
     return sorted({x: None for x in close if _size(x) == least}, key=lambda x: -scores[x])
 
@@ -156,7 +169,9 @@ def _size(sites: Sites) -> tuple[bool, int, int]:
     return sites[0].is_read, len(sites), sum(len(site.parts) for site in sites)
 
 
-def _no_worse(score: float, best: float) -> bool:
-    """Near a perfect score, a small gap is a large share of the errors."""
-    tie = min(TIE, _SURE_TIE + (1 - best) / 2)
+def _no_worse(bench: Bench, steps: Steps, sites: Sites, best: float) -> bool:
+    """Near a perfect score a small gap is a large share of the errors, but any head can tip two
+    or three close cases."""
+    tie = min(TIE, max(_SURE_TIE + (1 - best) / 2, _CLOSE_CASES / bench.fewest_cases(steps)))
+    score = bench.strict(steps, sites)
     return score >= best - tie and (score >= PASSES or best < PASSES)

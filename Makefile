@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint examples
+.PHONY: setup demo test lint examples figures results
 
 setup: $(READY)
 
@@ -27,3 +27,13 @@ examples: $(READY)
 	$(BIN)/circuitmatch train unique_copy --steps 6000 --eval-every 1000 --out examples/unique_copy.pt
 	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt
 	$(BIN)/circuitmatch train aastar --steps 4000 --eval-every 4000 --out examples/aastar.pt
+
+figures: $(READY)
+	$(BIN)/python -m analyses.figures
+
+# Resumable: each part keeps its unfinished work under out/.
+results: $(READY)
+	$(BIN)/python -m analyses.study
+	$(BIN)/python -m analyses.inference
+	$(BIN)/python -m analyses.planted --half report
+	$(BIN)/python -m analyses.discovery compiled

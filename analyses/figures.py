@@ -28,7 +28,7 @@ POSITIONS = {
     "ape": ("learned positions", COLOURS[0], "o"),
     "nope": ("no positions", COLOURS[1], "s"),
 }
-STYLE = {"font.size": 9, "axes.titlesize": 9, "legend.frameon": False, "pdf.fonttype": 42}
+STYLE: Any = {"font.size": 9, "axes.titlesize": 9, "legend.frameon": False, "pdf.fonttype": 42}
 
 
 def by_length(ax: Axes, runs: pd.DataFrame) -> None:
@@ -59,7 +59,8 @@ def length_legend(figure: Figure) -> None:
     figure.legend(handles=handles, loc="outside upper center", ncols=3)
     figure.supylabel("Sequences right", size=9)
     figure.supxlabel(
-        "Length; training covers the first range. Mean and range of 3 seeds.\nIn brackets: seeds that "
+        "Length; training covers the first range. Mean and range of 3 seeds.\nIn brackets: "
+        "seeds that "
         "fit the training lengths (learned positions, none); hollow markers if not all did.",
         size=9,
     )
@@ -80,7 +81,7 @@ def accuracy() -> Figure:
     rows = [-(-(covered == k).sum() // 6) for k in titles]
     for (k, title), part, n in zip(
         titles.items(),
-        figure.subfigures(3, height_ratios=[x + 0.15 for x in rows]),
+        figure.subfigures(3, height_ratios=[x + 0.15 for x in rows], squeeze=False).ravel(),
         rows,
         strict=True,
     ):
@@ -251,7 +252,9 @@ def convergence_and_errors() -> Figure:
         "true program not\n'implements'": ("true cases called implements", True),
     }
     for k, method in enumerate(planted.METHODS):
-        counts = [(*found.loc[(method, name)], flip) for name, flip in errors.values()]
+        counts = [
+            (*found.to_dict("index")[method, name].values(), flip) for name, flip in errors.values()
+        ]
         counts = [(of - count if flip else count, of) for count, of, flip in counts]
         rates = np.array([count / of for count, of in counts])
         spans = np.abs(np.array([wilson(*x) for x in counts]).T - rates)

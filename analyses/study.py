@@ -35,7 +35,7 @@ def predictors(table: pd.DataFrame) -> pd.DataFrame:
     table = table.dropna(subset="alignment").assign(fit=lambda x: -x.loss_1)
     columns, rng, rows = ["accuracy_3", "alignment", "fit"], np.random.default_rng(0), []
     ranks = table[columns].rank()
-    within = table.assign(**dict((ranks - ranks.groupby(table.task).transform("mean")).items()))
+    within = (ranks - ranks.groupby(table.task).transform("mean")).assign(task=table.task)
     subsets = {"all runs": table, "runs that fit": table[table.fits], "within tasks": within}
     for name, subset in subsets.items():
         tasks = [x[columns].to_numpy() for _, x in subset.groupby("task")]

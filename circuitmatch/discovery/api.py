@@ -167,12 +167,11 @@ def _bound(
     settings: Settings,
 ) -> Binding:
     """With a program that says only how the output is read."""
-    vocab = Vocab.parse(vocab) if isinstance(vocab, str) else vocab or (start and start.vocab)
-    frame = Program(
-        (s.Step("NOTHING", (), s.Truth(False), True),), vocab=vocab, task=start and start.task
-    )
+    tokens = Vocab.parse(vocab) if isinstance(vocab, str) else vocab
+    tokens, named = tokens or (start.vocab if start else None), start.task if start else None
+    frame = Program((s.Step("NOTHING", (), s.Truth(False), True),), vocab=tokens, task=named)
     if not (
-        vocab or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
+        tokens or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
     ):
         raise InputError(
             f'{model.name} does not say what its tokens are; give --vocab "a b <bos> ..."'

@@ -151,7 +151,7 @@ class Proposals:
             yield _difference(a, b)
         for a, b in permutations(numbers, 2):
             for k in (2, 3):
-                expr = s.Arithmetic("-", s.Scale(a.ref(), k), b.ref())
+                expr: s.Expr = s.Arithmetic("-", s.Scale(a.ref(), k), b.ref())
                 yield made("LEAD", expr, k * a.data - b.data, 0.5 + k / 10, a, b)
             for test in self._tokens[:6] + self._bodies[:3]:
                 expr, values = (

@@ -33,7 +33,7 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
         return say(ax, "No step was placed, so there is no circuit to draw")
     boxes, of = {}, {step: node for node in nodes for step in node.steps}
     for node in nodes:
-        text = "\n".join(textwrap.wrap(", ".join(node.steps), 26) + [joined(list(node.sites), 3)])
+        text = "\n".join([*textwrap.wrap(", ".join(node.steps), 26), joined(list(node.sites), 3)])
         frame = {"boxstyle": "round,pad=0.45", "fc": _FILLS[node.verdict], "ec": GREY}
         boxes[node] = ax.text(node.x, node.y, text, ha="center", va="center", size=9, bbox=frame)
     edges = {
@@ -78,7 +78,8 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
     )
     ax.spines[:].set_visible(False)
     ax.set_xlabel(
-        "Green: implemented; amber: partial. Edges: solid if confirmed, dashed if partial, dotted if absent.",
+        "Green: implemented; amber: partial. "
+        "Edges: solid if confirmed, dashed if partial, dotted if absent.",
         color=GREY,
         size=8,
     )

@@ -20,6 +20,7 @@ Rows = Float[np.ndarray, "n d"]
 
 FORMAT = 1
 
+_FITTED = {"kind_", "coef_", "intercept_", "classes_", "n_features_in_", "feature_names_in_"}
 _CPU = torch.device("cpu")
 
 
@@ -108,9 +109,8 @@ class StepProbe(BaseEstimator):
             raise InputError(f"cannot read the probe {path}: {brief(error)}") from None
         if version != FORMAT:
             raise InputError(f"{path} has format {version}, and this version reads format {FORMAT}")
-        vars(probe).update(
-            {name: x for name, x in stored.items() if name.endswith("_") and name[0] != "_"}
-        )
+        for name in stored.keys() & _FITTED:
+            setattr(probe, name, stored[name])
         return probe
 
 

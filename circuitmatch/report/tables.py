@@ -46,8 +46,8 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
 
 
 def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:
-    rows = [
-        {k: " + ".join(x) if k in ("steps", "sites") else x for k, x in record}
+    rows: list[dict[str, Any]] = [
+        {k: " + ".join(x) if k in ("steps", "sites") else x for k, x in dict(record).items()}
         for record in records
     ]
     for row in rows:

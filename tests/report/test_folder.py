@@ -88,10 +88,17 @@ def test_the_page_needs_nothing_else_and_answers_on_its_first_screen(analysed, t
     assert not re.search(r'<script|<link|(src|href)="(?!data:)', page)
     measure = """<script>onload = () => document.title = JSON.stringify([
         document.querySelector(".source").getBoundingClientRect().bottom,
-        document.documentElement.scrollWidth, [...document.images].map(x => x.naturalWidth)])</script>"""
+        document.documentElement.scrollWidth,
+        [...document.images].map(x => x.naturalWidth)])</script>"""
     (tmp_path / "measured.html").write_text(page + measure)
-    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --window-size=1200,800"
-    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking"
+    command = [
+        "chromium",
+        *flags.split(),
+        "--window-size=1200,800",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+    ]
     shown = subprocess.run(
         [*command, (tmp_path / "measured.html").as_uri()],
         capture_output=True,

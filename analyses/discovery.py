@@ -85,9 +85,8 @@ def main() -> None:
         parser.error("published needs the folder of models")
     table = pd.read_csv(path)
     print(table.drop(columns=["program", "planted"], errors="ignore").to_string(index=False))
-    print(
-        f"{(table.agreement_longer >= RECOVERED).sum()} of {len(table)} agree at {RECOVERED:.0%} or more"
-    )
+    good = (table.agreement_longer >= RECOVERED).sum()
+    print(f"{good} of {len(table)} agree at {RECOVERED:.0%} or more")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ Lines = dict[str, list[str]]
 
 _ID_KEYS = ("input_ids", "ids", "token_ids")
 _KEYS = (*_ID_KEYS, "tokens", "sequence", "sequences", "input", "inputs", "text", "string", "word")
+_OTHER_COLUMNS = ("", "id", "index", "label", "target", "length")
 _PIECE = re.compile(r"<[^\s<>]+>|.")
 
 
@@ -183,7 +184,7 @@ def _from_csv(text: str, path: Path, vocab: Vocab | None) -> Lines:
     )
     if named or is_numbering or unknown:
         del rows[origin]
-        columns = named[:1] or [k for k, x in enumerate(first) if x]
+        columns = named[:1] or [k for k, x in enumerate(first) if x.lower() not in _OTHER_COLUMNS]
         rows = {key: [row[k] for k in columns if k < len(row)] for key, row in rows.items()}
     for origin, row in rows.items():
         if sum(map(bool, row)) > 1 and any(" " in x for x in row):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class Edit:
 
     def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
         rows = self.rows[cells]
-        values = self.values[rows].to(old.dtype)
+        values = F.embedding(rows.clamp(min=0), self.values).to(old.dtype)
         if self.basis is not None:
             basis = self.basis.to(old.dtype)
             values = old + (values - old) @ basis @ basis.T
@@ -53,11 +54,12 @@ class Rows:
 
     def pick(self, x: Float[Tensor, "seq pos d"]) -> Float[Tensor, "n d"]:
         x = x.flatten(0, 1)
-        return x if len(x) == len(self.real) else x[self.real]
+        return x if len(x) == len(self.real) else x.index_select(0, self.real)
 
     def of(self, x: Float[Tensor, "seq all d"]) -> Float[Tensor, "seq pos d"]:
         """Our entries of a tensor that has every place."""
-        return x[torch.arange(len(x), device=x.device)[:, None], self.places]
+        rows = self.places + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
+        return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 @dataclass(frozen=True)

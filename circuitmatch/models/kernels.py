@@ -14,23 +14,28 @@ _ONEDNN = (
     else None
 )
 # It compiles a kernel for each new shape, which small products do not repay.
-_LEAST_PRODUCT = 16_000_000
+_LEAST_PRODUCT = 6_000_000
 _VECTOR = 16
 
 
 def linear(
-    x: Float[Tensor, "*rows in"], weight: Float[Tensor, "out in"], bias: Tensor | None = None
+    x: Float[Tensor, "*rows in"],
+    weight: Float[Tensor, "out in"],
+    bias: Tensor | None = None,
+    gelu: str | None = None,
 ) -> Float[Tensor, "*rows out"]:
+    """Followed by a GELU, if its approximation is named: `tanh` or `none`."""
     plain = not x.is_cpu or x.dtype != torch.float32 or x.numel() * len(weight) < _LEAST_PRODUCT
     if _ONEDNN is None or plain:
-        return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and x.requires_grad:
-        return _Linear.apply(x, weight, bias)
-    # Given a slice of a larger matrix, it falls back on code a thousand times slower.
-    weight = weight if weight.is_contiguous() else weight.T.contiguous().T
-    return _ONEDNN(
-        x.contiguous(), weight, None if bias is None else bias.contiguous(), "none", [], ""
-    )
+        y = F.linear(x, weight, bias)
+    elif torch.is_grad_enabled() and x.requires_grad:
+        y = _Linear.apply(x, weight, bias)
+    else:
+        # Given a slice of a larger matrix, it falls back on code a thousand times slower.
+        weight = weight if weight.is_contiguous() else weight.T.contiguous().T
+        bias = None if bias is None else bias.contiguous()
+        return _ONEDNN(x.contiguous(), weight, bias, "gelu" if gelu else "none", [], gelu or "")
+    return F.gelu(y, approximate=gelu) if gelu else y
 
 
 class _Linear(torch.autograd.Function):

@@ -5,12 +5,10 @@ No weight is copied: each function reads the bridge's own parameters when it is 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -22,7 +20,7 @@ Positions = Int[Tensor, "seq pos"]
 Heads = Float[Tensor, "seq pos head d_head"]
 
 _FAMILIES = ("GPT2", "GPTNeoX", "Llama", "TransformerLensNative")
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+_GELUS = {"gelu": "none"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "tanh")
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,8 @@ class Linear:
     def bias(self) -> Float[Tensor, "out"] | None:
         return None if self.module.bias is None else self.module.bias.detach()
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, gelu: str | None = None) -> Tensor:
+        return linear(x, self.weight, self.bias, gelu)
 
 
 @dataclass(frozen=True)
@@ -108,14 +106,16 @@ def _block(block: Any, cfg: Any) -> Block:
 def _mlp(block: Any, cfg: Any) -> Map:
     own, norm, gate = _own(block, "mlp"), _own(block, "ln2"), _own(block.mlp, "gate")
     up, down = (Linear(_own(block.mlp, name)) for name in ("in", "out"))
-    # Hugging Face spells this one out in six passes over memory.
-    fused = partial(F.gelu, approximate="tanh") if cfg.act_fn in _TANH_GELUS else None
-    activation = fused or getattr(own, "act", None) or own.act_fn
+    # Hugging Face spells some of these out in six passes over memory.
+    gelu = _GELUS.get(cfg.act_fn)
+    activation: Any = getattr(own, "act", None) or own.act_fn
     inner_norm = getattr(own, "ln", None)
 
     def mlp(x: Tensor) -> Tensor:
         x = norm(x)
-        hidden = activation(Linear(gate)(x)) * up(x) if gate else activation(up(x))
+        first = Linear(gate) if gate else up
+        hidden = first(x, gelu) if gelu else activation(first(x))
+        hidden = hidden * up(x) if gate else hidden
         return down(inner_norm(hidden) if inner_norm else hidden)
 
     return mlp

@@ -93,7 +93,7 @@ class Runner:
             for one, run in self._passes(request):
                 for part, values in run.activations.items():
                     rows = request.rows(one, part, model.cfg.n_layers)
-                    found[part][rows.pick(rows.cells)] = values.float()
+                    found[part].index_copy_(0, rows.pick(rows.cells), values)
             return found
 
         return self._retrying(fill)
@@ -129,12 +129,10 @@ class Runner:
             with torch.set_grad_enabled(learns):
                 if network is None:
                     run = hooked_pass(model.bridge, one, request, model.columns)
-                elif self._resumes and n not in self._saved:
-                    with torch.no_grad():
-                        self._saved[n], run = shortcut.save(network, one)
-                    if request.edits or request.read:
-                        run = shortcut.short_pass(network, one, request, self._saved[n])
                 else:
+                    if self._resumes and n not in self._saved:
+                        with torch.no_grad():
+                            self._saved[n] = shortcut.save(network, one)
                     run = shortcut.short_pass(network, one, request, self._saved.get(n))
                 run = Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
             yield one, run

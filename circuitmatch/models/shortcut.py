@@ -28,12 +28,12 @@ class Saved:
     heads: list[Heads] = field(default_factory=list)
 
 
-def save(network: Network, frame: Frame) -> tuple[Saved, Run]:
-    """An unedited pass that later ones can resume from."""
-    work = _Pass(network, frame, Request(), Saved())
-    run = work.run(None)
-    assert work.saving is not None
-    return work.saving, run
+def save(network: Network, frame: Frame) -> Saved:
+    """An unedited pass that later ones can resume from. It ends with the last attention."""
+    saving = Saved()
+    last = Site("head", len(network.blocks) - 1)
+    _Pass(network, frame, Request(read=(last,), logits=False), saving).run(None)
+    return saving
 
 
 def short_pass(network: Network, frame: Frame, request: Request, saved: Saved | None) -> Run:

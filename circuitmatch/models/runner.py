@@ -42,6 +42,9 @@ class Runner:
         self._model, self._batch, cfg = model, batch, model.cfg
         self._at = np.ones(len(batch.symbols), bool) if at is None else at
         width = max(4 * cfg.d_model, model.n_logits if model.network else cfg.d_vocab)
+        if model.network and cfg.n_layers == 1:
+            # The last layer is wide only at the cells that are wanted.
+            width = max(cfg.d_model, int(width * self._at.mean()))
         if model.network is None:
             width = max(width, cfg.n_heads * int(batch.lengths.max(initial=1)))
         self.tokens = max(PASS_FLOATS[model.device.type] // width, _LEAST_TOKENS)

@@ -22,7 +22,8 @@ def plot_probes(
     if not records:
         return say(ax, f"No probe of {step}")
     if len(records) > _MAX_SITES:
-        records = _best_head_of_each_layer(records)
+        # With many sites, the residual stream shows where the step appears.
+        records = [x for x in records if Site.parse(x.site).kind in ("embed", "post")]
     places = np.arange(len(records))
     for field, style in _STYLES.items():
         values = np.array([getattr(x, field) for x in records], dtype=float)
@@ -42,15 +43,6 @@ def plot_probes(
 
 def legend() -> list[Line2D]:
     return [Line2D([], [], **style) for style in _STYLES.values()]
-
-
-def _best_head_of_each_layer(records: list[ProbeRecord]) -> list[ProbeRecord]:
-    kept: dict[tuple[int, int], ProbeRecord] = {}
-    for record in records:
-        site = Site.parse(record.site)
-        if site.kind != "mid" and record.score >= kept.get(site.depth, record).score:
-            kept[site.depth] = record
-    return list(kept.values())
 
 
 _STYLES: dict[str, dict] = {

@@ -35,7 +35,10 @@ class Placer:
             for name, x in findings.items()
             if name in self._before and x.level == Level.IMPLEMENTED and x.place
         }
-        self._allowed = tuple(site for site in self._allowed_sites() if site not in avoid)
+        avoided = {site.owner or site for site in avoid}
+        self._allowed = tuple(
+            site for site in self._allowed_sites() if (site.owner or site) not in avoided
+        )
 
     def _search(self, whole: bool) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""

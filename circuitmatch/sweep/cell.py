@@ -111,7 +111,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         "program": Path(program.name).name,
         "verdict": report.verdict,
         "agreement": report.behaviour.agreement,
-        "positions": report.behaviour.positions,
+        "scored_positions": report.behaviour.positions,
         "alignment": report.alignment,
         "step_verdicts": "; ".join(
             f"{x.name} {x.verdict} {'+'.join(x.sites)}".strip() for x in report.steps

@@ -30,7 +30,11 @@ def test_a_failed_cell_is_recorded_and_a_rerun_skips_the_rest(grid, examples, tm
     table = pd.read_csv(tmp_path / "out/results.csv")
     assert status == 0 and "no model at" in out
     assert table.status.tolist() == ["done", "done", "failed", "done"]
-    assert table.step[:2].tolist() == [2, 4] and table.agreement[3] == 1
+    assert (
+        table.positions[0] == "ape"
+        and table.step[:2].tolist() == [2, 4]
+        and table.agreement[3] == 1
+    )
     stamps = {x: x.stat().st_mtime_ns for x in (tmp_path / "out/cells").glob("bin*/*.*")}
     (tmp_path / "late.pt").write_bytes((examples / "bin_majority.pt").read_bytes())
     assert set(sweep(path, tmp_path / "out", jobs=1).status) == {"done"}

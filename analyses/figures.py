@@ -50,7 +50,7 @@ def by_length(ax: Axes, runs: pd.DataFrame) -> None:
     longest = int(runs.max_length.iloc[0])
     tidy(ax)
     ax.set_xticks(range(3), [f"≤{longest * k}" for k in (1, 2, 3)])
-    ax.set_title(f"{runs.task.iloc[0]} ({', '.join(notes)})", loc="left")
+    ax.set_title(f"{runs.task.iloc[0]}\n({', '.join(notes)})", loc="left")
 
 
 def length_legend(figure: Figure) -> None:
@@ -67,7 +67,7 @@ def length_legend(figure: Figure) -> None:
 
 
 def accuracy() -> Figure:
-    runs, figure = study.runs(), Figure((11.5, 11), layout="constrained")
+    runs, figure = study.runs(), Figure((11.5, 11.5), layout="constrained")
     covered = (
         runs.groupby("task", sort=False).in_crasp.sum()
         * 2
@@ -240,7 +240,10 @@ def convergence_and_errors() -> Figure:
         xlabel="Context n (no point: no model fitted n/2)",
         ylabel="Right at lengths n/2 to n (mean, range)",
     )
-    left.set_title("The fitting model of least R", loc="left")
+    never = ", ".join(sorted(set(table.task) - set(table[table.chosen].task)))
+    left.set_title(
+        "The fitting model of least R" + f" (none fits {never})" * bool(never), loc="left"
+    )
     left.legend(loc="lower right")
     found = planted.summarise(pd.read_csv(RESULTS / "planted_report.csv")).set_index(
         ["method", "figure"]

@@ -131,7 +131,7 @@ def discover(
     final = replace(settings, lengths=None if fresh else settings.lengths)
     if clock.left < 20 * seconds:
         final = replace(
-            final, brief=True, pairs=settings.pairs or 96, sequences=settings.sequences or 512
+            final, brief=True, pairs=settings.pairs or 192, sequences=settings.sequences or 512
         )
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
     program = replace(
@@ -236,7 +236,9 @@ def _rank(
         )
         for x in order[:_RANKED]
     }
-    quick = replace(settings, pairs=96, sequences=384, lengths=None, brief=True)
+    # With one scored position an input, it takes more pairs to test a step.
+    pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
+    quick = replace(settings, pairs=pairs, sequences=384, lengths=None, brief=True)
     seconds = 0.0
     for program in track([x for x in found if x in close], "Ranking by alignment", progress):
         if clock.left > seconds:

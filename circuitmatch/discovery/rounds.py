@@ -42,7 +42,8 @@ def candidates(
     for n, effort in enumerate(track(efforts, "Searching", progress)):
         seen = pool.take(chosen)
         searcher = Searcher(seen, effort, as_features(start, seen) if start else [], clock)
-        for as_family in searcher.styles:
+        # Over a few symbols, a family can mimic a deeper plain program, so that is tried first.
+        for as_family in searcher.styles[: 1 if n == 0 else None]:
             draft = searcher.draft(as_family, frozenset(), clock)
             yield draft.program
             fit = pool.fit(draft.program)

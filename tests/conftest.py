@@ -3,6 +3,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 import circuitmatch as cm
 from circuitmatch.cli import main
@@ -43,9 +44,12 @@ def small():
 @pytest.fixture(scope="session")
 def analysed(trained, example, small):
     """Small analyses of the example checkpoints, each made once."""
+    # Notebooks often turn gradients off, and the search for subspaces needs them.
     return cache(
-        lambda model, program=None: cm.analyze(
-            trained(model), example(program or model), settings=replace(small, brief=False)
+        torch.no_grad()(
+            lambda model, program=None: cm.analyze(
+                trained(model), example(program or model), settings=replace(small, brief=False)
+            )
         )
     )
 

@@ -92,6 +92,7 @@ class _Trainer:
                 )
                 self._batches.append((patcher, wanted, weight))
 
+    @torch.enable_grad()
     def learn(self, start: Basis) -> Basis:
         free = torch.linalg.qr(start).Q.clone().requires_grad_()
         optimizer = torch.optim.Adam([free], _RATE / len(free) ** 0.5)

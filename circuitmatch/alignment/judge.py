@@ -6,11 +6,11 @@ from dataclasses import replace
 from circuitmatch.alignment import hypotheses
 from circuitmatch.alignment.evidence import Evidence, own_cases
 from circuitmatch.alignment.experiment import Experiment, is_constant
-from circuitmatch.alignment.findings import Finding, Level, Placement, grade
+from circuitmatch.alignment.findings import Finding, Level, grade
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.placing import Placer
 from circuitmatch.alignment.records import SubspaceRecord
-from circuitmatch.alignment.settings import MARGIN, PASSES_LOW
+from circuitmatch.alignment.settings import MARGIN, PASSES, PASSES_LOW
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.sample import Sample
@@ -105,40 +105,59 @@ class Judge:
         return best
 
     def _check_sharing(self, name: str) -> None:
-        """Sites that hold two steps move both at once, whatever each scores alone."""
-        whole = {
-            other: x.place
-            for other, x in self.findings.items()
-            if x.level == Level.IMPLEMENTED and x.place and not x.place.within
-        }
-        place = whole.pop(name, None)
-        for other, theirs in whole.items() if place else ():
-            assert place
-            both = tuple(x for x in self.findings if x in (*place.steps, *theirs.steps))
-            trial = place.trial
-            if (theirs.experiment, theirs.sites) != (place.experiment, place.sites):
-                continue
-            testable = trial.pairs.enough(trial.pairs.counterfactual(both).changed)
-            if testable and (score := trial.real.strict(both, place.sites)) < PASSES_LOW:
-                self._separate(other, name, place, score)
+        for other, finding in self.findings.items():
+            if other != name and (score := self._clash(self.findings[name], finding)) is not None:
+                self._separate(other, name, score)
                 return
 
-    def _separate(self, one: str, other: str, place: Placement, together: float) -> None:
+    def _clash(self, one: Finding, other: Finding) -> float | None:
+        """The score of two implemented steps swapped together, if that should pass and does not.
+
+        Sites that hold two steps move both at once. And two counts that sum to the place each
+        pass at any head with half of their difference, which only swapping both can expose.
+        """
+        a, b = one.place, other.place
+        if not a or not b or min(one.level, other.level) < Level.IMPLEMENTED:
+            return None
+        if a.experiment is not b.experiment:
+            return None
+        shared = a.sites == b.sites and not (a.within or b.within)
+        before = frozenset().union(*(self._program.ancestors[x] for x in (*a.steps, *b.steps)))
+        unrelated = before.isdisjoint((*a.steps, *b.steps)) and not (a.within and b.within)
+        if not shared and not (unrelated and a.experiment.same_effect(a.steps, b.steps)):
+            return None
+        both, trial = (
+            tuple(x for x in self.findings if x in (*a.steps, *b.steps)),
+            a.experiment.report,
+        )
+        if not trial.pairs.enough(trial.pairs.counterfactual(both).changed):
+            return None
+        score = trial.real.strict(both, site_set((*a.sites, *b.sites)))
+        return score if score < (PASSES_LOW if shared else PASSES) else None
+
+    def _separate(self, one: str, other: str, together: float) -> None:
         """Move whichever step is then read better; if neither can move, both are partial."""
+        place = self.findings[other].place
+        assert place
 
         def fit(name: str, finding: Finding) -> float:
             assert finding.place
-            own = self.writers[place.experiment].directions((name,))[0]
+            own = self.writers[finding.place.experiment].directions((name,))[0]
             return 0.0 if finding.place.sites[0].is_read else own.at(finding.place.sites).fit
 
         moved = {name: self._place(name, avoid=place.sites) for name in (other, one)}
-        able = [name for name, x in moved.items() if x.level == Level.IMPLEMENTED]
+        able = [
+            name
+            for name, stays in ((other, one), (one, other))
+            if moved[name].level == Level.IMPLEMENTED
+            and self._clash(moved[name], self.findings[stays]) is None
+        ]
         if able:
             name = max(able, key=lambda x: round(fit(x, moved[x]) - fit(x, self.findings[x]), 2))
             self.findings[name] = moved[name]
             return
         reason = (
-            f"{one} and {other} each pass at {place.where}, but together they score "
+            f"{one} and {other} each pass alone, but together they score "
             f"{together:.2f}: the sites hold a share of what the two determine."
         )
         for name in moved:

@@ -53,6 +53,7 @@ class Patcher:
         """An interchange within one subspace, with gradients to its basis."""
         return self._base.run(edits=self._swaps((site,), lambda _: basis)).logits
 
+    @torch.enable_grad()
     def slopes(self, sites: Sites, directions: list[Logits]) -> Float[np.ndarray, "direction site"]:
         """How fast the logits move in each direction as each site starts towards the source's."""
         self.prefetch(sites)

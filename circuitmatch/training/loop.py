@@ -80,6 +80,7 @@ class _Run:
         ]
         self.optimizer = torch.optim.AdamW(groups, fused=True)
 
+    @torch.enable_grad()
     def step(self, step: int) -> None:
         """All that is random in a step follows from its number, which makes resuming exact."""
         recipe, model = self.recipe, self.model.train()

@@ -44,3 +44,9 @@ def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
 def test_a_search_finds_inputs_that_the_sampler_never_draws(analyse):
     found = analyse("012_0_2", "012_0_2_window", lengths=(1, 24), pairs=48, brief=False).report
     assert found.counterexamples.shortest[0].input.endswith("2 2 2 2 2")
+
+
+def test_two_heads_with_half_the_depth_each_are_not_the_two_counts(analyse):
+    result = analyse("d4", lengths=(30, 50), pairs=96, sequences=200)
+    assert result.verdict == "partly"
+    assert "implemented" not in result.steps.verdict[["OPEN", "CLOSE"]].tolist()

@@ -60,7 +60,8 @@ def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
     trained, example, small, monkeypatch
 ):
     monkeypatch.setattr(cm.Model, "is_large", True)
-    result = cm.analyze(replace(trained("unique_copy")), example("unique_copy"), settings=small)
+    with torch.no_grad():
+        result = cm.analyze(replace(trained("unique_copy")), example("unique_copy"), settings=small)
     assert result.steps.sites[["PRED", "EXISTS", "NEXT"]].tolist() == [
         ["L0H0"],
         ["L1H0.kv"],

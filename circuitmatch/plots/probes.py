@@ -6,7 +6,6 @@ from matplotlib.lines import Line2D
 
 from circuitmatch.alignment.records import Report
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
-from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.sites import Site
 
 _MAX_SITES = 16

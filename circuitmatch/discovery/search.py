@@ -108,7 +108,7 @@ class Searcher:
         """Other algorithms: with no count at all, or without some gathering steps of the first."""
         counts = frozenset(y for x in self._tests for y in x.lineage if y.expr.has(s.Count))
         bans = [*[counts] * (not as_family), frozenset(first.gathered)]
-        for banned in dict.fromkeys([*bans, *(frozenset([x]) for x in first.gathered[:2])]):
+        for banned in dict.fromkeys([*bans, *(frozenset([x]) for x in first.gathered[:4])]):
             if not banned.isdisjoint(first.gathered) and clock.left:
                 yield self.draft(as_family, banned, clock.share(0.5))
 

@@ -88,7 +88,7 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
 
 def size(report: Report) -> tuple[float, float]:
     rows = Counter(node.y for node in _nodes(report))
-    return max(2.1 * max(rows.values(), default=0), 7), 0.5 + 0.9 * max(len(rows), 1)
+    return max(1.8 * max(rows.values(), default=0), 7), 0.5 + 0.9 * max(len(rows), 1)
 
 
 def _nodes(report: Report) -> list[_Node]:

@@ -29,7 +29,7 @@ from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.rewrite import own_count
-from circuitmatch.models import Model, Runner
+from circuitmatch.models import Model
 from circuitmatch.probes.layers import probe_all
 from circuitmatch.progress import Progress, track
 from circuitmatch.sites import Site, site_set
@@ -155,10 +155,9 @@ class Analysis:
                 f"The model's output is read among {len(part):,} of its {whole.n_logits:,} tokens."
             )
             if sample.readout.mode == "token":
-                runner = Runner(
-                    whole, replace(sample.batch, vocab=part), sample.answers != UNDEFINED
-                )
-                given = runner.reduce(lambda logits: logits.argmax(1)).cpu().numpy()
+                read = replace(sample.readout, width=whole.n_logits)
+                batch = replace(sample.batch, vocab=part)
+                given = read.answers(*whole.outputs(read, batch, sample.answers != UNDEFINED))
                 share = np.mean(given == part.id_array[sample.answers[sample.answered]])
                 note += f" Read among all, agreement is {share:.1%}."
             found.append(note)

@@ -1,5 +1,7 @@
 """Does the model give the program's answers: as it is, at other position ids, without heads?"""
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -8,24 +10,21 @@ from circuitmatch.alignment.settings import AGREES, MIN_CASES, RARE_ANSWER
 from circuitmatch.alignment.statistics import Mask, interval, wilson
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.readout import UNDEFINED, Answers
-from circuitmatch.models import Edit, Model, Runner
-from circuitmatch.patching import mean_ablations
+from circuitmatch.models import Model
+from circuitmatch.patching.ablation import mean_ablations
 from circuitmatch.probes.sample import Sample
 from circuitmatch.sites import Site, names
 
 SHOWN_MISMATCHES = 5
 
 
-def agreement(
-    model: Model, sample: Sample, seed: int, edits: dict[Site, Edit] | None = None
-) -> Agreement:
-    given = model_answers(model, sample, edits)
-    return _summarise(given == sample.answers[sample.answered], sample, seed)
+def agreement(model: Model, sample: Sample, seed: int) -> Agreement:
+    return _summarise(model_answers(model, sample) == sample.answers[sample.answered], sample, seed)
 
 
-def model_answers(model: Model, sample: Sample, edits: dict[Site, Edit] | None = None) -> Answers:
+def model_answers(model: Model, sample: Sample) -> Answers:
     """At the cells where the program has an answer."""
-    return sample.readout.answers(_outputs(model, sample, edits=edits))
+    return sample.readout.answers(_outputs(model, sample))
 
 
 def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> tuple[Behaviour, Answers]:
@@ -89,35 +88,26 @@ def other_heads(
     others = [head for head in heads if head not in credited]
     edits = mean_ablations(model, heads, fit.batch, test.batch)
 
-    def without(sites: list[Site]) -> Agreement:
-        return agreement(model, test, seed, {site: edits[site] for site in sites})
+    def without(*sets: Iterable[Site]) -> list[Mask]:
+        patches = [{site: edits[site] for site in sites} for sites in sets]
+        found = model.outputs(test.readout, test.batch, test.answers != UNDEFINED, patches)
+        return [test.readout.answers(x) == test.answers[test.answered] for x in found]
 
-    intact = without([])
-    ablated = without(others) if others else intact
-    needed = ablated.agreement < AGREES * intact.agreement
+    intact, ablated, control = without([], others, sorted(credited))
+    needed = bool(ablated.mean() < AGREES * intact.mean())
+    alone = without(*([x] for x in others)) if needed and not model.is_large else []
     return OtherHeads(
         heads=names(others),
         needed=needed,
-        ablated=ablated,
-        control=without(sorted(credited)).agreement,
-        alone={
-            str(head): without([head]).agreement for head in others if needed and not model.is_large
-        },
+        ablated=_summarise(ablated, test, seed),
+        control=control.mean(),
+        alone={str(head): right.mean() for head, right in zip(others, alone, strict=False)},
     )
 
 
-def _outputs(
-    model: Model, sample: Sample, batch: Batch | None = None, edits: dict[Site, Edit] | None = None
-) -> csr_array:
+def _outputs(model: Model, sample: Sample, batch: Batch | None = None) -> csr_array:
     """What the model predicts at the cells where the program has an answer."""
-    runner = Runner(model, batch or sample.batch, sample.answers != UNDEFINED)
-    readout = sample.readout
-    if readout.mode != "token":
-        return readout.model_predictions(
-            readout.align(runner.run(edits=edits).logits.cpu().numpy())
-        )
-    # The logits of a large sample would be most of the memory that an analysis takes.
-    return readout.one_each(runner.reduce(lambda logits: logits.argmax(1), edits).cpu().numpy())
+    return model.outputs(sample.readout, batch or sample.batch, sample.answers != UNDEFINED)[0]
 
 
 def _summarise(right: Mask, sample: Sample, seed: int) -> Agreement:

@@ -18,7 +18,8 @@ from circuitmatch.alignment.scores import Bench
 from circuitmatch.alignment.settings import TIE
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.models import Model
-from circuitmatch.patching import Patcher
+from circuitmatch.models.outputs import aligned
+from circuitmatch.patching.interchange import Patcher
 from circuitmatch.probes.directions import Basis, Directions
 from circuitmatch.sites import Site
 
@@ -40,6 +41,7 @@ def search(writer: Writer, steps: Steps) -> SubspaceRecord | None:
     sites = models[0].sites_of("mid", "post")[:-1] or models[0].sites_of("post")
     probes = [Directions(model, writer.design(steps), sites) for model in models]
     first = Bench(models[0], fitting, [steps], seed).narrowed(probes[0].basis)
+    first.prepare((site,) for site in sites)
     site = max(sites, key=lambda x: round(first.outcome((x,)).recovered[steps], 1))
     ranks = [rank for rank in RANKS if 2 * rank <= models[0].cfg.d_model] or [1]
     generator = torch.Generator().manual_seed(seed)
@@ -76,7 +78,7 @@ def _always(basis: Basis, site: Site) -> Basis:
 
 class _Trainer:
     def __init__(self, model: Model, pairs: Pairs, steps: Steps, site: Site) -> None:
-        self._site, self._is_set = site, pairs.base.readout.mode == "set"
+        self._site, self._readout = site, pairs.base.readout
         size = max(len(pairs) * _TOKENS_PER_UPDATE // len(pairs.base.batch.symbols), 2)
         self._batches = []
         for rows in np.array_split(np.arange(len(pairs)), max(len(pairs) // size, 1)):
@@ -97,11 +99,12 @@ class _Trainer:
         free = torch.linalg.qr(start).Q.clone().requires_grad_()
         optimizer = torch.optim.Adam([free], _RATE / len(free) ** 0.5)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, _UPDATES)
-        criterion = F.binary_cross_entropy_with_logits if self._is_set else F.cross_entropy
+        is_set = self._readout.mode == "set"
+        criterion = F.binary_cross_entropy_with_logits if is_set else F.cross_entropy
         for update in range(_UPDATES):
             patcher, wanted, weight = self._batches[update % len(self._batches)]
-            logits = patcher.differentiable(self._site, torch.linalg.qr(free).Q)
-            logits = F.pad(logits, (wanted.shape[1] - logits.shape[1], 0))
+            bases = partial(_always, torch.linalg.qr(free).Q)
+            logits = aligned(self._readout, patcher.interchange((self._site,), bases))
             losses = criterion(logits, wanted, reduction="none").view(len(logits), -1).sum(1)
             (free.grad,) = torch.autograd.grad(losses @ weight, free)
             optimizer.step()

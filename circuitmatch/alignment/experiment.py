@@ -12,9 +12,10 @@ from circuitmatch.alignment.behaviour import offset_agreement
 from circuitmatch.alignment.counterfactuals import Pairs
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.inputs import Inputs
+from circuitmatch.alignment.outcomes import Outcome
 from circuitmatch.alignment.pairs import CANDIDATES_PER_PAIR, Pairing, candidates, choose
 from circuitmatch.alignment.records import ScoreRecord
-from circuitmatch.alignment.scores import Bench, Outcome
+from circuitmatch.alignment.scores import Bench
 from circuitmatch.alignment.settings import AGREES, Settings
 from circuitmatch.models import Model
 from circuitmatch.patching.interchange import Bases
@@ -118,11 +119,10 @@ class Experiment:
         benches = [self.select, self.report.real, self.report.control]
 
         def run(sites: Sites, stage: str) -> None:
+            ticks = track(range(len(sites) * len(benches)), stage + label, progress)
+            next(ticks, None)
             for bench in benches:
-                bench.patcher.prefetch(sites)
-            for site in track(sites, stage + label, progress):
-                for bench in benches:
-                    bench.outcome((site,))
+                bench.prepare([(site,) for site in sites], lambda: next(ticks, None))
 
         if model.is_large:
             progress("Ranking heads by gradient" + label, 0, 1)
@@ -146,6 +146,8 @@ class Experiment:
         heads = [site for site in self.swept if site.kind == "head" and not self.ranked]
         layers = [site_set(h for h in heads if h.layer == n) for n in {h.layer for h in heads}]
         sets = dict.fromkeys([*((site,) for site in self.swept), *sorted(layers), *also])
+        for bench in (self.report.real, self.report.control) if self.testable else ():
+            bench.prepare(sets)
         return [self.report.record(steps, sites) for steps in self.testable for sites in sets]
 
     def on(self, pool: Sample, steps: Sequence[Steps], size: int) -> Trial | None:

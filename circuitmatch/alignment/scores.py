@@ -1,32 +1,19 @@
 """Comparing a patched model with the program's counterfactual."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
 
 from circuitmatch.alignment.counterfactuals import Counterfactual, Pairs
 from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.outcomes import Gauge, Outcome
 from circuitmatch.alignment.records import Score
 from circuitmatch.alignment.settings import PASSES
 from circuitmatch.alignment.statistics import Mask, interval
-from circuitmatch.crasp.readout import Answers
 from circuitmatch.models import Model
-from circuitmatch.patching import Patcher
-from circuitmatch.patching.interchange import Bases, Logits
+from circuitmatch.patching.interchange import Bases, Logits, Patcher
 from circuitmatch.sites import Site, Sites
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What is kept of one forward pass: logits are too large to keep for every site."""
-
-    answers: Answers
-    recovered: dict[Steps, float]
-    effect: float
-    """The mean absolute change of the logits."""
 
 
 class Bench:
@@ -37,19 +24,11 @@ class Bench:
         self.patcher = Patcher(
             model, pairs.base.batch, pairs.source.batch, pairs.paired, pairs.cells
         )
-        self._clean = pairs.base.readout.align(self.patcher.interchange(()))
-        self._directions: dict[Steps, coo_array] = {}
+        self.gauge = Gauge(pairs, self.patcher.interchange(()))
         for x in steps:
-            self.watch(x)
+            self.gauge.watch(x)
         self.bases: Bases | None = None
         self._outcomes: dict[tuple[Bases | None, Sites], Outcome] = {}
-
-    def watch(self, steps: Steps) -> None:
-        """Measure `recovered` for these steps in the passes to come."""
-        new = self.pairs.counterfactual(steps)
-        # +1 at logits that the intervention should turn on, and -1 at those it should turn off.
-        change = (new.predictions - self.pairs.predictions).multiply(new.changed[:, None])
-        self._directions[steps] = change.tocoo()
 
     def narrowed(self, bases: Bases) -> "Bench":
         """The same bench, swapping only these directions of each site."""
@@ -57,11 +36,33 @@ class Bench:
         other.bases = bases
         return other
 
+    def prepare(self, sets: Iterable[Sites], tick: Callable[[], object] = lambda: None) -> None:
+        """Make these passes together, and wait for the device only after the last."""
+        new = [x for x in dict.fromkeys(sets) if (self.bases, x) not in self._outcomes]
+        done = []
+
+        def passes() -> Iterator[Logits]:
+            for k, logits in self.patcher.interchanges(new, self.bases):
+                done.append((self.bases, new[k]))
+                yield logits
+                tick()
+
+        if new:
+            outcomes = self.gauge.outcomes(passes())
+            self._outcomes.update(zip(done, outcomes, strict=True))
+
     def outcome(self, sites: Sites) -> Outcome:
-        key = self.bases, sites
-        if key not in self._outcomes:
-            self._outcomes[key] = self.digest(self.patcher.interchange(sites, self.bases))
-        return self._outcomes[key]
+        self.prepare([sites])
+        return self._outcomes[self.bases, sites]
+
+    def strictly(self, steps: Steps, options: Iterable[Sites]) -> dict[Sites, float]:
+        """`strict` for each option."""
+        self.prepare(options := list(options))
+        return {sites: self.strict(steps, sites) for sites in options}
+
+    def best(self, steps: Steps, options: Iterable[Sites]) -> Sites:
+        scores = self.strictly(steps, options)
+        return max(scores, key=scores.__getitem__)
 
     def ranked(self, steps: Sequence[Steps], sites: Sites) -> dict[Steps, list[Site]]:
         """The sites by how far a gradient says that swapping each moves the logits the steps' way.
@@ -87,16 +88,6 @@ class Bench:
 
     def passes(self, steps: Steps, sites: Sites) -> bool:
         return self.strict(steps, sites) >= PASSES
-
-    def digest(self, logits: Logits) -> Outcome:
-        readout = self.pairs.base.readout
-        logits = readout.align(logits)
-        recovered = {}
-        for steps, change in self._directions.items():
-            before, after = (change.data @ x[change.row, change.col] for x in (self._clean, logits))
-            recovered[steps] = float((after - before) / (2 * abs(before))) if before else 0.0
-        answers = readout.answers(readout.model_predictions(logits))
-        return Outcome(answers, recovered, float(np.abs(logits - self._clean).mean()))
 
     def strict(self, steps: Steps, sites: Sites) -> float:
         """`Score.strict` alone, for searching."""

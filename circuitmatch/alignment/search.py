@@ -50,7 +50,7 @@ def find_sites(
             found += _best_set(whole, steps, list(useful))
             tried += found
         narrowed = list(_options(bench, steps, useful, ()))
-        best = max((bench.strict(steps, sites) for sites in narrowed), default=0)
+        best = max(bench.strictly(steps, narrowed).values(), default=0)
         if whole and any(
             whole.passes(steps, x) and _no_worse(whole, steps, x, best) for x in found
         ):
@@ -76,8 +76,7 @@ def leaner(bench: Bench, steps: Steps, sites: Sites) -> Sites:
     """Without the members that add next to nothing: any head leaks a little into the stream."""
     least = max(bench.strict(steps, sites) - TIE, (1 + PASSES) / 2)
     while len(sites) > 1:
-        fewer = (tuple(x for x in sites if x != site) for site in sites)
-        best = max(fewer, key=lambda x: bench.strict(steps, x))
+        best = bench.best(steps, _one_fewer(sites))
         if bench.strict(steps, best) < least:
             break
         sites = best
@@ -93,8 +92,9 @@ def shapley(bench: Bench, steps: Steps, sites: Sites, rng: np.random.Generator) 
     if len(sites) <= _EXACT_SHAPLEY:
         orders = list(permutations(range(len(sites))))
     gains = np.zeros(len(sites))
-    for order in orders:
-        growing = (site_set(sites[k] for k in order[:n]) for n in range(len(sites) + 1))
+    chains = [[site_set(sites[k] for k in x[:n]) for n in range(len(sites) + 1)] for x in orders]
+    bench.prepare(x for growing in chains for x in growing)
+    for order, growing in zip(orders, chains, strict=True):
         values = [(bench.outcome(x).answers == new.answers)[new.changed].mean() for x in growing]
         gains[list(order)] += np.diff(values)
     return {str(site): float(gain / len(orders)) for site, gain in zip(sites, gains, strict=True)}
@@ -113,6 +113,7 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
     """Grow a set in the order of the sites' own effect on the logits, then drop idle members."""
     if len(sites) < 2:
         return
+    bench.prepare((site,) for site in sites)
     ranked = sorted(sites, key=lambda site: -bench.outcome((site,)).recovered[steps])
     sizes = (
         {*range(2, 5), *(round(4 * 1.5**k) for k in range(1, 12))}
@@ -128,8 +129,7 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
     # A head that corrects the others moves the logits the wrong way alone, and so ranks last.
     while sites[0].kind == "head" and 2 * MARGIN <= bench.strict(steps, best) < 1 - _SURE_TIE:
         others = [x for x in ranked if x not in best and bench.moves_answers(x)][-_LATECOMERS:]
-        wider = (site_set([*best, site]) for site in others)
-        better = max(wider, key=lambda x: bench.strict(steps, x), default=best)
+        better = bench.best(steps, [site_set([*best, site]) for site in others] or [best])
         if _no_worse(bench, steps, best, bench.strict(steps, better)):
             break
         best = _pruned(bench, steps, better, ranked)
@@ -141,12 +141,15 @@ def _best_set(bench: Bench, steps: Steps, sites: list[Site]) -> Iterator[Sites]:
 def _whittled(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sites:
     """From all the heads, drop the most harmful in turn: some only work together."""
     while len(sites) > 1 and bench.outcome(sites).recovered[steps] >= MARGIN:
-        fewer = (tuple(x for x in sites if x != site) for site in sites)
-        better = max(fewer, key=lambda x: bench.strict(steps, x))
+        better = bench.best(steps, _one_fewer(sites))
         if bench.strict(steps, better) <= bench.strict(steps, sites) + _SURE_TIE:
             break
         sites = better
     return _pruned(bench, steps, sites, ranked) if bench.strict(steps, sites) >= MARGIN else sites
+
+
+def _one_fewer(sites: Sites) -> Iterator[Sites]:
+    return (tuple(x for x in sites if x != site) for site in sites)
 
 
 def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sites:
@@ -159,7 +162,7 @@ def _pruned(bench: Bench, steps: Steps, sites: Sites, ranked: list[Site]) -> Sit
 
 
 def _simplest(bench: Bench, steps: Steps, options: list[Sites]) -> list[Sites]:
-    scores = {sites: bench.strict(steps, sites) for sites in options}
+    scores = bench.strictly(steps, options)
     close = [sites for sites in options if _no_worse(bench, steps, sites, max(scores.values()))]
     least = min(map(_size, close))
     return sorted({x: None for x in close if _size(x) == least}, key=lambda x: -scores[x])

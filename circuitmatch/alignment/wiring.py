@@ -61,14 +61,14 @@ def trace_edge(source: str, target: str, findings: Mapping[str, Finding]) -> Edg
         if x.kind in ("head", "mlp") and sender.sites[0].depth < x.depth < max(receivers).depth
     )
     trial, inputs = sender.trial, dict(_inputs(site_set(receivers), experiment.models[0].sites))
-    paths = []
+    found = []
     for bench in (trial.real, trial.control):
-        bench.watch(key)
-        paths.append(bench.patcher.paths(sender.sites, frozen, list(inputs.values()), bench.bases))
+        bench.gauge.watch(key)
+        paths = bench.patcher.paths(sender.sites, frozen, list(inputs.values()), bench.bases)
+        found.append(bench.gauge.outcomes(paths))
     scores: dict[str, ScoreRecord] = {}
-    for (through, sites), real, control in zip(inputs.items(), *paths, strict=True):
-        outcomes = trial.real.digest(real), trial.control.digest(control)
-        scores[through] = ScoreRecord(**trial.fields(key, sites, *outcomes))
+    for (through, sites), real, control in zip(inputs.items(), *found, strict=True):
+        scores[through] = ScoreRecord(**trial.fields(key, sites, real, control))
         scores[through].steps = [source]
     passing = [x for x in scores if grade(scores[x]) == Level.IMPLEMENTED]
     best = passing[0] if passing else max(scores, key=lambda x: scores[x].strict)

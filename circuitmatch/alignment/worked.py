@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 
 from circuitmatch.alignment.findings import Finding
 from circuitmatch.alignment.patterns import predicted
 from circuitmatch.alignment.records import Gaze, Worked
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.models import Model
-from circuitmatch.patching import Patcher
+from circuitmatch.models.outputs import choices
+from circuitmatch.patching.interchange import Patcher
 from circuitmatch.probes.sample import Sample
 from circuitmatch.sites import Site, names
 
@@ -31,7 +33,7 @@ def worked(name: str, findings: Mapping[str, Finding]) -> Worked | None:
     base, source, readout = pairs.base, pairs.source.batch, pairs.base.readout
     patcher = Patcher(model, base.batch, source, pairs.paired, np.array([at]))
     runs = patcher.interchange(()), patcher.interchange(place.sites, place.trial.real.bases)
-    before, after = (readout.describe(readout.model_predictions(readout.align(x)), 0) for x in runs)
+    given = readout.model_predictions(choices(readout, torch.cat(runs)).cpu().numpy())
     heads = sorted({site.owner for site in place.sites if site.owner})[:_SHOWN_HEADS]
     return Worked(
         step=name,
@@ -41,8 +43,8 @@ def worked(name: str, findings: Mapping[str, Finding]) -> Worked | None:
         source=source.tokens(0)[: pairs.paired[at] + 1],
         program_before=readout.describe(every.predictions, row),
         program_after=readout.describe(new.predictions, row),
-        model_before=before,
-        model_after=after,
+        model_before=readout.describe(given, 0),
+        model_after=readout.describe(given, 1),
         attention=_gaze(model, base, name, at, heads) if heads and finding.credited else None,
     )
 

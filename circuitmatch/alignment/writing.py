@@ -6,11 +6,13 @@ import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.outcomes import Outcome
 from circuitmatch.alignment.records import EncoderRecord, WritingRecord
-from circuitmatch.alignment.scores import Bench, Outcome
+from circuitmatch.alignment.scores import Bench
 from circuitmatch.crasp.relevance import needed
+from circuitmatch.probes.design import Design
 from circuitmatch.probes.directions import Directions
-from circuitmatch.probes.encoder import Design, Encoder, fit_encoder
+from circuitmatch.probes.encoder import Encoder, fit_encoder
 from circuitmatch.sites import Sites, names
 
 Mode = Literal["add", "replace"]
@@ -100,9 +102,8 @@ def _written(bench: Bench, encoder: Encoder, name: str, mode: Mode) -> Outcome:
     new = old | {name: design.matrix(name, base, swapped, cells)}
     before, after = (design.features(x, encoder.encoding, base.batch, cells) for x in (old, new))
     if mode == "add":
-        values = (after - before) @ encoder.from_steps
+        values = encoder.change(after - before)
     else:
-        values = (
-            after @ encoder.from_steps + design.context(base.batch, cells) @ encoder.from_context
-        )
-    return bench.digest(bench.patcher.write(encoder.sites, cells, values, add=mode == "add"))
+        values = encoder.activation(after, design.context(base.batch, cells))
+    logits = bench.patcher.write(encoder.sites, cells, values, add=mode == "add")
+    return bench.gauge.outcomes([logits])[0]

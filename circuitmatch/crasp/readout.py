@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int, Shaped
 from scipy.sparse import csr_array
 
 from circuitmatch.batch import Cells
@@ -120,20 +120,12 @@ class Readout:
         single = predictions.sum(axis=1) == 1
         return np.where(single, predictions @ np.arange(self.width), UNDEFINED)
 
-    def align(self, logits: Float[np.ndarray, "n logit"]) -> Float[np.ndarray, "n width"]:
-        """The model's logits in the columns of `predictions`."""
-        single = self.mode == "label" and logits.shape[1] == 1
-        return np.hstack([np.zeros_like(logits), logits]) if single else logits
-
-    def model_predictions(self, logits: Float[np.ndarray, "n width"]) -> csr_array:
-        """What the model predicts, in the form of `predictions`."""
+    def model_predictions(self, choices: Shaped[np.ndarray, "n *width"]) -> csr_array:
+        """A model's chosen logit at each cell, or a mask of them, in the form of `predictions`."""
         if self.mode == "set":
-            return csr_array(logits > 0).astype(np.int64)
-        return self.one_each(logits.argmax(1))
-
-    def one_each(self, columns: Int[np.ndarray, "n"]) -> csr_array:
-        rows = np.arange(len(columns) + 1)
-        return csr_array((np.ones_like(columns), columns, rows), (len(columns), self.width))
+            return csr_array(choices).astype(np.int64)
+        rows = np.arange(len(choices) + 1)
+        return csr_array((np.ones_like(choices), choices, rows), (len(choices), self.width))
 
     def describe(self, predictions: csr_array, row: int) -> str:
         """One row's tokens, for people."""

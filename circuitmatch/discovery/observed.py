@@ -13,6 +13,7 @@ from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.models import Model
+from circuitmatch.models.devices import exact
 
 _PROBED_CELLS = 2_500
 _DIRECTIONS = 48
@@ -73,8 +74,7 @@ class Observed:
 
     @cached_property
     def outputs(self) -> csr_array:
-        logits = self.model.run(self.batch, self.batch.mask(self.cells)).logits.cpu().numpy()
-        return self.readout.model_predictions(self.readout.align(logits))
+        return self.model.outputs(self.readout, self.batch, self.batch.mask(self.cells))[0]
 
     def says(self, token: str) -> Bool[np.ndarray, "n"]:
         """Where the model predicts the token. A label's one token is `true`."""
@@ -100,13 +100,17 @@ class Observed:
             np.unique(order[np.linspace(len(order) // 2, len(order) - 1, 12, dtype=int)])
         )
         patterns = self.model.attention(few, list(self.model.sites_of("head")))
-        mass = np.zeros(int(few.lengths.max()))
-        for pattern in (x.cpu().numpy() for x in patterns.values()):
-            for distance in range(4, len(mass) // 2):
-                cells = np.flatnonzero(few.place > distance + 1)
-                row, place = few.sequence[cells], few.place[cells]
-                here, beyond = (pattern[row, place, place - distance - k].mean() for k in (0, 1))
-                mass[distance] = max(mass[distance], here if here > 4 * beyond else 0)
+        longest = int(few.lengths.max())
+        sums = torch.zeros(len(patterns), 2, longest, device=self.model.device)
+        real = torch.from_numpy(np.arange(longest) < few.lengths[:, None]).to(sums.device)
+        every = torch.stack([(x * real[..., None]).sum(0) for x in patterns.values()])
+        for distance in range(4, longest // 2):
+            # Over the same queries, and none whose key would be the first token.
+            for k in (0, 1):
+                diagonal = every.diagonal(-distance - k, 1, 2)[..., 2 - k :]
+                sums[:, k, distance] = diagonal.sum(1) / int((few.place > distance + 1).sum())
+        here, beyond = sums.unbind(1)
+        mass = torch.where(here > 4 * beyond, here, 0).amax(0).cpu().numpy()
         least = np.minimum(_ATTENDED, 0.5 / (1 + np.arange(len(mass))))
         return [int(k) for k in np.argsort(-mass)[:_MOST_OFFSETS] if mass[k] > least[k]]
 
@@ -134,7 +138,7 @@ class Probes:
         self._spans: list[tuple[str, torch.Tensor]] = []
         for depth in list(dict.fromkeys(site.depth for site in sites))[:_MOST_SITES]:
             here = [site for site in sites if site.depth == depth]
-            X = torch.cat([read[site] for site in here], 1).cpu().double()
+            X = exact(torch.cat([read[site] for site in here], 1))
             X -= X.mean(0)
             sizes, axes = torch.linalg.eigh(X.T @ X)
             most = min(_DIRECTIONS, len(cells) // 10 + 1)
@@ -143,11 +147,12 @@ class Probes:
 
     def best(self, values: list[np.ndarray], kinds: tuple[str, ...]) -> Float[np.ndarray, "value"]:
         raw = np.stack([x[self._cells] for x in values]).astype(np.float32)
-        best = torch.zeros(len(values))
+        device = self._spans[0][1].device
+        best = torch.zeros(len(values), device=device)
         # Attention averages, so a count may be held divided by the number of tokens.
         for encoded in [raw] if values[0].dtype == bool else [raw, raw / self._tokens]:
-            Y = torch.from_numpy(encoded - encoded.mean(1, keepdims=True)).float()
+            Y = torch.from_numpy(encoded - encoded.mean(1, keepdims=True)).float().to(device)
             total = Y.square().sum(1).clamp(min=1e-6)
             for span in (span for kind, span in self._spans if kind in kinds):
                 best = torch.maximum(best, (Y @ span).square().sum(1) / total)
-        return best.numpy()
+        return best.cpu().numpy()

@@ -19,3 +19,8 @@ def pick_device(name: str) -> torch.device:
     if not available[name]:
         raise InputError(f"PyTorch finds no {name} device on this machine; use --device cpu")
     return torch.device(name)
+
+
+def exact(x: torch.Tensor) -> torch.Tensor:
+    """In double precision, for solving regressions. MPS has none, so there it goes to the host."""
+    return (x.cpu() if x.device.type == "mps" else x).double()

@@ -1,7 +1,8 @@
 """Cutting a batch into the rectangles that a transformer takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuitmatch.batch import Batch, Cells
+from circuitmatch.sites import Site
+
+_WORTH_SKIPPING = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,34 @@ class Edit:
         return torch.where(rows[..., None] >= 0, old + values if self.add else values, old)
 
 
+Patch = Mapping[Site, Edit]
+"""The edits of one pass."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """One site's edit in each copy of a repeated frame. None leaves that copy alone."""
+
+    edits: tuple[Edit | None, ...]
+
+    @property
+    def learns(self) -> bool:
+        return any(edit.learns for edit in self.edits if edit)
+
+    def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
+        size = len(self.edits)
+        copies = zip(self.edits, old.chunk(size), cells.chunk(size), strict=True)
+        return torch.cat([edit.applied(x, own) if edit else x for edit, x, own in copies])
+
+
+def stacked(patches: Sequence[Patch]) -> Mapping[Site, Edit | Stacked]:
+    """Several patches as one, for a frame that is repeated once for each."""
+    if len(patches) == 1:
+        return patches[0]
+    sites = dict.fromkeys(site for patch in patches for site in patch)
+    return {site: Stacked(tuple(patch.get(site) for patch in patches)) for site in sites}
+
+
 @dataclass(frozen=True)
 class Rows:
     """Cells in a rectangle. A short row repeats its last cell, which causal attention hides."""
@@ -61,6 +93,26 @@ class Rows:
         rows = self.places + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
         return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
+    def apply(self, function: Callable[[Tensor], Tensor], x: Float[Tensor, "seq pos d"]) -> Tensor:
+        """A function of single entries. Repeats are skipped, if that saves more than it costs."""
+        if (1 - len(self.real) / self.cells.numel()) * x.shape[-1] < _WORTH_SKIPPING:
+            return function(x)
+        return function(self.pick(x)).index_select(0, self._spread).unflatten(0, self.cells.shape)
+
+    @cached_property
+    def _spread(self) -> Int[Tensor, "entry"]:
+        """For each entry of the flattened rectangle, its place among the real ones."""
+        entries = torch.arange(self.cells.numel(), device=self.real.device)
+        return torch.searchsorted(self.real, entries, right=True) - 1
+
+    def repeated(self, times: int) -> "Rows":
+        cells, places, positions = (
+            x.repeat(times, 1) for x in (self.cells, self.places, self.positions)
+        )
+        starts = self.cells.numel() * torch.arange(times, device=self.real.device)
+        real = (starts[:, None] + self.real).flatten()
+        return Rows(cells, places, positions, real, np.tile(self.flat, times))
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -69,6 +121,13 @@ class Frame:
     ids: Int[Tensor, "seq pos"]
     every: Rows
     wanted: Rows
+
+    def repeated(self, times: int) -> "Frame":
+        if times == 1:
+            return self
+        every = self.every.repeated(times)
+        wanted = every if self.wanted is self.every else self.wanted.repeated(times)
+        return Frame(self.ids.repeat(times, 1), every, wanted)
 
 
 def frame(

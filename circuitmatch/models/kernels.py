@@ -16,6 +16,8 @@ _ONEDNN = (
 # It compiles a kernel for each new shape, which small products do not repay.
 _LEAST_PRODUCT = 6_000_000
 _VECTOR = 16
+_CACHED_FLOATS = 131_072
+_SLOPE = torch.tensor((8 / torch.pi) ** 0.5)
 
 
 def linear(
@@ -35,7 +37,19 @@ def linear(
         weight = weight if weight.is_contiguous() else weight.T.contiguous().T
         bias = None if bias is None else bias.contiguous()
         return _ONEDNN(x.contiguous(), weight, bias, "gelu" if gelu else "none", [], gelu or "")
-    return F.gelu(y, approximate=gelu) if gelu else y
+    return _gelu(y, gelu) if gelu else y
+
+
+def _gelu(x: Tensor, approximation: str) -> Tensor:
+    """Overwrites `x`, if no gradient is wanted."""
+    if approximation != "tanh" or not x.is_cpu or x.requires_grad or x.dtype != torch.float32:
+        return F.gelu(x, approximate=approximation)
+    # The same function through a sigmoid, which a CPU computes several times faster than tanh.
+    for part in x.view(-1).split(_CACHED_FLOATS):
+        part *= (
+            torch.addcmul(_SLOPE, part, part, value=0.044715 * float(_SLOPE)).mul_(part).sigmoid_()
+        )
+    return x
 
 
 class _Linear(torch.autograd.Function):

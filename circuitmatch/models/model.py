@@ -1,15 +1,16 @@
 """A transformer in TransformerLens, run on batches with sites read and edited."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -17,9 +18,10 @@ from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.models.frames import Edit, frame
+from circuitmatch.models.frames import Patch, frame
 from circuitmatch.models.hooks import attention, hook_name
 from circuitmatch.models.network import Network, network_of
+from circuitmatch.models.outputs import choices
 from circuitmatch.models.passes import Run
 from circuitmatch.models.runner import Runner
 from circuitmatch.sites import READS, Site, Sites
@@ -182,7 +184,7 @@ class Model:
         batch: Batch,
         at: Bool[np.ndarray, "cell"] | None = None,
         read: Iterable[Site] = (),
-        edits: Mapping[Site, Edit] | None = None,
+        edits: Patch | None = None,
         logits: bool = True,
     ) -> Run:
         """Run on the batch, and keep results at the cells of `at` (by default, all)."""
@@ -192,8 +194,21 @@ class Model:
         """The output, read how and where the program says, in the form of `Program.predict`."""
         program = program.with_vocab(vocab := self.vocab_for(program.vocab, batch.vocab))
         readout, batch = Readout.of(program, self.n_logits), batch.with_vocab(vocab)
-        logits = self.run(batch, readout.scored(program.run(batch))).logits.cpu().numpy()
-        return readout.answers(readout.model_predictions(readout.align(logits)))
+        (outputs,) = self.outputs(readout, batch, readout.scored(program.run(batch)))
+        return readout.answers(outputs)
+
+    def outputs(
+        self,
+        readout: Readout,
+        batch: Batch,
+        at: Bool[np.ndarray, "cell"],
+        patches: Sequence[Patch] = ({},),
+    ) -> list[csr_array]:
+        """What it predicts at the cells of `at` under each patch, in the form of a program's."""
+        runner = Runner(self, batch, at, resume=len(patches) > 1)
+        found = dict(runner.each(patches, partial(choices, readout)))
+        chosen = torch.stack([found[k] for k in range(len(patches))]).cpu().numpy()
+        return [readout.model_predictions(x) for x in chosen]
 
     @torch.no_grad()
     def attention(

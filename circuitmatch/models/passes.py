@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.models.frames import Edit, Frame, Rows
+from circuitmatch.models.frames import Edit, Frame, Rows, Stacked
 from circuitmatch.sites import Site, Sites
 
 
@@ -15,7 +15,7 @@ class Request:
     """Sites here are single tensors: `.kv` has been split into its parts."""
 
     read: Sites = ()
-    edits: Mapping[Site, Edit] = field(default_factory=dict)
+    edits: Mapping[Site, Edit | Stacked] = field(default_factory=dict)
     logits: bool = True
     everywhere: bool = False
     """Read at every cell that can reach a wanted one, not just at those."""

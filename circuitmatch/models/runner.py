@@ -1,17 +1,18 @@
 """Many passes of one model over one batch, cut into frames that fit a memory budget."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuitmatch.batch import Batch
+from circuitmatch.batch import Batch, Cells
 from circuitmatch.errors import InputError
 from circuitmatch.models import shortcut
-from circuitmatch.models.frames import Edit, Frame, frame, groups
+from circuitmatch.models.frames import Edit, Frame, Patch, Stacked, frame, groups, stacked
 from circuitmatch.models.hooks import hooked_pass
 from circuitmatch.models.passes import Request, Run
 from circuitmatch.sites import Site
@@ -26,6 +27,7 @@ PASS_FLOATS = {"cpu": 1_000_000, "cuda": 200_000_000, "mps": 20_000_000}
 SAVED_FLOATS = 250_000_000
 """The most that a runner keeps of an unedited pass. Past it, every pass starts from the tokens."""
 _LEAST_TOKENS = 512
+_MOST_STACKED = 16
 
 
 class Runner:
@@ -42,6 +44,7 @@ class Runner:
         self._model, self._batch, cfg = model, batch, model.cfg
         self._at = np.ones(len(batch.symbols), bool) if at is None else at
         width = max(4 * cfg.d_model, model.n_logits if model.network else cfg.d_vocab)
+        self._wide_rows = PASS_FLOATS[model.device.type] // width
         if model.network and cfg.n_layers == 1:
             # The last layer is wide only at the cells that are wanted.
             width = max(cfg.d_model, int(width * self._at.mean()))
@@ -57,13 +60,13 @@ class Runner:
     def run(
         self,
         read: Iterable[Site] = (),
-        edits: Mapping[Site, Edit] | None = None,
+        edits: Patch | None = None,
         logits: bool = True,
     ) -> Run:
         read = list(read)
         request = self._request(read, edits, logits, everywhere=False)
         frames, runs = zip(*self._retrying(lambda: list(self._passes(request))), strict=True)
-        order = self._tensor(np.argsort(np.concatenate([x.wanted.flat for x in frames])))
+        order = self._order([x.wanted.flat for x in frames])
         parts = {p: torch.cat([run.activations[p] for run in runs])[order] for p in request.read}
         activations = {
             site: parts[site] if site in parts else torch.cat([parts[p] for p in site.parts], 1)
@@ -71,19 +74,25 @@ class Runner:
         }
         return Run(torch.cat([run.logits for run in runs])[order], activations)
 
-    def reduce(
-        self, function: Callable[[Tensor], Tensor], edits: Mapping[Site, Edit] | None = None
-    ) -> Tensor:
-        """A function of each cell's logits, without ever holding the logits of all cells."""
-        request = self._request((), edits, logits=True, everywhere=False)
-        parts = self._retrying(
-            lambda: [(x.wanted.flat, function(run.logits)) for x, run in self._passes(request)]
-        )
-        order = self._tensor(np.argsort(np.concatenate([cells for cells, _ in parts])))
-        return torch.cat([values for _, values in parts])[order]
+    def each(
+        self, patches: Sequence[Patch], function: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each patch's number and a function of each cell's logits, in no fixed order.
+
+        Patches that start at the same point share a pass, as far as the budget has room.
+        """
+        model, alike = self._model, dict[tuple[int, bool] | None, list[int]]()
+        for k, patch in enumerate(patches):
+            alike.setdefault(self._start(patch), []).append(k)
+        held = 4 * PASS_FLOATS[model.device.type] // max(int(self._at.sum()) * model.n_logits, 1)
+        size = min(max(held, 1), _MOST_STACKED)
+        for numbers in alike.values():
+            for some in (numbers[k : k + size] for k in range(0, len(numbers), size)):
+                found = self._retrying(partial(self._stack, [patches[k] for k in some], function))
+                yield from zip(some, found, strict=True)
 
     def everywhere(
-        self, read: Iterable[Site], edits: Mapping[Site, Edit] | None = None
+        self, read: Iterable[Site], edits: Patch | None = None
     ) -> dict[Site, Float[Tensor, "cell d"]]:
         """The parts of the sites at every cell; zero at cells where they cannot reach `at`."""
         request = self._request(read, edits, logits=False, everywhere=True)
@@ -105,14 +114,14 @@ class Runner:
         """The parts of the sites, a frame at a time, at the cells `frame.wanted.flat`."""
         return self._passes(self._request(read, None, logits=False, everywhere=False))
 
-    def edited(self, edits: Mapping[Site, Edit]) -> Iterator[tuple[Frame, Run]]:
+    def edited(self, edits: Patch) -> Iterator[tuple[Frame, Run]]:
         """The logits a frame at a time, so that only one frame's gradients are ever held."""
         return self._passes(self._request((), edits, logits=True, everywhere=False))
 
     def _request(
         self,
         read: Iterable[Site],
-        edits: Mapping[Site, Edit] | None,
+        edits: Mapping[Site, Edit | Stacked] | None,
         logits: bool,
         everywhere: bool,
     ) -> Request:
@@ -125,20 +134,42 @@ class Runner:
         parts = tuple(dict.fromkeys(part for site in read for part in site.parts))
         return Request(parts, edits, logits, everywhere)
 
-    def _passes(self, request: Request) -> Iterator[tuple[Frame, Run]]:
-        model, network = self._model, self._model.network
-        learns = any(edit.learns for edit in request.edits.values())
+    def _start(self, patch: Patch) -> tuple[int, bool] | None:
+        """The layer at which a pass resumes, and whether it runs that layer's attention again."""
+        first = min(patch, default=Site("head", self._model.cfg.n_layers - 1))
+        resumes = self._resumes and first.kind not in ("embed", "pos")
+        return (first.layer, first.is_read) if resumes else None
+
+    def _stack(self, patches: list[Patch], function: Callable[[Tensor], Tensor]) -> Tensor:
+        is_late = self._start(patches[0]) == (self._model.cfg.n_layers - 1, False)
+        cells, results = [], []
         for n, one in enumerate(self._cut()):
-            with torch.set_grad_enabled(learns):
-                if network is None:
-                    run = hooked_pass(model.bridge, one, request, model.columns)
-                else:
-                    if self._resumes and n not in self._saved:
-                        with torch.no_grad():
-                            self._saved[n] = shortcut.save(network, one)
-                    run = shortcut.short_pass(network, one, request, self._saved.get(n))
-                run = Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
-            yield one, run
+            room = self.tokens // one.ids.numel()
+            if is_late:
+                room = min(self.tokens, self._wide_rows) // one.wanted.cells.numel()
+            room, found = max(room, 1), []
+            for some in (patches[k : k + room] for k in range(0, len(patches), room)):
+                request = self._request((), stacked(some), logits=True, everywhere=False)
+                logits = self._pass(n, one, request, len(some)).logits
+                found.append(function(logits).unflatten(0, (len(some), -1)))
+            cells.append(one.wanted.flat)
+            results.append(_joined(found, 0))
+        return _joined(results, 1).index_select(1, self._order(cells))
+
+    def _passes(self, request: Request) -> Iterator[tuple[Frame, Run]]:
+        return ((one, self._pass(n, one, request)) for n, one in enumerate(self._cut()))
+
+    def _pass(self, n: int, one: Frame, request: Request, times: int = 1) -> Run:
+        model, network = self._model, self._model.network
+        if network and self._resumes and n not in self._saved:
+            with torch.no_grad():
+                self._saved[n] = shortcut.save(network, one)
+        with torch.set_grad_enabled(any(edit.learns for edit in request.edits.values())):
+            if network is None:
+                run = hooked_pass(model.bridge, one.repeated(times), request, model.columns)
+            else:
+                run = shortcut.short_pass(network, one.repeated(times), request, self._saved.get(n))
+            return Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
 
     def _cut(self) -> Iterable[Frame]:
         if not self._at.any():
@@ -166,5 +197,11 @@ class Runner:
                 self.tokens = min(self.tokens, len(self._at)) // 2
                 self._resumes, self._frames, self._saved = False, None, {}
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._model.device)
+    def _order(self, cells: list[Cells]) -> Int[Tensor, "n"]:
+        return torch.from_numpy(np.argsort(np.concatenate(cells), kind="stable")).to(
+            self._model.device
+        )
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

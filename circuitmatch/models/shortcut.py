@@ -1,7 +1,7 @@
 """A pass that gives what the hooks give, without the work that cannot change the result.
 
 It resumes at the first edit, stops after the last read, and runs its last layer only at the
-wanted cells.
+wanted cells. A repeated frame resumes from what was saved of one copy.
 """
 
 from dataclasses import dataclass, field
@@ -22,10 +22,11 @@ Stream = Float[Tensor, "seq pos d_model"]
 
 @dataclass
 class Saved:
-    """From an unedited pass over a frame: each layer's input, and its heads' outputs."""
+    """From an unedited pass over a frame, a layer at a time."""
 
     inputs: list[Stream] = field(default_factory=list)
-    heads: list[Heads] = field(default_factory=list)
+    attended: list[tuple[Stream, Heads]] = field(default_factory=list)
+    """The input and the heads' outputs, at the places that the rest of the layer is run at."""
 
 
 def save(network: Network, frame: Frame) -> Saved:
@@ -52,21 +53,41 @@ class _Pass:
 
     def run(self, saved: Saved | None) -> Run:
         network, request, frame = self.network, self.request, self.frame
+        if (
+            saved
+            and not (request.edits or request.logits)
+            and {x.kind for x in request.read} == {"head"}
+        ):
+            return self._recall(saved)
         last = len(network.blocks) - 1
         if not request.logits and not request.everywhere and not saved:
             last = max(site.layer for site in request.read)
         first = min([*request.edits, *request.read], default=Site("head", last))
+        attended = None
         if saved is None or first.kind in ("embed", "pos"):
-            first, saved, x = Site("embed"), None, self._embed()
+            first, x = Site("embed"), self._embed()
+        elif first.is_read:
+            x = self._repeated(saved.inputs[first.layer])
         else:
-            x = saved.inputs[first.layer]
+            x, heads = attended = tuple(map(self._repeated, saved.attended[first.layer]))
         for layer in range(first.layer, last + 1):
             rows = frame.wanted if layer == last else frame.every
-            known = saved and layer == first.layer and not first.is_read
-            x = self._block(layer, x, rows, saved.heads[layer] if saved and known else None)
+            if not attended or layer > first.layer:
+                x, heads = self._attended(layer, x, rows)
+            x = self._rest(layer, x, heads, rows)
             if self._done:
                 return Run(x.new_zeros(len(frame.wanted.flat), 0), self.found)
         return Run(network.output(network.before_output(frame.wanted.pick(x))), self.found)
+
+    def _recall(self, saved: Saved) -> Run:
+        for layer, (_, heads) in enumerate(saved.attended):
+            is_last = layer == len(saved.attended) - 1
+            self._tap("head", layer, heads, self.frame.wanted if is_last else self.frame.every)
+        return Run(heads.new_zeros(len(self.frame.wanted.flat), 0), self.found)
+
+    def _repeated(self, saved: Tensor) -> Tensor:
+        times = len(self.frame.ids) // len(saved)
+        return saved if times == 1 else torch.cat([saved] * times)
 
     @property
     def _done(self) -> bool:
@@ -79,28 +100,29 @@ class _Pass:
             x = x + self._tap("pos", 0, network.positions(every.positions), every)
         return self._tap("embed", 0, x, every)
 
-    def _block(self, layer: int, x: Stream, rows: Rows, heads: Heads | None) -> Stream:
-        """`x` has every place, and the result has those of `rows`."""
-        block = self.network.blocks[layer]
-        if heads is None:
-            heads = self._attend(layer, block.before_attention(x), rows)
+    def _attended(self, layer: int, x: Stream, rows: Rows) -> tuple[Stream, Heads]:
+        """`x` has every place, and the results have those of `rows`."""
+        heads = self._attend(layer, self.network.blocks[layer].before_attention(x), rows)
+        attended = x if rows is self.frame.every else rows.of(x), heads
         if self.saving:
             self.saving.inputs.append(x)
-            self.saving.heads.append(heads)
-        heads = self._tap("head", layer, heads, rows)
+            self.saving.attended.append(attended)
+        return attended
+
+    def _rest(self, layer: int, before: Stream, heads: Heads, rows: Rows) -> Stream:
+        block, heads = self.network.blocks[layer], self._tap("head", layer, heads, rows)
         if self._done:
-            return x
-        before = x if rows is self.frame.every else rows.of(x)
-        x = self._tap("mid", layer, block.o(heads.flatten(2)) + before, rows)
+            return before
+        x = self._tap("mid", layer, rows.apply(block.o, heads.flatten(2)) + before, rows)
         if block.mlp:
-            written = block.mlp(before if self.network.parallel else x)
+            written = rows.apply(block.mlp, before if self.network.parallel else x)
             x = x + self._tap("mlp", layer, written, rows)
         return self._tap("post", layer, x, rows)
 
     def _attend(self, layer: int, x: Stream, rows: Rows) -> Heads:
         network, every, block = self.network, self.frame.every, self.network.blocks[layer]
         split = (-1, network.d_head)
-        q = block.q(x if rows is every else rows.of(x)).unflatten(-1, split)
+        q = rows.apply(block.q, x if rows is every else rows.of(x)).unflatten(-1, split)
         q = self._tap("q", layer, q, rows)
         visible = None
         if rows is not every:
@@ -109,8 +131,8 @@ class _Pass:
             few = 4 * q.shape[1] < network.d_head and 2 * q.shape[1] < x.shape[1]
             if few and untouched and not network.rotate:
                 return _attend_folded(block, q, x, visible)
-        k = self._tap("k", layer, block.k(x).unflatten(-1, split), every)
-        v = self._tap("v", layer, block.v(x).unflatten(-1, split), every)
+        k = self._tap("k", layer, every.apply(block.k, x).unflatten(-1, split), every)
+        v = self._tap("v", layer, every.apply(block.v, x).unflatten(-1, split), every)
         if network.rotate:
             q, k = network.rotate(q, rows.positions), network.rotate(k, every.positions)
         return attend(q, k, v, visible, block.scale)

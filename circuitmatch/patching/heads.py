@@ -25,7 +25,7 @@ def sweep_sites(
     sites: Sequence[Site | str] | None = None,
 ) -> dict[str, float]:
     """For each site (by default each head), the mean of `metric` at the cells of `at` when the
-    base is run with the source's activation there.
+    base is run with the source's activation there. `metric` gives one number for each row.
 
     All patches of a few sequences are done before the next few, so memory does not grow.
     """
@@ -38,7 +38,7 @@ def sweep_sites(
         read = Runner(model, source.take(some), own).everywhere(chosen)
         runner = Runner(model, base.take(some), own, resume=True)
         cells = torch.arange(len(own), device=model.device)
-        for k, site in enumerate(chosen):
-            for _, run in runner.edited({part: Edit(read[part], cells) for part in site.parts}):
-                totals[k] += metric(run.logits).sum()
+        patches = [{part: Edit(read[part], cells) for part in site.parts} for site in chosen]
+        for k, values in runner.each(patches, metric):
+            totals[k] += values.sum()
     return dict(zip(map(str, chosen), (totals / int(at.sum())).tolist(), strict=True))

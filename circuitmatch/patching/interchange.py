@@ -1,6 +1,6 @@
 """Running a base input with some activations taken from a source input, or written outright."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuitmatch.batch import Batch, Cells
-from circuitmatch.models import Edit, Model, Runner
+from circuitmatch.models import Edit, Model, Patch, Runner
 from circuitmatch.sites import Site, Sites
 
-Logits = Float[np.ndarray, "n logit"]
+Logits = Float[Tensor, "n logit"]
 Bases = Callable[[Site], Float[Tensor, "d rank"]]
 """For each site, orthonormal columns that span the directions to swap."""
 
@@ -19,8 +19,8 @@ Bases = Callable[[Site], Float[Tensor, "d rank"]]
 class Patcher:
     """Base cell `c` is paired with source cell `paired[c]`, or left alone where that is -1.
 
-    Logits come back at the base cells `scored`, which must be in increasing order. Each of
-    those must be paired, and pairing must keep the order of a sequence's cells.
+    Logits come back on the model's device, at the base cells `scored`, which must be in increasing
+    order. Each of those must be paired, and pairing must keep the order of a sequence's cells.
     """
 
     def __init__(
@@ -47,14 +47,17 @@ class Patcher:
         """The base's logits with the source's activations at the sites. No sites, no change."""
         return self._logits(self._swaps(sites, bases))
 
-    def differentiable(
-        self, site: Site, basis: Float[Tensor, "d rank"]
-    ) -> Float[Tensor, "n logit"]:
-        """An interchange within one subspace, with gradients to its basis."""
-        return self._base.run(edits=self._swaps((site,), lambda _: basis)).logits
+    def interchanges(
+        self, sets: Sequence[Sites], bases: Bases | None = None
+    ) -> Iterator[tuple[int, Logits]]:
+        """Each set's number and its interchange, in no fixed order: small passes are stacked."""
+        self.prefetch(site for sites in sets for site in sites)
+        return self._base.each([self._swaps(sites, bases) for sites in sets])
 
     @torch.enable_grad()
-    def slopes(self, sites: Sites, directions: list[Logits]) -> Float[np.ndarray, "direction site"]:
+    def slopes(
+        self, sites: Sites, directions: list[Float[np.ndarray, "n logit"]]
+    ) -> Float[np.ndarray, "direction site"]:
         """How fast the logits move in each direction as each site starts towards the source's."""
         self.prefetch(sites)
         shares = torch.zeros(len(sites), device=self.model.device, requires_grad=True)
@@ -87,15 +90,11 @@ class Patcher:
         for sites in receivers:
             yield self._logits({site: Edit(reached[site], cells) for site in sites})
 
-    def write(
-        self, sites: Sites, cells: Cells, values: Float[np.ndarray, "n d"], add: bool
-    ) -> Logits:
+    def write(self, sites: Sites, cells: Cells, values: Float[Tensor, "n d"], add: bool) -> Logits:
         """Add or assign values at base cells. Their columns are the sites', side by side."""
         rows = np.full(self._size, -1)
         rows[cells] = np.arange(len(cells))
-        full, where = (
-            torch.from_numpy(x).to(self.model.device) for x in (values.astype(np.float32), rows)
-        )
+        full, where = (x.to(self.model.device) for x in (values.float(), torch.from_numpy(rows)))
         parts = [part for site in sites for part in site.parts]
         widths = [self.model.width(part) for part in parts]
         pieces = zip(parts, full.split(widths, dim=1), strict=True)
@@ -109,5 +108,5 @@ class Patcher:
             for part in site.parts
         }
 
-    def _logits(self, edits: dict[Site, Edit]) -> Logits:
-        return self._base.run(edits=edits).logits.cpu().numpy()
+    def _logits(self, edits: Patch) -> Logits:
+        return self._base.run(edits=edits).logits

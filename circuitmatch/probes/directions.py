@@ -1,16 +1,17 @@
 """The directions along which a site holds a step, for sites that hold other things too."""
 
 from dataclasses import dataclass
+from itertools import compress
 
-import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuitmatch.models import Model
-from circuitmatch.probes.encoder import Design
+from circuitmatch.models.devices import exact
+from circuitmatch.probes.design import Design
+from circuitmatch.probes.linear import Rows
 from circuitmatch.probes.sample import Activations
-from circuitmatch.probes.views import Matrix
 from circuitmatch.sites import Site, Sites
 
 Basis = Float[Tensor, "d rank"]
@@ -63,11 +64,13 @@ class Directions:
             design, batch = self._design, self._design.fit.batch
             cells, values = design.cells[design.fit], design.values[design.fit]
             written = [self._model.to_residual(x, self._activations(x)) for x in sites]
-            X = torch.stack(written).sum(0).cpu().numpy()
-            unseen = batch.sequence[cells] % 3 == 0
+            X = torch.stack(written).sum(0)
             targets = (design.features(values, x, batch, cells) for x in design.encodings[:2])
-            fit, basis = max((_ridge(X, y, unseen) for y in targets), key=lambda found: found[0])
-            self._readings[sites] = Reading(torch.from_numpy(basis).to(self._model.device), fit)
+            readings = (
+                _ridge(X, torch.from_numpy(y).float().to(X.device), *design.folds(X.device))
+                for y in targets
+            )
+            self._readings[sites] = max(readings, key=lambda reading: reading.fit)
         return self._readings[sites]
 
     def _layer(self, head: Site) -> Sites:
@@ -83,23 +86,24 @@ class Directions:
         return self._read(site, cells)
 
 
-def _ridge(X: Matrix, y: Matrix, unseen: np.ndarray) -> tuple[float, Matrix]:
+def _ridge(X: Rows, y: Rows, seen: Int[Tensor, "n"], unseen: Int[Tensor, "m"]) -> Reading:
     """With the largest penalty that reads about as well as any: a small one turns the probe
     towards faint directions that cancel noise, and away from the one that holds the step."""
-    if unseen.all() or not unseen.any() or not np.ptp(y[unseen], axis=0).any():
-        return 0.0, np.zeros((X.shape[1], 0), np.float32)
-    X, y = X - X[~unseen].mean(0), (y - y[~unseen].mean(0)).astype(np.float32)
-    gram, cross = ((X[~unseen].T @ x[~unseen]).astype(np.float64) for x in (X, y))
-    spreads, axes = np.linalg.eigh(gram)
-    found = []
+    if not len(seen) or not len(unseen) or (y[unseen] == y[unseen[:1]]).all():
+        return Reading(X.new_zeros(X.shape[1], 0), 0.0)
+    X, y = X - X[seen].mean(0), y - y[seen].mean(0)
+    X, y, X_unseen, y_unseen = X[seen], y[seen], X[unseen], y[unseen]
+    gram, cross = exact(X.T @ X), exact(X.T @ y)
+    spreads, axes = torch.linalg.eigh(gram)
+    bases, missed = [], []
     for penalty in _PENALTIES:
         weights = axes @ (axes.T @ cross / (spreads[:, None] + penalty * spreads.sum() + 1e-12))
         # The main axes of what the probe predicts, carried back to the activation.
-        sizes, turns = np.linalg.eigh(weights.T @ gram @ weights)
-        basis = np.linalg.qr(weights @ turns[:, sizes > _NEGLIGIBLE * sizes[-1]][:, ::-1])[0]
-        unshrunk = np.linalg.lstsq(basis.T @ gram @ basis, basis.T @ cross)[0]
-        missed = y[unseen] - X[unseen] @ (basis @ unshrunk).astype(np.float32)
-        found.append((float(np.square(missed).sum() / np.square(y[unseen]).sum()), basis))
-    least = min(error for error, _ in found)
-    basis = next(x for error, x in found if error <= 1.2 * least + 2 * _NEGLIGIBLE)
-    return 1 - least, basis.astype(np.float32)
+        sizes, turns = torch.linalg.eigh(weights.T @ gram @ weights)
+        basis = torch.linalg.qr(weights @ turns[:, sizes > _NEGLIGIBLE * sizes[-1]].flip(1)).Q
+        unshrunk = torch.linalg.pinv(basis.T @ gram @ basis, hermitian=True) @ basis.T @ cross
+        bases.append(basis.to(X))
+        missed.append((y_unseen - X_unseen @ (basis @ unshrunk).to(X)).square().sum())
+    errors = (torch.stack(missed) / y_unseen.square().sum()).tolist()
+    good = (error <= 1.2 * min(errors) + 2 * _NEGLIGIBLE for error in errors)
+    return Reading(next(compress(bases, good)), 1 - min(errors))

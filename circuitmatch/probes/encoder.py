@@ -5,123 +5,20 @@ accounts for, and gives the vectors with which to write other values into it.
 """
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
-from circuitmatch.crasp import Trace
-from circuitmatch.crasp.points import Points
 from circuitmatch.models import Model
-from circuitmatch.probes.estimator import StepProbe
-from circuitmatch.probes.layers import MAX_ROWS, commonest
-from circuitmatch.probes.sample import Activations, Sample, thin
-from circuitmatch.probes.views import Matrix, View, per_position, views
+from circuitmatch.models.devices import exact
+from circuitmatch.probes import linear
+from circuitmatch.probes.design import NOTHING_LEFT, Design
+from circuitmatch.probes.linear import Rows, Target, least_squares
+from circuitmatch.probes.sample import Activations, Sample
+from circuitmatch.probes.views import Matrix, per_position
 from circuitmatch.sites import Sites
-
-_MAX_LEVELS = 32
-_FEW_ANSWERS = 8
-# A step with less than this share of its variance left has, in effect, none.
-_NOTHING_LEFT = 0.01
-
-
-class Design:
-    """The regressors for some steps, at the cells where all of them are needed.
-
-    `context` (token and place) is always regressed out first: the model has it for free.
-    """
-
-    def __init__(self, steps: tuple[str, ...], fit: Sample, test: Sample, seed: int) -> None:
-        self.fit, self.test = fit, test
-        self.views: dict[str, View] = {}
-        for name in steps:
-            *rows, table = views(fit.trace, fit.program.step(name), fit.points(name))
-            self.views[name] = table if table.is_whole or not rows else rows[0]
-        self.cells = {
-            sample: thin(Points.at(self.where(sample)), sample.batch, MAX_ROWS, seed).cells
-            for sample in (fit, test)
-        }
-        self._tokens = commonest(fit.batch.symbols[self.cells[fit]])
-        self.values = {
-            sample: {name: self.matrix(name, sample, sample.trace, cells) for name in steps}
-            for sample, cells in self.cells.items()
-        }
-
-    def where(self, sample: Sample) -> Cells:
-        every = [np.unique(sample.points(name).cells) for name in self.views]
-        cells, times = np.unique(np.concatenate(every), return_counts=True)
-        return cells[times == times.max()]
-
-    def matrix(self, name: str, sample: Sample, trace: Trace, cells: Cells) -> Matrix:
-        """The step in `trace`, which is the sample's run or an overridden one."""
-        view = self.views[name]
-        if not view.fixed:
-            return view.matrix(trace, Points.at(cells))
-        anchors = view.anchored(sample.needed[name])
-        _, rows, found = np.intersect1d(cells, anchors.cells, return_indices=True)
-        matrix = np.zeros((len(cells), len(view.members)))
-        matrix[rows] = view.matrix(trace, anchors.take(found))
-        return matrix
-
-    @cached_property
-    def levels(self) -> dict[str, np.ndarray]:
-        """The values of each plain count that takes only a few."""
-        plain = (n for n, v in self.views.items() if not v.step.indices and not v.step.is_boolean)
-        seen = {name: np.unique(self.values[self.fit][name]) for name in plain}
-        return {name: values for name, values in seen.items() if 2 < len(values) <= _MAX_LEVELS}
-
-    @property
-    def encodings(self) -> list[str]:
-        has_count = any(not v.step.is_boolean and not v.is_one_hot for v in self.views.values())
-        return ["raw", *["per-position"] * has_count, *["one-hot"] * bool(self.levels)]
-
-    def features(
-        self, values: dict[str, Matrix], encoding: str, batch: Batch, cells: Cells
-    ) -> Matrix:
-        columns = []
-        for name, matrix in values.items():
-            view = self.views[name]
-            if encoding == "one-hot" and name in self.levels:
-                matrix = (matrix == self.levels[name]).astype(float)
-            elif encoding == "per-position" and not (view.step.is_boolean or view.is_one_hot):
-                matrix = per_position(matrix, batch, cells)
-            columns.append(matrix)
-        return np.hstack(columns)
-
-    def context(self, batch: Batch, cells: Cells) -> Matrix:
-        place = batch.place[cells, None]
-        tokens = batch.symbols[cells, None] == self._tokens
-        return np.hstack([np.ones_like(place), tokens, place / 100, 1 / (place + 1)])
-
-    def context_and_answer(self, sample: Sample) -> Matrix:
-        """Everything that a site which holds only the answer could show."""
-        cells = self.cells[sample]
-        context = self.context(sample.batch, cells)
-        known = commonest(self.fit.answers[self.cells[self.fit]])
-        answers = sample.answers[cells, None] == known
-        if len(known) > _FEW_ANSWERS or len(self._tokens) > _FEW_ANSWERS:
-            return np.hstack([context, answers])
-        return (context[:, :, None] * answers[:, None, :]).reshape(len(cells), -1)
-
-    def follows_from_token(self, name: str, and_place: bool, least: int) -> bool:
-        """Whether positions with the same token (and place) always have the same value.
-
-        It takes `least` repeats to say so.
-        """
-        batch, cells = self.fit.batch, self.cells[self.fit]
-        keys = batch.symbols[cells] + and_place * len(batch.vocab) * batch.place[cells]
-        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-        values = self.values[self.fit][name]
-        return len(cells) - len(first) >= least and np.array_equal(values, values[first[group]])
-
-    def says_more_than_answer(self, name: str) -> bool:
-        values = self.values[self.fit][name]
-        beyond_context = _left(self.context(self.fit.batch, self.cells[self.fit]), values)
-        beyond_answer = _left(self.context_and_answer(self.fit), values)
-        rounding = 1e-6 * np.square(values - values.mean(0)).sum()
-        return bool(beyond_answer > max(_NOTHING_LEFT * beyond_context, rounding))
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,8 +31,8 @@ class Encoder:
     design: Design
     sites: Sites
     encoding: str
-    from_context: Float[np.ndarray, "context d"]
-    from_steps: Float[np.ndarray, "feature d"]
+    from_context: Float[Tensor, "context d"]
+    from_steps: Float[Tensor, "feature d"]
     fit: float
     """The share of the variance left by token and place that the steps explain."""
     beyond_answer: float = 0.0
@@ -145,6 +42,13 @@ class Encoder:
     unread: dict[str, float] = field(default_factory=dict)
     """For each step, the share of the variance left by token and place that a probe misses.
     Under the empty name, the same for the best-read combination of the steps."""
+
+    def change(self, features: Matrix) -> Rows:
+        """What a change of the features adds to the activation."""
+        return _beside(self.from_steps, features) @ self.from_steps
+
+    def activation(self, features: Matrix, context: Matrix) -> Rows:
+        return self.change(features) + _beside(self.from_context, context) @ self.from_context
 
 
 def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool) -> Encoder:
@@ -157,19 +61,18 @@ def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool)
     for sample, cells in design.cells.items():
         read = Activations(model, sample.batch, sites, cells)
         parts = [read(site, cells) for site in sites]
-        raw[sample] = written[sample] = torch.cat(parts, 1).cpu().numpy().astype(np.float64)
+        raw[sample] = written[sample] = exact(torch.cat(parts, 1))
         if not sites[0].is_read:
-            total = torch.stack(list(map(model.to_residual, sites, parts))).sum(0)
-            written[sample] = total.cpu().numpy().astype(np.float64)
-    context = {s: design.context(s.batch, cells) for s, cells in design.cells.items()}
+            written[sample] = exact(torch.stack(list(map(model.to_residual, sites, parts))).sum(0))
+    context = {s: _beside(raw[s], design.context(s.batch, x)) for s, x in design.cells.items()}
 
-    def features(sample: Sample, encoding: str) -> Matrix:
-        return design.features(design.values[sample], encoding, sample.batch, design.cells[sample])
+    def features(sample: Sample, encoding: str) -> Rows:
+        values, cells = design.values[sample], design.cells[sample]
+        return _beside(raw[sample], design.features(values, encoding, sample.batch, cells))
 
     def validated(encoding: str) -> float:
-        unseen = fit.batch.sequence[design.cells[fit]] % 3 == 0
         data = context[fit], features(fit, encoding), written[fit]
-        return _gain(_Data(*(x[~unseen] for x in data)), _Data(*(x[unseen] for x in data)))
+        return _gain(*(_Data(*(x[rows] for x in data)) for rows in design.folds(raw[fit].device)))
 
     options = design.encodings
     encoding = max(options, key=validated) if len(options) > 1 else options[0]
@@ -178,7 +81,7 @@ def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool)
     encoder = Encoder(design, sites, encoding, *weights, fit=_gain(train, held))
     if not versus_answer:
         return encoder
-    known = {s: design.context_and_answer(s) for s in design.cells}
+    known = {s: _beside(raw[s], design.context_and_answer(s)) for s in design.cells}
     return replace(
         encoder,
         beyond_answer=_gain(replace(train, known=known[fit]), replace(held, known=known[test])),
@@ -189,30 +92,25 @@ def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool)
 
 @dataclass(frozen=True)
 class _Data:
-    known: Matrix
-    features: Matrix
-    target: Matrix
+    known: Rows
+    features: Rows
+    target: Rows
 
 
-def _solve(X: Matrix, Y: Matrix, penalty: float = 1e-9) -> Matrix:
-    gram = X.T @ X
-    ridge = penalty * np.trace(gram) / len(gram) + 1e-12
-    return np.linalg.solve(gram + ridge * np.eye(len(gram)), X.T @ Y)
+def _beside(other: Tensor, matrix: Matrix) -> Rows:
+    """On the device of `other`, and in its precision."""
+    return torch.from_numpy(matrix).to(other)
 
 
-def _left(X: Matrix, Y: Matrix) -> float:
-    return float(np.square(Y - X @ _solve(X, Y)).sum())
-
-
-def _regress(data: _Data) -> tuple[Matrix, Matrix]:
+def _regress(data: _Data) -> tuple[Tensor, Tensor]:
     """The features get only what `known` cannot explain.
 
     Counts that sum to the place are collinear; the penalty shares their direction evenly.
     """
-    rest = data.features - data.known @ _solve(data.known, data.features)
-    rest[:, rest.std(0) <= 1e-5 * np.abs(data.features).max(0, initial=0)] = 0
-    from_features = _solve(rest, data.target, penalty=1e-3)
-    return _solve(data.known, data.target - data.features @ from_features), from_features
+    rest = data.features - data.known @ least_squares(data.known, data.features)
+    rest *= rest.std(0, correction=0) > 1e-5 * data.features.abs().amax(0)
+    from_features = least_squares(rest, data.target, penalty=1e-3)
+    return least_squares(data.known, data.target - data.features @ from_features), from_features
 
 
 def _gain(train: _Data, held: _Data) -> float:
@@ -220,37 +118,41 @@ def _gain(train: _Data, held: _Data) -> float:
     if not len(train.target) or not len(held.target):
         return 0.0
     from_known, from_features = _regress(train)
-    before = np.square(held.target - held.known @ _solve(train.known, train.target)).sum()
-    after = np.square(held.target - held.known @ from_known - held.features @ from_features).sum()
-    return float(1 - after / before) if before > 1e-9 * np.square(held.target).sum() else 0.0
+    before = (held.target - held.known @ least_squares(train.known, train.target)).square().sum()
+    after = (held.target - held.known @ from_known - held.features @ from_features).square().sum()
+    return float(torch.where(before > 1e-9 * held.target.square().sum(), 1 - after / before, 0))
 
 
 def _unread(
-    design: Design, encoding: str, context: dict[Sample, Matrix], activations: dict[Sample, Matrix]
+    design: Design, encoding: str, context: dict[Sample, Rows], activations: dict[Sample, Rows]
 ) -> dict[str, float]:
     fit, test = design.fit, design.test
+    both = {x: torch.cat([context[x], activations[x]], 1) for x in context}
     before, after = {}, {}
     for name in design.views:
         y = {
-            x: design.features({name: design.values[x][name]}, encoding, x.batch, cells)
+            x: _beside(
+                both[x], design.features({name: design.values[x][name]}, encoding, x.batch, cells)
+            )
             for x, cells in design.cells.items()
         }
-        both = {x: np.hstack([context[x], activations[x]]) for x in y}
         before[name], after[name] = (
-            y[test] - X[test] @ _solve(X[fit], y[fit]) for X in (context, both)
+            y[test] - X[test] @ least_squares(X[fit], y[fit]) for X in (context, both)
         )
-    found = {x: np.square(after[x]).sum() / max(np.square(before[x]).sum(), 1e-12) for x in before}
-    spread, errors = (np.hstack(list(x.values())) for x in (before, after))
-    sizes, turns = np.linalg.eigh(spread.T @ spread)
-    varying = sizes > _NOTHING_LEFT * sizes[-1]
-    whitened = errors @ turns[:, varying] / np.sqrt(sizes[varying])
-    return found | {"": min(np.linalg.eigvalsh(whitened.T @ whitened), default=1.0)}
+    found = {x: after[x].square().sum() / before[x].square().sum().clamp(1e-12) for x in before}
+    spread, errors = (torch.cat(list(x.values()), 1) for x in (before, after))
+    sizes, turns = torch.linalg.eigh(spread.T @ spread)
+    varying = sizes > NOTHING_LEFT * sizes[-1]
+    whitened = errors @ turns[:, varying] / sizes[varying].sqrt()
+    least = min(torch.linalg.eigvalsh(whitened.T @ whitened).tolist(), default=1.0)
+    return dict(zip(found, torch.stack(list(found.values())).tolist(), strict=True)) | {"": least}
 
 
 def _readable(
-    design: Design, name: str, known: dict[Sample, Matrix], activations: dict[Sample, Matrix]
+    design: Design, name: str, known: dict[Sample, Rows], activations: dict[Sample, Rows]
 ) -> float:
-    view, best = design.views[name], 0.0
+    view, fit, test, best = design.views[name], design.fit, design.test, 0.0
+    both = {sample: torch.cat([known[sample], activations[sample]], 1) for sample in known}
     for encoding in view.encodings:
         y = {}
         for sample, cells in design.cells.items():
@@ -262,9 +164,12 @@ def _readable(
             else:
                 scaled = encoding.endswith("per-position")
                 y[sample] = per_position(values, sample.batch, cells) if scaled else values
-        both = {sample: np.hstack([known[sample], activations[sample]]) for sample in known}
+        if not (y[test] != y[test][:1]).any():
+            continue
+        train = Target(y[fit], known[fit].device)
+        held = Target(y[test], known[fit].device, train.kind, train.classes)
         before, after = (
-            StepProbe().fit(X[design.fit], y[design.fit]).score(X[design.test], y[design.test])
+            float(linear.score(linear.fit(X[fit], [train])[0](X[test]), held))
             for X in (known, both)
         )
         if before < 1 - 1e-6:

@@ -80,7 +80,8 @@ class StepProbe(BaseEstimator):
         if not (y != y[:1]).any():
             return np.nan
         decisions = _tensor(self.decision_function(X).reshape(len(y), -1))
-        return linear.score(decisions, Target(y, _CPU, self.kind_, getattr(self, "classes_", None)))
+        target = Target(y, _CPU, self.kind_, getattr(self, "classes_", None))
+        return float(linear.score(decisions, target))
 
     @property
     def directions_(self) -> Float[torch.Tensor, "d rank"]:

@@ -95,7 +95,7 @@ def probe_all(
                 metric=METRICS[held.target.kind],
                 score=real[job, site, "test"],
                 control=shuffled[job, site, "test"],
-                baseline=baseline,
+                baseline=float(baseline),
                 transfer=real.get((job, site, "longer")),
                 transfer_control=shuffled.get((job, site, "longer")),
                 elsewhere=real[elsewhere, site, "test"] if elsewhere else None,
@@ -113,7 +113,7 @@ def _scores(
 ) -> _Scores:
     """One sample's activations are held at a time, and jobs on the same rows are done together."""
     probes: dict[tuple[_Job, Site], Probe] = {}
-    scores: _Scores = {}
+    scores: dict[tuple[_Job, Site, str], Float[Tensor, ""]] = {}
     for name, sample in samples.items():
         together: dict[bytes, list[_Job]] = {}
         for job in dict.fromkeys(job for job in jobs if name in job.rows):
@@ -133,7 +133,7 @@ def _scores(
                     scores[job, site, name] = linear.score(
                         probes[job, site](X), job.rows[name].target
                     )
-    return scores
+    return dict(zip(scores, torch.stack(list(scores.values())).tolist(), strict=True))
 
 
 def _plans(

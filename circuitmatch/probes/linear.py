@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Shaped
+import torch.nn.functional as F
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 Labels = Shaped[np.ndarray, "n *member"]
@@ -49,6 +50,13 @@ class Target:
     @cached_property
     def spread(self) -> Tensor:
         return (self.values - self.values.mean(0)).square().sum()
+
+    @cached_property
+    def true_rows(self) -> Int[Tensor, "member most"]:
+        """Where each member that varies is true, padded with the number of rows."""
+        true = (self.y & ~self.y.all(0)).reshape(len(self.y), -1).T
+        rows = np.sort(np.where(true, np.arange(len(self.y)), len(self.y)))
+        return torch.from_numpy(rows[:, : true.sum(1).max()].copy()).to(self.values.device)
 
     def columns(self, rows: slice) -> Float[Tensor, "n column"]:
         if self.classes is None:
@@ -107,24 +115,32 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
     return probes
 
 
-def score(decisions: Float[Tensor, "n column"], target: Target) -> float:
+def least_squares(X: Rows, Y: Rows, penalty: float = 1e-9) -> Float[Tensor, "d column"]:
+    """With no intercept, and a ridge that is a share of the mean square of a column."""
+    gram = X.T @ X
+    gram.diagonal().add_(penalty * gram.diagonal().mean() + 1e-12)
+    return torch.linalg.solve(gram, X.T @ Y)
+
+
+def score(decisions: Float[Tensor, "n column"], target: Target) -> Float[Tensor, ""]:
     """The metric of the target's kind. The target must vary."""
     if target.kind == "members":
-        return _mean_auc(decisions.cpu().numpy(), target.y.reshape(decisions.shape))
+        return _mean_auc(decisions.T, target.true_rows)
     if target.kind == "number":
-        return float(1 - (decisions - target.values).square_().sum() / target.spread)
-    right = (decisions.max(1).indices == target.values).cpu().numpy()
+        return 1 - (decisions - target.values).square_().sum() / target.spread
+    right = decisions.max(1).indices == target.values
     if target.kind == "boolean":
-        return float((right[target.y].mean() + right[~target.y].mean()) / 2)
-    return float(right.mean())
+        true = torch.from_numpy(target.y.copy()).to(right.device)
+        return ((right & true).sum() / true.sum() + (right & ~true).sum() / (~true).sum()) / 2
+    return right.float().mean()
 
 
-def _mean_auc(values: Float[np.ndarray, "n member"], y: Bool[np.ndarray, "n member"]) -> float:
+def _mean_auc(values: Float[Tensor, "member n"], true_rows: Int[Tensor, "member most"]) -> Tensor:
     """Members that do not vary are left out."""
-    areas = []
-    for value, true in zip(values.T.copy(), y.T.copy(), strict=True):
-        if true.any() and not true.all():
-            others = np.sort(value[~true])
-            below = sum(np.searchsorted(others, value[true], side) for side in ("left", "right"))
-            areas.append(np.mean(below) / 2 / len(others))
-    return float(np.mean(areas))
+    padded, real = F.pad(values.contiguous(), (0, 1), value=torch.inf), true_rows < values.shape[1]
+    true, others = padded.gather(1, true_rows), padded.scatter(1, true_rows, torch.inf)
+    # On a CPU, NumPy sorts ten times faster.
+    others = torch.from_numpy(np.sort(others.numpy())) if others.is_cpu else others.sort().values
+    below = sum(torch.searchsorted(others, true, right=right) for right in (False, True))
+    size = real.sum(1)
+    return ((below * real).sum(1) / (2 * size * (values.shape[1] - size))).nanmean()

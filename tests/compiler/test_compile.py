@@ -9,7 +9,7 @@ import pytest
 
 import circuitmatch as cm
 from circuitmatch.compiler import Disguise
-from circuitmatch.patching import Patcher
+from circuitmatch.patching.interchange import Patcher
 from tests.crasp.reference import random_steps
 
 SEEDS = int(os.environ.get("COMPILER_SEEDS", 24))

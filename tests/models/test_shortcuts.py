@@ -1,6 +1,7 @@
 """Every shortcut against TransformerLens' plain hooks, on each architecture."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 import circuitmatch as cm
 from circuitmatch.models import Edit, Runner, kernels, shortcut
-from circuitmatch.patching import Patcher, sweep_sites
+from circuitmatch.patching import sweep_sites
+from circuitmatch.patching.interchange import Patcher
 from tests.models.tiny import native, strings, tiny
 
 OFFSETS = np.array([0, 7, 20, 1])
@@ -54,6 +56,24 @@ def test_reads_and_patches(models, scored):
         assert_close(*(x.interchange(several) for x in patchers))
 
 
+@pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
+def test_stacked_patches(models, scored, monkeypatch):
+    sites = models[0].sites
+    sets = [(), *((site,) for site in sites), sites[3::4], sites[3::5]]
+    ours, theirs = (Patcher(model, BASE, SOURCE, CELLS, scored) for model in models)
+    theirs.prefetch(sites)
+    passes = Mock(wraps=shortcut.short_pass)
+    monkeypatch.setattr(shortcut, "short_pass", passes)
+    # Skipping a rectangle's padding is otherwise left to wide models.
+    monkeypatch.setattr("circuitmatch.models.frames._WORTH_SKIPPING", 0)
+    found = dict(ours.interchanges(sets))
+    assert passes.call_count <= 6 < len(sets) / 2
+    for k, logits in theirs.interchanges(sets):
+        assert_close(found[k], logits)
+    for k in (0, 4, -1):
+        assert_close(found[k % len(sets)], theirs.interchange(sets[k]))
+
+
 def test_gradients(models):
     gradients = []
     for model in models:
@@ -85,6 +105,9 @@ def test_frames_shrink_when_memory_runs_out(monkeypatch):
     monkeypatch.setattr(shortcut, "short_pass", cramped)
     room = 15
     assert_close(model.run(BASE).logits, wanted)
+    sets = [(site,) for site in model.sites_of("head")]
+    found = dict(Patcher(model, BASE, BASE, CELLS, CELLS).interchanges(sets))
+    assert_close(torch.stack(list(found.values())), wanted.expand(len(sets), -1, -1))
     room = 5
     with pytest.raises(cm.CircuitMatchError, match="does not fit"):
         model.run(BASE)

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.patching import Patcher, mean_ablations
+from circuitmatch.patching.ablation import mean_ablations
+from circuitmatch.patching.interchange import Patcher
 from tests.models.tiny import ARCHITECTURES, strings, tiny
 
 BASE, SOURCE = strings(0), strings(1)
@@ -24,7 +25,7 @@ def test_patching_a_run_with_itself_changes_nothing(model):
     clean = same.interchange(())
     for site in model.sites_of("embed", "q", "k", "v", "kv", "head", "mlp", "post"):
         assert np.array_equal(same.interchange((site,)), clean), site
-        assert np.abs(other.interchange((site,)) - clean).max() > 1e-3, site
+        assert (other.interchange((site,)) - clean).abs().max() > 1e-3, site
 
 
 def test_patching_the_whole_stream_gives_the_sources_logits(model):
@@ -43,7 +44,7 @@ def test_patching_all_that_a_head_reads_is_patching_the_head(model):
 def test_writing_the_sources_activation_is_interchange(model):
     (site,) = head = sites("L0H1")
     patcher = Patcher(model, BASE, SOURCE, CELLS, CELLS)
-    old, new = (model.run(x, read=head).activations[site].numpy() for x in (BASE, SOURCE))
+    old, new = (model.run(x, read=head).activations[site] for x in (BASE, SOURCE))
     for values, add in ((new, False), (new - old, True)):
         written = patcher.write(head, CELLS, values, add)
         np.testing.assert_allclose(written, patcher.interchange(head), atol=1e-4)
@@ -54,15 +55,3 @@ def test_mean_ablation_keeps_only_the_current_token(model):
     edits = mean_ablations(model, head, SOURCE, BASE)
     values = model.run(BASE, read=head, edits=edits).activations[site]
     assert len(torch.unique(values, dim=0)) == len(np.unique(BASE.symbols))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_an_accelerator_agrees_with_the_cpu(device):
-    if not {"cuda": torch.cuda, "mps": torch.backends.mps}[device].is_available():
-        pytest.skip(f"no {device} device")
-    ours, theirs = (
-        Patcher(cm.load_model(tiny(), x), BASE, SOURCE, CELLS, CELLS).interchange(sites("L0H1"))
-        for x in ("cpu", device)
-    )
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)

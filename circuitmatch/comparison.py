@@ -10,10 +10,10 @@ import pandas as pd
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.rivals import Comparison, rank
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.files import write_atomically
+from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
 from circuitmatch.result import Alignment
@@ -34,7 +34,7 @@ class Ranking:
         )
 
     def save(self, folder: str | Path) -> None:
-        """Write `compare.json`, and each program's report in a folder named for its rank."""
+        """Write `compare.json`, and each program's report in a folder named for its place."""
         for place, entry in enumerate(self.comparison.ranking, 1):
             self.results[entry.program].save(Path(folder, f"{place}-{Path(entry.program).stem}"))
         text = self.comparison.model_dump_json(indent=1) + "\n"
@@ -53,7 +53,7 @@ def compare(
     programs: Sequence[Program | str | Path],
     *,
     task: str | Task | None = None,
-    inputs: Batch | str | Path | None = None,
+    inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
 ) -> Ranking:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from circuitmatch.errors import InputError
 
+MODEL_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
 _PLAIN = str.maketrans("\r\xa0\u202f\u2007", "\n   ", "\ufeff\u200b\x1a")
 
 
@@ -68,3 +70,11 @@ def write_atomically(contents: dict[Path, bytes]) -> None:
         for temporary in aside.values():
             if temporary.exists():
                 temporary.unlink()
+
+
+def check_format(path: str | Path, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(
+            f"{path} has format {found}, and this version reads format {known}; "
+            "upgrade circuitmatch"
+        )

@@ -1,10 +1,10 @@
-"""Files of input sequences: text, JSON Lines, CSV, and arrays of ids."""
+"""Input sequences: text, JSON Lines, CSV and arrays of ids, in files or in memory."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +20,63 @@ MAX_BYTES = 64_000_000
 Lines = dict[str, list[str]]
 """The tokens of each sequence, by where in the file it stands."""
 
+Written = str | Path | Iterable[Any]
+"""A file, or sequences in memory: strings, or rows of tokens or of ids."""
+Sequences = Batch | Written
+
 _ID_KEYS = ("input_ids", "ids", "token_ids")
 _KEYS = (*_ID_KEYS, "tokens", "sequence", "sequences", "input", "inputs", "text", "string", "word")
 _OTHER_COLUMNS = ("", "id", "index", "label", "target", "length")
 _PIECE = re.compile(r"<[^\s<>]+>|.")
 
 
-def read_inputs(path: str | Path, vocab: Vocab) -> Batch:
-    """The sequences of a file, as they stand there. `docs/language.md` lists the formats."""
-    return encode(vocab, read_lines(path, vocab))
+def read_inputs(source: Sequences, vocab: Vocab) -> Batch:
+    """The sequences as they stand in a file, or in a list of strings or of rows of tokens or ids.
+
+    `docs/language.md` lists the formats.
+    """
+    if isinstance(source, Batch):
+        return source.with_vocab(vocab)
+    return encode(vocab, read_lines(source, vocab))
 
 
-def read_lines(path: str | Path, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
+def read_lines(source: Written, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
     """With no vocabulary, `named` are the tokens that the program names."""
-    path = Path(path)
+    is_file = isinstance(source, str | Path)
+    lines = (
+        _from_file(Path(source), vocab, named)
+        if isinstance(source, str | Path)
+        else _from_memory(source, vocab)
+    )
+    lines = {origin: tokens for origin, tokens in lines.items() if tokens}
+    if not lines:
+        what = f"the inputs file {source}" if is_file else "the list of inputs"
+        raise InputError(f"{what} has no sequences")
+    return spaced(lines, vocab, named)
+
+
+def _from_memory(source: Iterable[Any], vocab: Vocab | None) -> Lines:
+    are_ids = hasattr(source, "shape")
+    if isinstance(source, Mapping):
+        source, key = _field(source, "the inputs")
+        are_ids = key in _ID_KEYS
+    if not isinstance(source, Iterable):
+        raise InputError(f"inputs are a file or a list of sequences, not a {type(source).__name__}")
+    rows = (x.tolist() if hasattr(x, "tolist") else x for x in source)
+    return _from_values({f"sequence {n}": x for n, x in enumerate(rows, 1)}, vocab, are_ids)
+
+
+def _from_file(path: Path, vocab: Vocab | None, named: Collection[str]) -> Lines:
     check_size(path, "inputs file", MAX_BYTES)
     if path.suffix.lower() in (".npy", ".npz", ".pt", ".pth"):
         rows = {f"{path}, row {n}": row for n, row in enumerate(_array_rows(path), 1)}
-        lines = _from_numbers(rows, vocab, are_ids=True)
-    else:
-        text = read_text(path, "inputs file")
-        if path.suffix.lower() in (".csv", ".tsv"):
-            lines = _from_csv(text, path, vocab)
-        elif path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
-            r'\s*(\{"|\[("|\d+,))', text
-        ):
-            lines = _from_json(text, path, vocab)
-        else:
-            lines = _from_text(text, path, vocab.symbols if vocab else named)
-    lines = {origin: tokens for origin, tokens in lines.items() if tokens}
-    if not lines:
-        raise InputError(f"the inputs file {path} has no sequences")
-    return spaced(lines, vocab, named)
+        return _from_numbers(rows, vocab, are_ids=True)
+    text, suffix = read_text(path, "inputs file"), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _from_csv(text, path, vocab)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{"|\[("|\d+,))', text):
+        return _from_json(text, path, vocab)
+    return _from_text(text, path, vocab.symbols if vocab else named)
 
 
 def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
@@ -124,18 +149,22 @@ def _from_json(text: str, path: Path, vocab: Vocab | None) -> Lines:
                 raise InputError(f"{path}, line {n} is not JSON: {brief(error)}") from None
     else:
         values = {f"{path}, item {n}": x for n, x in enumerate(whole, 1)}
-    rows: dict[str, list[Any]] = {}
     are_ids = bool(re.match(rf'\s*\{{\s*"({"|".join(_ID_KEYS)})"', text))
+    return _from_values(values, vocab, are_ids)
+
+
+def _from_values(values: dict[str, Any], vocab: Vocab | None, are_ids: bool) -> Lines:
+    rows: dict[str, list[Any]] = {}
     for origin, value in values.items():
         if isinstance(value, dict):
             value, key = _field(value, origin)
             are_ids |= key in _ID_KEYS
         rows[origin] = value.split() if isinstance(value, str) else value
-        if not isinstance(rows[origin], list) or not all(
-            type(x) in (str, int) for x in rows[origin]
+        if not isinstance(rows[origin], list | tuple) or not all(
+            isinstance(x, str | int | np.integer) and not isinstance(x, bool) for x in rows[origin]
         ):
             raise InputError(f"{origin}: a sequence is a string, or a list of tokens or ids")
-    if all(isinstance(x, int) for row in rows.values() for x in row):
+    if not any(isinstance(x, str) for row in rows.values() for x in row):
         return _from_numbers(rows, vocab, are_ids)
     return {origin: [*map(str, row)] for origin, row in rows.items()}
 

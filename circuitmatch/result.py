@@ -1,5 +1,6 @@
 """`analyze`, and what it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from pydantic import BaseModel
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
 from circuitmatch.alignment.records import EdgeRecord, ScoreRecord, StepRecord, WritingRecord
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
+from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
@@ -59,10 +60,15 @@ class Alignment:
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
         return plots.plot_circuit(self.report, ax)
 
-    def plot_alignment(self, ax: Axes | None = None) -> Axes:
-        return plots.plot_alignment(self.report, ax)
+    def plot_alignment(self, ax: Axes | None = None, sites: Sequence[str] | None = None) -> Axes:
+        """`sites` are names from `scores.site`. By default, the best that there is room for."""
+        return plots.plot_alignment(self.report, ax, sites)
 
-    def plot_probes(self, step: str, encoding: str | None = None, ax: Axes | None = None) -> Axes:
+    def plot_probes(
+        self, step: str | None = None, encoding: str | None = None, ax: Axes | None = None
+    ) -> Axes:
+        """By default the first step, in its first encoding."""
+        step = step or next((x.step for x in self.report.probes), "any step")
         return plots.plot_probes(self.report, step, encoding, ax)
 
     def plot_lengths(self, ax: Axes | None = None) -> Axes:
@@ -84,14 +90,14 @@ def analyze(
     program: Program | str | Path,
     *,
     task: str | Task | None = None,
-    inputs: Batch | str | Path | None = None,
+    inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
 ) -> Alignment:
     """Find which sites of the model implement which steps of the program, and how surely.
 
-    Sequences come from `inputs` (a batch or a file), or else from `task`, the program's task or
-    the model's, in that order. With none of these, random strings are drawn.
+    Sequences come from `inputs` (a batch, a list or a file), or else from `task`, the program's
+    task or the model's, in that order. With none of these, random strings are drawn.
     """
     program = program if isinstance(program, Program) else load_program(program)
     settings = settings or Settings()

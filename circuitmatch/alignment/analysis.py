@@ -25,10 +25,10 @@ from circuitmatch.alignment.records import (
 from circuitmatch.alignment.settings import Settings
 from circuitmatch.alignment.verdicts import alignment, decide
 from circuitmatch.alignment.worked import worked
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.rewrite import own_count
+from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import probe_all
 from circuitmatch.progress import Progress, track
@@ -45,7 +45,7 @@ class Analysis:
         model: Model,
         program: Program,
         task: str | Task | None,
-        sequences: Batch | str | Path | None,
+        sequences: Sequences | None,
         settings: Settings,
         progress: Progress,
         like: Inputs | None = None,
@@ -114,10 +114,11 @@ class Analysis:
                     "sha256": provenance.inputs_hash(inputs),
                 }
             ),
-            command=provenance.command(model, inputs, settings),
             settings=asdict(settings),
             versions=versions(),
         )
+        if Path(path := inputs.written.name).is_file():
+            report.command = provenance.command("analyze", model, [path], inputs.record, settings)
         if full:
             self._add_context(report)
         report.notes += notes(report)

@@ -1,7 +1,6 @@
 """Tying a program to a model: the task, the vocabulary, and the inputs in that vocabulary."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from circuitmatch import tasks
 from circuitmatch.batch import Batch, encode
 from circuitmatch.crasp import Program
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.inputs import read_lines, with_bos, without_padding
+from circuitmatch.inputs import Sequences, read_lines, with_bos, without_padding
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import BOS, Vocab, is_special
@@ -33,7 +32,7 @@ def bind(
     model: Model,
     program: Program,
     task: str | Task | None,
-    inputs: Batch | str | Path | None,
+    inputs: Sequences | None,
     add_bos: bool,
 ) -> Binding:
     if inputs is not None and task is not None:
@@ -41,7 +40,7 @@ def bind(
     chosen = _task(model, program, task, required=inputs is None)
     fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
     lines = None
-    if model.token_id and not program.vocab and isinstance(inputs, str | Path):
+    if model.token_id and not program.vocab and not isinstance(inputs, Batch | None):
         lines = read_lines(inputs, None)
         fallback = program.infer_vocab(lines.values())
     vocab = model.vocab_for(program.vocab, fallback)

@@ -23,6 +23,8 @@ Word = tuple[int, ...]
 
 def search(model: Model, real: Sample, tries: int, rng: np.random.Generator) -> Counterexamples:
     vocab = real.batch.vocab
+    # A token that no input has may be an output alone.
+    sigma = vocab.sigma & (np.bincount(real.batch.symbols, minlength=len(vocab)) > 0)
 
     def sample(words: list[Word]) -> Sample:
         return real.of(Batch.from_symbols(vocab, words))
@@ -39,11 +41,11 @@ def search(model: Model, real: Sample, tries: int, rng: np.random.Generator) -> 
         return sorted(found, key=lambda word: (len(word), word))
 
     rows = rng.integers(len(real.batch), size=tries)
-    words = list(dict.fromkeys(_with_runs(real.batch.row(n), vocab.sigma, rng) for n in rows))
+    words = list(dict.fromkeys(_with_runs(real.batch.row(n), sigma, rng) for n in rows))
     found = failing(words)
     best = found[:SHOWN_MISMATCHES]
     for _ in range(_ROUNDS):
-        shorter = [x for word in best for x in _shortened(word, vocab.sigma, rng)]
+        shorter = [x for word in best for x in _shortened(word, sigma, rng)]
         merged = sorted({*best, *failing(shorter)}, key=lambda word: (len(word), word))
         if merged[:SHOWN_MISMATCHES] == best:
             break

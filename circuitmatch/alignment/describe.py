@@ -136,7 +136,7 @@ def notes(report: Report) -> list[str]:
     if answers.left_out > answers.positions / 4:
         found.append(
             f"The program predicts no token, or several, at {answers.left_out:,} scored positions. "
-            f"The verdict covers only the other {answers.positions:,}."
+            f"The verdict covers only the other {answers.positions:,}; predict lines can add more."
         )
     worst = min(report.by_length, key=lambda x: x.behaviour.agreement, default=None)
     if worst and worst.behaviour.interval[1] < min(answers.interval[0], AGREES):

@@ -10,6 +10,7 @@ from circuitmatch.alignment import settings as limits
 from circuitmatch.alignment.counterfactuals import Pairs
 from circuitmatch.alignment.findings import Finding, Level, Placement, grade
 from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.idle_terms import simplifications, simplified
 from circuitmatch.alignment.statistics import Mask, wilson
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import Borrowed
@@ -18,7 +19,8 @@ from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.crasp.readout import Answers
 from circuitmatch.crasp.rewrite import nearby_windows
-from circuitmatch.sites import Sites
+from circuitmatch.probes.encoder import misses
+from circuitmatch.sites import Sites, site_set
 
 _REASONS = {
     Level.IMPLEMENTED: "Swapping the sites does what swapping the step does.",
@@ -69,8 +71,11 @@ class Evidence:
             )
         if level == Level.IMPLEMENTED and (other := self._better_hypothesis()):
             return _demoted(finding, Level.PARTIAL, other)
+        if self._is_whole_context:
+            remark = "These sites are the whole context, so they do not show where it is computed."
+            finding = _noted(finding, remark)
         if len(place.steps) > 1:
-            if merged := self._only_combined(finding):
+            if merged := self._only_combined(finding) or self._only_simpler(finding):
                 return merged
             finding = replace(finding, holders=self._holders())
         if experiment.decides_answer(place.steps):
@@ -82,6 +87,11 @@ class Evidence:
         """Whether it rests on a count that plays a part on these inputs."""
         lineage = self._program.lineage(self._name)
         return any(x.expr.has(s.Count) for x in lineage if x.name not in self._idle)
+
+    @property
+    def _is_whole_context(self) -> bool:
+        first = (x for x in self._experiment.models[0].sites_of("kv") if x.layer == 0)
+        return self._place.sites == tuple(first)
 
     @property
     def _answers(self) -> np.ndarray:
@@ -141,12 +151,21 @@ class Evidence:
         own = self._writer.directions((self._name,))[0]
         return tuple(site for site in sites if own.holds(site, 1 - limits.UNREAD))
 
+    @property
+    def _written_at(self) -> Sites:
+        """What the heads make of their keys and values, if the group is of plain numbers."""
+        place = self._place
+        steps = map(self._program.step, place.steps)
+        if place.sites[0].kind == "kv" and not any(x.indices or x.is_boolean for x in steps):
+            return site_set(x.owner for x in place.sites if x.owner)
+        return place.sites
+
     def _only_combined(self, finding: Finding) -> Finding | None:
         """A site that holds only a sum passes for its terms as a group, and for writing each."""
-        place = self._place
-        if place.sites[0].is_read:
+        place, sites = self._place, self._written_at
+        if sites[0].is_read:
             return None
-        unread = self._writer.encoder(place.steps, place.sites).unread
+        unread = self._writer.encoder(place.steps, sites).unread
         own, best = unread[self._name], unread[""]
         if own <= max(limits.UNREAD, limits.UNREAD_FACTOR * best) or best > 1 - limits.READABLE:
             return None
@@ -155,6 +174,28 @@ class Evidence:
             f"{own:.2f} of this step, and {best:.2f} of that combination."
         )
         return _demoted(finding, Level.NOT_FOUND, reason)
+
+    def _only_simpler(self, finding: Finding) -> Finding | None:
+        """Without a term that cancels, the group has the same swaps. Probes must choose."""
+        name, place, design = self._name, self._place, self._writer.design(self._place.steps)
+        runs = [{x: x.trace for x in design.cells}]
+        for change in simplifications(design.fit, place.steps):
+            run = {x: simplified(x, place.steps, change) for x in design.cells}
+            values = design.matrix(name, design.fit, run[design.fit], design.cells[design.fit])
+            if np.ptp(values) and not np.array_equal(values, design.values[design.fit][name]):
+                runs.append(run)
+        if len(runs) == 1:
+            return None
+        sites = site_set([*place.sites, *(x.owner for x in place.sites if x.owner)])
+        own, *others = misses(self._experiment.models[0], design, name, sites, runs)
+        if own * limits.READ_BETTER <= min(others) or own <= limits.UNREAD / limits.UNREAD_FACTOR:
+            return None
+        reason = (
+            f"Its group passes at {place.where}, and would without a term that cancels: a probe "
+            f"misses {own:.2f} of this step, and {min(others):.2f} of the simpler one."
+        )
+        is_clear = own >= limits.READ_BETTER * min(others)
+        return _demoted(finding, Level.NOT_FOUND if is_clear else Level.CONFOUNDED, reason)
 
     def _beyond_answer(self, finding: Finding) -> Finding:
         """Any site that holds the answer passes for these steps, so interchange is not enough."""

@@ -162,7 +162,9 @@ class Experiment:
         return not all(p.enough(p.counterfactual(steps).distinct) for p in self.chosen)
 
     def affects_output(self, steps: Steps) -> bool:
-        return any(not p.counterfactual(steps).unchanged.all() for p in self.drawn)
+        return any(
+            (p.counterfactual(steps).answers != p.base.answers[p.cells]).any() for p in self.drawn
+        )
 
     def same_effect(self, one: Steps, other: Steps) -> bool:
         """Whether the two counterfactuals are equal on every pair drawn, where both are defined."""

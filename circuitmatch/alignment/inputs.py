@@ -5,9 +5,10 @@ from typing import Literal
 
 import numpy as np
 
+from circuitmatch.alignment.behaviour import agreement
 from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.records import InputsRecord
-from circuitmatch.alignment.settings import MIN_SEQUENCES, Settings
+from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES, Settings
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
@@ -147,9 +148,9 @@ def _from_batch(
             "The model may never have been trained on such strings; give --task or --inputs."
         )
     elif used < len(batch):
-        notes.append(
-            f"Of {len(batch):,} inputs, {len(distinct):,} are different and {used:,} were used."
-        )
+        dropped = {"repeats": len(batch) - len(distinct), "over the limit": len(distinct) - used}
+        listed = " and ".join(f"{n:,} {why}" for why, n in dropped.items() if n)
+        notes.append(f"Of {len(batch):,} inputs, {used:,} were used; left out were {listed}.")
     lengths = report.batch.lengths
     cuts = np.unique(np.quantile(lengths, [0.25, 0.5, 0.75, 1], method="lower")).tolist()
     starts = [int(lengths.min()), *(cut + 1 for cut in cuts[:-1])]
@@ -218,14 +219,29 @@ def _random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Ba
     high = min(high, model.cfg.n_ctx - len(before + after))
     sigma = [token for token in vocab.tokens if not is_special(token)]
     shape = " ".join([*before, f"{low} to {high} symbols", *after])
+    rng, cause = settings.rng("inputs"), "the program has no answer for most of them"
+
+    def draw(alphabet: list[str], n: int) -> Sample:
+        sizes = rng.integers(low, high + 1, n)
+        words = ([alphabet[k] for k in rng.integers(len(alphabet), size=n)] for n in sizes)
+        return empty.of(Batch.from_tokens(vocab, ([*before, *w, *after] for w in words)))
+
+    def agrees(alphabet: list[str]) -> bool:
+        few = draw(alphabet, _BIN_SEQUENCES)
+        return len(few.answered) > 0 and agreement(model, few, settings.seed).agreement >= AGREES
+
     if sigma and 1 <= low <= high:
-        rng = settings.rng("inputs")
-        sizes = rng.integers(low, high + 1, settings.sequences)
-        words = ([sigma[k] for k in rng.integers(len(sigma), size=n)] for n in sizes)
-        sample = empty.of(Batch.from_tokens(vocab, ([*before, *w, *after] for w in words)))
-        if 2 * len(sample.answered) > sample.is_scored.sum():
+        sample = draw(sigma, settings.sequences)
+        tested = {x.name for x in replace(empty.program, outputs=()).literals()}
+        said = {x.token.name for x in empty.program.outputs if not x.token.is_index} - tested
+        rest = [token for token in sigma if token not in said]
+        # A compiled model is right for any string.
+        if 1 < len(rest) < len(sigma) and not model.labels and agrees(rest) and not agrees(sigma):
+            listed = ", ".join(x for x in sigma if x in said)
+            cause = f"the model differs only on those with {listed}, which may be outputs alone"
+        elif 2 * len(sample.answered) > sample.is_scored.sum():
             return sample.batch, shape
     raise InputError(
-        f"no task or inputs were given, and random strings ({shape}) will not do, because the "
-        "program has no answer for most of them; give --task or --inputs"
+        f"no task or inputs were given, and random strings ({shape}) will not do, because "
+        f"{cause}; give --task or --inputs"
     )

@@ -91,7 +91,12 @@ class Judge:
     def _place(self, name: str, avoid: Sites = ()) -> Finding:
         best = None
         for found in self._attempts(name, avoid):
-            best = found if best is None or found.level > best.level else best
+            if best is None or found.level > best.level:
+                best = found
+            elif found.level == best.level == Level.NOT_FOUND and found.score:
+                # Why a group that passes is not credited says more than that the step fails alone.
+                passes = grade(found.score) == Level.IMPLEMENTED and found.reason not in best.reason
+                best = replace(best, reason=f"{best.reason} {found.reason}") if passes else best
             if best.level == Level.IMPLEMENTED:
                 break
         best = best or self._untestable(name)

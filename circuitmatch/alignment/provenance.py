@@ -2,12 +2,11 @@
 
 import hashlib
 import shlex
-from pathlib import Path
 
 import torch
 
 from circuitmatch.alignment.inputs import Inputs
-from circuitmatch.alignment.records import ModelRecord, ProgramRecord
+from circuitmatch.alignment.records import InputsRecord, ModelRecord, ProgramRecord
 from circuitmatch.alignment.settings import Settings
 from circuitmatch.crasp import Program, parse_program
 from circuitmatch.models import Model
@@ -49,15 +48,15 @@ def inputs_hash(inputs: Inputs) -> str:
     return hashlib.sha256(used.symbols.tobytes() + used.lengths.tobytes()).hexdigest()
 
 
-def command(model: Model, inputs: Inputs, settings: Settings) -> str | None:
-    """None if the model, the program or the inputs came from memory."""
-    record, program = inputs.record, inputs.written.name
-    if not model.origin or not Path(program).is_file() or record.source == "batch":
+def command(
+    verb: str, model: Model, own: list[str], record: InputsRecord, settings: Settings
+) -> str | None:
+    """`own` are the verb's other arguments. None if the model or the inputs came from memory."""
+    if not model.origin or record.source == "batch":
         return None
-    words = ["circuitmatch", "analyze", model.origin[0], program, *model.origin[1:]]
-    words += {"task": ["--task", record.name], "file": ["--inputs", record.name]}.get(
-        record.source, []
-    )
+    words = ["circuitmatch", verb, model.origin[0], *own, *model.origin[1:]]
+    flag = {"task": "--task", "file": "--inputs"}.get(record.source)
+    words += [flag, record.name] if flag else []
     words += ["--lengths", "{}..{}".format(*settings.lengths)] if settings.lengths else []
     for name in ("seed", "pairs", "sequences"):
         words += [f"--{name}", str(getattr(settings, name))]

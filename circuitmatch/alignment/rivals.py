@@ -1,7 +1,7 @@
 """Setting two programs against each other, where they predict different things of a model."""
 
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Literal
 
 import numpy as np
@@ -56,6 +56,8 @@ class Duel(BaseModel):
 
 
 class Rank(BaseModel):
+    rank: int = 1
+    """From 1. Programs with one verdict share a rank if the data cannot separate them."""
     program: str
     verdict: Verdict
     score: float
@@ -73,7 +75,7 @@ class Comparison(BaseModel):
 
 
 def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Comparison:
-    """By duels lost, then by verdict, then by score."""
+    """By duels lost, then by verdict, then by score to one decimal, then the shorter first."""
     duels = [_duel(a, b, analyses[a], analyses[b]) for a, b in combinations(analyses, 2)]
     ranking = []
     for name, report in reports.items():
@@ -93,7 +95,17 @@ def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Compariso
     def lost(name: str) -> int:
         return sum(name in x.programs and x.winner not in (None, name) for x in duels)
 
-    ranking.sort(key=lambda x: (lost(x.program), ORDER.index(x.verdict), -x.score, -x.agreement))
+    def standing(x: Rank) -> tuple[int, int, float]:
+        return lost(x.program), ORDER.index(x.verdict), -round(x.score, 1)
+
+    # Where no step is found, the answers are all that there is to go by.
+    ranking.sort(
+        key=lambda x: (standing(x), -round(x.agreement, 2), analyses[x.program].program.size)
+    )
+    won = [set(x.programs) for x in duels if x.winner]
+    for place, (above, x) in enumerate(pairwise(ranking), 2):
+        is_tie = standing(above) == standing(x) and {above.program, x.program} not in won
+        x.rank = above.rank if is_tie else place
     return Comparison(ranking=ranking, duels=duels)
 
 

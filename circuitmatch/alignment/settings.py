@@ -29,6 +29,8 @@ UNREAD = 0.02
 """A member of a group is not held on its own if a probe misses more than this share of it ..."""
 UNREAD_FACTOR = 5
 """... and this many times what it misses of the best-read combination of the group."""
+READ_BETTER = 1.5
+"""Of two forms of a step, a site holds the one whose probe misses this many times less."""
 MIN_CASES = 20
 """A share is only judged on this many positions ..."""
 MIN_SEQUENCES = 5

@@ -26,6 +26,13 @@ def decide(
             f"of the {miss.sequences:,} inputs where the two differ."
         )
     if behaviour.interval[1] < AGREES:
+        if not miss or 2 * (1 - miss.agreement) > 1 - behaviour.agreement:
+            hint = ""
+        if behaviour.interval[1] < behaviour.constant / 2:
+            hint += (
+                " That is far less than a constant answer would get: if the model is trained, "
+                "check the order of the vocab line, and the predict lines."
+            )
         return "disagrees", f"The model gives the program's answer at only {agreement}.{hint}"
     if behaviour.rare_failure:
         return "disagrees", f"The model agrees at {agreement}, but {behaviour.rare_failure}.{hint}"

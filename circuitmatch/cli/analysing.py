@@ -15,7 +15,7 @@ from rich.console import Console
 import circuitmatch as cm
 from circuitmatch.cli.shared import Device, InputsPath, ProgramPath, Seed, progress_bars
 from circuitmatch.errors import InputError
-from circuitmatch.files import check_size, check_writable
+from circuitmatch.files import MODEL_SUFFIXES, check_size, check_writable
 from circuitmatch.inputs import MAX_BYTES
 from circuitmatch.progress import Progress
 
@@ -60,6 +60,8 @@ class Flags:
         lengths = _span(self.lengths) if self.lengths else None
         if self.inputs:
             check_size(self.inputs, "inputs file", MAX_BYTES)
+        if Path(model).suffix in MODEL_SUFFIXES and not Path(model).expanduser().exists():
+            raise InputError(f"there is no model at {model}")
         if self.task:
             cm.tasks.get(self.task)
         check_writable(self.out)

@@ -26,6 +26,8 @@ _KEYWORD = re.compile(r"\s*(vocab|task|predict|score)(?!\S)(?!\s*(:=|≔))")
 
 def load_program(path: str | Path) -> Program:
     """Read a `.crasp` file, or a `.cr` file of coli-saar/c-rasp."""
+    if not isinstance(path, str | Path):
+        raise InputError(f"a {type(path).__name__} was given where a program or its path belongs")
     check_size(Path(path), "program", MAX_BYTES)
     return parse_program(read_text(Path(path), "program"), name=str(path))
 

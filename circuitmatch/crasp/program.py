@@ -62,15 +62,15 @@ class Program:
         trace = Trace(self.steps, inputs)
         return trace.override(overrides) if overrides else trace
 
-    def predict(self, batch: Batch) -> Int[np.ndarray, "n"]:
+    def predict(self, batch: Batch | str | Iterable[str]) -> Int[np.ndarray, "n"]:
         """A number for the output at each scored position, or -1 where there is no single token.
 
         It is a token's id, a label, or a code for a set. `Model.predict` gives the same form.
         """
         from circuitmatch.crasp.readout import Readout
 
-        program = self.with_vocab(self.vocab or batch.vocab)
-        readout, trace = Readout.of(program), program.run(batch)
+        trace = self.run(batch)
+        readout = Readout.of(self.with_vocab(trace.batch.vocab))
         return readout.answers(readout.predictions(trace, np.flatnonzero(readout.scored(trace))))
 
     def with_vocab(self, vocab: Vocab) -> "Program":
@@ -93,6 +93,13 @@ class Program:
         for step in self.steps:
             found[step.name] = step.expr.steps.union(*(found[name] for name in step.expr.steps))
         return found
+
+    @cached_property
+    def size(self) -> int:
+        """Its nodes, with one more for each count that has a range and leaves out `i`."""
+        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
+        nodes = [node for expr in exprs for node in expr.walk()]
+        return len(nodes) + sum(isinstance(x, s.Count) and 0 < x.near != x.far for x in nodes)
 
     def lineage(self, name: str) -> list[s.Step]:
         """The step and all that it depends on, in order."""

@@ -274,7 +274,7 @@ class Resolver:
             raise self._error(
                 op,
                 "C-RASP has no remainder of a count (it would decide parity); only the position "
-                f"can be tested, as in {scope.position} % 2 == 0",
+                "can be tested, as in i % 2 == 0, or j % 2 == 0 in the body of a count",
             )
         if op == "/":
             raise self._error(op, "C-RASP has no division; multiply the other side instead")

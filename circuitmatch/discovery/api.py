@@ -11,6 +11,7 @@ from circuitmatch import tasks
 from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
+from circuitmatch.alignment.provenance import command
 from circuitmatch.alignment.records import Mismatch, Report, Verdict
 from circuitmatch.alignment.rivals import ORDER
 from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES
@@ -19,11 +20,11 @@ from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.discovery import rounds
-from circuitmatch.discovery.features import size
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.rounds import COVERS, GOOD_ENOUGH, is_fit
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.files import write_atomically
+from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent, track
@@ -36,6 +37,7 @@ FORMAT = 1
 BUDGET = 110.0
 
 _RANKED = 4
+_FAR_BEHIND = 0.1
 
 
 class Candidate(BaseModel):
@@ -47,6 +49,14 @@ class Candidate(BaseModel):
     size: int
     verdict: Verdict | None = None
     alignment: float | None = None
+
+    @property
+    def text(self) -> str:
+        verdict = f"Verdict in a brief analysis: {self.verdict}" if self.verdict else "Not analysed"
+        return (
+            f"// Agrees with the model at {self.agreement:.1%} of the positions where it answers "
+            f"({self.coverage:.0%} of all). {verdict}.\n{self.program}"
+        )
 
 
 class Summary(BaseModel):
@@ -75,7 +85,7 @@ class Discovery:
         """Write `program.crasp`, `runners_up/`, `discovery.json`, and the usual report."""
         self.result.save(folder)
         others = enumerate(self.summary.candidates[1:], 2)
-        texts = {f"runners_up/{place}.crasp": x.program for place, x in others}
+        texts = {f"runners_up/{place}.crasp": x.text for place, x in others}
         texts |= {
             "program.crasp": self.program.source,
             "discovery.json": self.summary.model_dump_json(indent=1),
@@ -99,7 +109,7 @@ def discover(
     start: Program | str | Path | None = None,
     budget: float = BUDGET,
     task: str | Task | None = None,
-    inputs: Batch | str | Path | None = None,
+    inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
 ) -> Discovery:
@@ -116,6 +126,7 @@ def discover(
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
         raise InputError("no position of these inputs is scored; give --where")
+    scored = len(seen.cells)
     if not (where or start) and rounds.ends_with_answer(seen):
         seen = rounds.perhaps_at_sep(seen, clock.share(0.2), notes)
     fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
@@ -126,7 +137,11 @@ def discover(
     fits = {x: held.fit(x) for x in rounds.candidates(fitting, mended, searching, progress)}
     out_of_time = not searching.left
     ranked, seconds = _rank(fits, held, settings, clock.share(0.5), progress)
-    winner = next(iter(ranked))
+    sought = len(seen.cells) / scored
+    ranked = {_finished(x, bound): y for x, y in ranked.items()}
+    for program, candidate in ranked.items():
+        candidate.program, candidate.coverage = str(program), sought * candidate.coverage
+    program = next(iter(ranked))
     # The whole analysis takes some twenty times as long as one that ranks a program.
     final = replace(settings, lengths=None if fresh else settings.lengths)
     if clock.left < 20 * seconds:
@@ -134,12 +149,6 @@ def discover(
             final, brief=True, pairs=settings.pairs or 192, sequences=settings.sequences or 512
         )
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
-    program = replace(
-        winner, vocab=bound.whole[1] if bound.whole else winner.vocab, name="program.crasp"
-    )
-    program = replace(
-        program, task=bound.task.name if bound.task and bound.task.name in tasks.names() else None
-    )
     given = None if fresh else bound.task
     result = analyze(
         loaded,
@@ -149,11 +158,29 @@ def discover(
         settings=final,
         progress=progress,
     )
-    summary = _summary(result.report, list(ranked.values()), out_of_time)
+    summary = _summary(result.report, list(ranked.values()), out_of_time, sought)
     text = _annotated(program, result.report, summary)
-    result.report.command = None
+    if isinstance(inputs, str | Path):
+        result.report.inputs.source, result.report.inputs.name = "file", str(inputs)
+    flags = {"vocab": vocab, "score": score, "where": where, "from": start and start.name}
+    words = [x for name, y in flags.items() if y for x in (f"--{name}", str(y))]
+    is_typed = not start or Path(start.name).is_file()
+    record = result.report.inputs
+    result.report.command = (
+        command("discover", loaded, words, record, settings) if is_typed else None
+    )
     result.report.notes += notes
     return Discovery(parse_program(text, program.name), result, summary)
+
+
+def _finished(program: Program, bound: Binding) -> Program:
+    """As it is written out: with the model's own ids, and the task if that is a known one."""
+    return replace(
+        rounds.scored_like(program, bound.program),
+        vocab=bound.whole[1] if bound.whole else program.vocab,
+        task=bound.task.name if bound.task and bound.task.name in tasks.names() else None,
+        name="program.crasp",
+    )
 
 
 def _bound(
@@ -163,7 +190,7 @@ def _bound(
     where: str | None,
     start: Program | None,
     task: str | Task | None,
-    inputs: Batch | str | Path | None,
+    inputs: Sequences | None,
     settings: Settings,
 ) -> Binding:
     """With a program that says only how the output is read."""
@@ -227,12 +254,13 @@ def _rank(
     """Of those that fit as well as any: by verdict, alignment and size. Also the time one takes."""
     top = max((x.agreement for x in fits.values() if is_fit(x)), default=1)
     close = [x for x in fits if is_fit(fits[x], top - (1 - GOOD_ENOUGH) - (1 - top))]
-    order = sorted(close, key=size) + sorted(
+    order = sorted(close, key=lambda x: x.size) + sorted(
         fits.keys() - close, key=lambda x: (-fits[x].share, str(x))
     )
+    order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
     found = {
         x: Candidate(
-            program=str(x), agreement=fits[x].agreement, coverage=fits[x].coverage, size=size(x)
+            program=str(x), agreement=fits[x].agreement, coverage=fits[x].coverage, size=x.size
         )
         for x in order[:_RANKED]
     }
@@ -256,10 +284,17 @@ def _rank(
     return {x: found[x] for x in sorted(found, key=key)}, seconds or 1.0
 
 
-def _summary(report: Report, candidates: list[Candidate], out_of_time: bool) -> Summary:
+def _summary(
+    report: Report, candidates: list[Candidate], out_of_time: bool, sought: float
+) -> Summary:
+    """`sought` is the share of the scored positions that a program was sought for."""
     answers = report.behaviour
     coverage = answers.positions / (answers.positions + answers.left_out)
-    fits = report.verdict != "disagrees" and answers.agreement >= AGREES and coverage >= COVERS
+    fits = (
+        report.verdict != "disagrees"
+        and answers.agreement >= AGREES
+        and coverage >= COVERS * sought
+    )
     text = f"agrees with the model at {answers.agreement:.1%} of {answers.positions:,} positions"
     text += f", and has no answer at {answers.left_out:,} more" * bool(answers.left_out)
     if fits:

@@ -14,7 +14,7 @@ from circuitmatch.discovery.features import Feature, steps_of, word
 from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.vocab import is_special
 
-A, B, S, T = (s.Symbol(name, is_index=True) for name in "abst")
+A, B, S, T = (s.Symbol(name, is_index=True) for name in "xyst")
 ANSWER = s.Index(A.name, in_sigma=True)
 
 _ONE = s.Number(1)
@@ -32,7 +32,7 @@ def values_of(feature: Feature, seen: Observed) -> np.ndarray:
 
 
 def table(feature: Feature, seen: Observed) -> Bool[np.ndarray, "n symbol"]:
-    """Of a Boolean in the index `a`, at the scored cells."""
+    """Of a Boolean in the index `x`, at the scored cells."""
     trace = Trace([x.step() for x in steps_of([feature])], seen.batch)
     found = trace.solve(feature.ref(A), Points.at(seen.cells), {A.name: trace.domain(ANSWER)})
     marks = np.zeros((len(seen.cells), len(seen.batch.vocab)), bool)
@@ -87,7 +87,7 @@ def contractions(seen: Observed, tokens: list[Feature]) -> Iterator[Feature]:
 
 
 def answer_tests(seen: Observed, clock: Clock) -> Iterator[Feature]:
-    """Booleans in `a`, of which a formula may say whether `a` is the answer. Simplest first."""
+    """Booleans in `x`, of which a formula may say whether `x` is the answer. Simplest first."""
     distances = [0, 1, 2, 3, *seen.offsets]
     recent = _Tokens(distances)
     yield Feature(s.IsToken(A), own_cost=0.2)

@@ -91,14 +91,6 @@ def assemble(frame: Program, outputs: list[s.Output], features: Iterable[Feature
     )
 
 
-def size(program: Program) -> int:
-    exprs = [x.expr for x in program.steps] + [x.expr for x in program.outputs]
-    nodes = [node for expr in exprs for node in expr.walk()]
-    return len(nodes) + sum(
-        isinstance(x, s.Count) and x.near != x.far and x.near > 0 for x in nodes
-    )
-
-
 def renamed(expr: s.Expr, names: Mapping[str, str]) -> s.Expr:
     if isinstance(expr, s.Ref):
         return replace(expr, name=names[expr.name])

@@ -19,6 +19,7 @@ COVERS = 0.8
 GOOD_ENOUGH = 0.998
 _WORKING_CELLS, _WORKING_TOKENS = 4_000, 16_000
 _BREAKERS = 60
+_AT_SEP = s.IsToken(s.Symbol(SEP))
 
 
 def candidates(
@@ -77,16 +78,23 @@ def ends_with_answer(seen: Observed) -> bool:
 
 def perhaps_at_sep(seen: Observed, clock: Clock, notes: list[str]) -> Observed:
     """Training may never have said what to predict after the answer, so it can be erratic."""
-    drafts = candidates(seen, None, clock, silent, EFFORTS[:1])
-    if any(is_fit(seen.fit(x), GOOD_ENOUGH) for x in drafts):
+    fits = [seen.fit(x) for x in candidates(seen, None, clock, silent, EFFORTS[:1])]
+    if any(is_fit(x, GOOD_ENOUGH) for x in fits):
         notes.append(
             f'The position of the answer itself is scored too; --where "Q[{SEP}]" leaves it out.'
         )
         return seen
     notes.append(
-        "No simple program also gave the model's output at the answer itself, which no token "
-        f"follows, so only {SEP} is scored; --where sets other positions."
+        f"The program answers only at {SEP}. No token follows the answer itself, and the best "
+        "simple program that answers there too gave the model's output at "
+        f"{max(x.share for x in fits):.1%} of the {len(seen.cells):,} positions searched."
     )
-    return replace(
-        seen, frame=replace(seen.frame, scoring=s.Scoring("token", s.IsToken(s.Symbol(SEP))))
-    )
+    return replace(seen, frame=replace(seen.frame, scoring=s.Scoring("token", _AT_SEP)))
+
+
+def scored_like(program: Program, frame: Program) -> Program:
+    """With the frame's score line. If it was sought at `<sep>` alone, it answers only there."""
+    if program.scoring == frame.scoring:
+        return program
+    outputs = (replace(x, expr=s.Logic("and", (_AT_SEP, x.expr))) for x in program.outputs)
+    return replace(program, outputs=tuple(outputs), scoring=frame.scoring)

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from circuitmatch.errors import ModelError
-from circuitmatch.files import write_atomically
+from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import files
 
 FORMAT = 1
@@ -48,11 +48,7 @@ class Checkpoint(BaseModel):
         """None, if what was read from the file is not in our format."""
         if not isinstance(stored, dict) or _FORMAT_KEY not in stored:
             return None
-        if stored[_FORMAT_KEY] != FORMAT:
-            raise ModelError(
-                f"{path} has format {stored[_FORMAT_KEY]}, and this version reads format "
-                f"{FORMAT}; upgrade circuitmatch"
-            )
+        check_format(path, stored[_FORMAT_KEY], FORMAT)
         try:
             return cls.model_validate(stored)
         except ValidationError as error:

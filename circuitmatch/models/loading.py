@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from circuitmatch.batch import Batch
 from circuitmatch.errors import ModelError
+from circuitmatch.files import MODEL_SUFFIXES
 from circuitmatch.models import files, huggingface
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.checks import check_finite, difference
@@ -23,8 +24,6 @@ from circuitmatch.models.options import ACTIVATION, HEADS, Config, Hints, Option
 from circuitmatch.vocab import Vocab
 
 Source = str | Path | Model | Checkpoint | TransformerBridge | PreTrainedModel
-
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
 def load_model(
@@ -75,7 +74,7 @@ def _loaded(source: Source, hints: Hints) -> Model:
         config = path / "config.json"
         if config.is_file() and "model_type" in read_config(config):
             return huggingface.from_pretrained(str(path), hints)
-        found = sorted(x for x in path.iterdir() if x.suffix in _SUFFIXES)
+        found = sorted(x for x in path.iterdir() if x.suffix in MODEL_SUFFIXES)
         if len(found) != 1:
             raise ModelError(
                 f"the folder {path} has no config.json of a Hugging Face model, and {len(found)} "
@@ -111,7 +110,7 @@ def _checked(model: Model) -> Model:
 def _is_hub_name(source: str | Path) -> bool:
     """`owner/name`, unless it looks like a mistyped local path."""
     path = Path(source)
-    is_file = path.suffix in (*_SUFFIXES, ".crasp")
+    is_file = path.suffix in (*MODEL_SUFFIXES, ".crasp")
     local = is_file or path.parent.exists() or str(source).startswith((".", "/", "~"))
     return isinstance(source, str) and len(path.parts) == 2 and not local
 

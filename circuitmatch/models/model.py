@@ -18,6 +18,7 @@ from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError, ModelError
+from circuitmatch.inputs import Sequences, read_inputs
 from circuitmatch.models.frames import Patch, frame
 from circuitmatch.models.hooks import attention, hook_name
 from circuitmatch.models.network import Network, network_of
@@ -156,8 +157,16 @@ class Model:
             words[number] = token
         return Vocab(vocab.tokens, tuple(words))
 
+    def bound(self, program: Program, inputs: Sequences) -> tuple[Program, Readout, Batch]:
+        """The program and the inputs in the vocabulary to run with, and how the output is read."""
+        vocab = self.vocab_for(program.vocab, inputs.vocab if isinstance(inputs, Batch) else None)
+        program = program.with_vocab(vocab)
+        return program, Readout.of(program, self.n_logits), read_inputs(inputs, vocab)
+
     def check(self, batch: Batch) -> None:
         """Refuse inputs that the model cannot read."""
+        if not isinstance(batch, Batch):
+            raise InputError("this takes a Batch; make one with read_inputs(sequences, vocab)")
         if max(batch.vocab.ids) >= self.n_tokens:
             raise ModelError(
                 f"the vocabulary has ids up to {max(batch.vocab.ids)}, but the model has only "
@@ -190,10 +199,9 @@ class Model:
         """Run on the batch, and keep results at the cells of `at` (by default, all)."""
         return Runner(self, batch, at).run(read, edits, logits)
 
-    def predict(self, program: Program, batch: Batch) -> Int[np.ndarray, "n"]:
+    def predict(self, program: Program, batch: Sequences) -> Int[np.ndarray, "n"]:
         """The output, read how and where the program says, in the form of `Program.predict`."""
-        program = program.with_vocab(vocab := self.vocab_for(program.vocab, batch.vocab))
-        readout, batch = Readout.of(program, self.n_logits), batch.with_vocab(vocab)
+        program, readout, batch = self.bound(program, batch)
         (outputs,) = self.outputs(readout, batch, readout.scored(program.run(batch)))
         return readout.answers(outputs)
 

@@ -1,90 +1,159 @@
 """Steps against sites."""
 
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from circuitmatch.alignment.records import Report, ScoreRecord
+from circuitmatch.alignment.settings import PASSES
+from circuitmatch.errors import InputError
 from circuitmatch.plots.style import COLOURS, GREY, joined, new_axes, plain, say
 from circuitmatch.sites import Site
 
 _MAX_COLUMNS = 18
 _MAX_ROWS = 20
+_CELL = (0.62, 0.48)
+"""Inches that a cell with all its figures takes."""
+_DENSE_CELL = 0.17
+_SMALLEST = 0.62
+"""Figures shrink with their cells to this share of their size; below it, colour alone is left."""
 
 Key = tuple[str, ...]
 
 
-def plot_alignment(report: Report, ax: Axes | None = None) -> Axes:
+@dataclass(frozen=True)
+class _Table:
+    rows: list[Key]
+    columns: list[Key]
+    cells: dict[tuple[Key, Key], ScoreRecord]
+
+    @property
+    def size(self) -> tuple[float, float]:
+        rows, columns = len(self.rows), len(self.columns)
+        if max(rows, columns) > _MAX_ROWS + 4:
+            return max(3 + _DENSE_CELL * columns, 8), 2.5 + _DENSE_CELL * rows
+        return max(1.6 + _CELL[0] * columns, 7), 1.8 + _CELL[1] * max(rows, 1)
+
+
+def plot_alignment(
+    report: Report, ax: Axes | None = None, sites: Sequence[str] | None = None
+) -> Axes:
     """Interchange scores with their controls. An outline marks the sites that are credited."""
-    ax = ax or new_axes(size(report))
-    rows, columns, cells = _table(report)
-    if not cells:
+    table = _table(report, sites)
+    ax = ax or new_axes(table.size)
+    if not table.cells:
         return say(ax, "No step could be tested by interchange")
+    width, height = _inches(ax)
+    if sites is None and (room := int((width - 1.2) / (_SMALLEST * _CELL[0]))) < _MAX_COLUMNS:
+        table = _table(report, None, room)
+    rows, columns = table.rows, table.columns
+    scale = min((width - 1.2) / len(columns) / _CELL[0], (height - 1) / len(rows) / _CELL[1], 1)
+    is_dense = scale < _SMALLEST
     grid = np.full((len(rows), len(columns)), np.nan)
     for y, x in np.ndindex(grid.shape):
-        if record := cells.get((rows[y], columns[x])):
-            grid[y, x] = record.strict
-            if max(grid.shape) > _MAX_ROWS + 4:
-                continue
-            ink = "white" if record.strict > 0.6 else "black"
-            ax.text(x, y - 0.1, f"{record.strict:.2f}", ha="center", va="center", color=ink, size=9)
-            control = f"({record.control:.2f})"
-            ax.text(x, y + 0.24, control, ha="center", va="center", color=ink, size=6.5, alpha=0.75)
+        if record := table.cells.get((rows[y], columns[x])):
+            grid[y, x] = record.score
+            _label(ax, x, y, record, 0 if is_dense else scale)
     ax.imshow(grid, cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
-    for step in (*report.steps, *report.parts):
-        tested = {step.name, *step.tested_with}
-        for y, row in enumerate(rows):
-            if step.sites and set(row) == tested and tuple(step.tested_at) in columns:
-                corner = (columns.index(tuple(step.tested_at)) - 0.47, y - 0.46)
-                line = ":" if step.in_subspace else "-" if step.verdict == "implemented" else "--"
-                ax.add_patch(
-                    Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=2.5, ls=line)
-                )
+    _outline(ax, report, table)
     labels = [
         "\n+ ".join(x) if len(x) <= 4 else f"{len(x)} sites\n{x[0]} to\n{x[-1]}" for x in columns
     ]
-    if is_dense := max(grid.shape) > _MAX_ROWS + 4:
-        labels = [joined(list(x), 1) for x in columns]
+    if is_dense:
+        labels = [joined(x, 1) for x in columns]
         ax.figure.colorbar(ax.images[-1], ax=ax, shrink=0.3, boundaries=np.linspace(0, 1, 11))
-    ax.set_xticks(range(len(columns)), labels, size=8, rotation=90 * is_dense)
-    ax.set_yticks(range(len(rows)), [joined(list(row)) for row in rows], size=10 - 2 * is_dense)
+    small = 8 if is_dense else 8 * scale
+    ax.set_xticks(range(len(columns)), labels, size=small, rotation=90 * is_dense)
+    ax.set_yticks(range(len(rows)), [joined(x, by=", ") for x in rows], size=small + 2 * scale**2)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    ax.set_title("Does swapping the site do what swapping the step does?", loc="left")
-    pairs = sorted({record.pairs for record in cells.values()})
-    controls = "controls are in the table" if is_dense else "control in brackets"
-    ax.set_xlabel(
-        f"Lowest of changed, unchanged and distinct agreement ({controls}).\n"
-        f"{pairs[0]}{f' to {pairs[-1]}' if len(pairs) > 1 else ''} held-out pairs. "
-        "Outline: implemented; dashed: partial; dotted: only a subspace of the site.",
-        color=GREY,
-        size=8,
-    )
+    title = "Does swapping the site do what swapping the step does?"
+    ax.set_title(textwrap.fill(title, max(int(10 * (width - 1.2)), 20)), loc="left")
+    caption = textwrap.fill(_caption(table, is_dense), max(int(16 * (width - 1.2)), 30))
+    ax.set_xlabel(caption, color=GREY, size=8)
     return plain(ax)
 
 
 def size(report: Report) -> tuple[float, float]:
-    rows, columns, _ = _table(report)
-    if max(len(rows), len(columns)) > _MAX_ROWS + 4:
-        return max(3 + 0.17 * len(columns), 8), 2.5 + 0.17 * len(rows)
-    return max(1.6 + 0.62 * len(columns), 7), 1.7 + 0.48 * max(len(rows), 1)
+    return _table(report).size
 
 
-def _table(report: Report) -> tuple[list[Key], list[Key], dict[tuple[Key, Key], ScoreRecord]]:
+def _inches(ax: Axes) -> tuple[float, float]:
+    """Of the share of the figure that the axes and their labels have."""
+    width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
+    if (spec := ax.get_subplotspec()) is None:
+        return width * ax.get_position().width + 1.2, height * ax.get_position().height + 1
+    rows, columns = spec.get_gridspec().get_geometry()
+    return width * len(spec.colspan) / columns, height * len(spec.rowspan) / rows
+
+
+def _only_answer(record: ScoreRecord) -> bool:
+    return record.strict < PASSES <= record.score
+
+
+def _label(ax: Axes, x: int, y: int, record: ScoreRecord, scale: float) -> None:
+    def write(drop: float, text: str, size: float) -> None:
+        ink = "white" if record.score > 0.6 else "black"
+        ax.text(x, y + drop, text, ha="center", va="center", color=ink, size=size)
+
+    mark = "†" * _only_answer(record)
+    if scale:
+        write(-0.12, f"{record.score:.2f}{mark}", 9 * scale)
+        write(0.24, f"{record.chance:.2f} {record.control:.2f}".replace("0.", "."), 6.5 * scale)
+    elif mark:
+        write(0, mark, 7)
+
+
+def _outline(ax: Axes, report: Report, table: _Table) -> None:
+    for step in (*report.steps, *report.parts):
+        tested, column = {step.name, *step.tested_with}, tuple(step.tested_at)
+        for y, row in enumerate(table.rows):
+            if step.sites and set(row) == tested and column in table.columns:
+                corner = (table.columns.index(column) - 0.47, y - 0.46)
+                line = ":" if step.in_subspace else "-" if step.verdict == "implemented" else "--"
+                ax.add_patch(
+                    Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=2.5, ls=line)
+                )
+
+
+def _caption(table: _Table, is_dense: bool) -> str:
+    shown = [
+        x for key, x in table.cells.items() if key[0] in table.rows and key[1] in table.columns
+    ]
+    low, high = min(x.pairs for x in shown), max(x.pairs for x in shown)
+    controls = "the table has its controls" if is_dense else "under it, chance and shuffled weights"
+    return (
+        f"Score on {low}{f' to {high}' * (high > low)} held-out pairs; {controls}. "
+        "Steps in one row are swapped together. "
+        "Outline: implemented; dashed: partial; dotted: only a subspace of the site."
+        + " † Fails where the output should not be the source's own."
+        * any(map(_only_answer, shown))
+    )
+
+
+def _table(report: Report, sites: Sequence[str] | None = None, most: int = _MAX_COLUMNS) -> _Table:
     """With too many sites, the credited ones stay, then outputs before inputs, by score."""
-    cells = {(tuple(x.steps), tuple(x.sites)): x for x in report.scores if x.sites != ["embed"]}
-    credited = {tuple(step.tested_at) for step in (*report.steps, *report.parts)}
+    steps = (*report.steps, *report.parts)
+    cells = {(tuple(x.steps), tuple(x.sites)): x for x in report.scores}
+    credited = {tuple(step.tested_at) for step in steps if step.tested_at}
     best: dict[Key, float] = {}
     for (_, column), record in cells.items():
-        best[column] = max(best.get(column, 0), record.strict)
+        if column != ("embed",) or column in credited:
+            best[column] = max(best.get(column, 0), record.strict)
     kept = sorted(best, key=lambda c: (c not in credited, Site.parse(c[0]).is_read, -best[c]))
-    columns = kept[: max(_MAX_COLUMNS, len(credited))]
-    if ("embed",) in credited:
-        cells |= {(tuple(x.steps), ("embed",)): x for x in report.scores if x.sites == ["embed"]}
-        columns.append(("embed",))
+    columns = kept[: max(most, len(credited), 1)]
     columns.sort(key=lambda c: (Site.parse(c[-1]).depth, len(c), Site.parse(c[0])))
+    if sites is not None:
+        known = {"+".join(column): column for _, column in cells}
+        if not sites or not set(sites) <= known.keys():
+            raise InputError(f"sites must be a list of some of {', '.join(list(known)[:40])}")
+        columns = [known[x] for x in sites]
     rows = list(dict.fromkeys(row for row, _ in cells))
     if len(rows) > _MAX_ROWS:
-        tested = [{x.name, *x.tested_with} for x in (*report.steps, *report.parts)]
+        tested = [{x.name, *x.tested_with} for x in steps]
         rows = [row for row in rows if set(row) in tested]
-    return rows, columns, cells
+    return _Table(rows, columns, cells)

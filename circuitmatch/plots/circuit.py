@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
+from math import ceil
 
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
@@ -11,6 +12,8 @@ from circuitmatch.alignment.records import Report
 from circuitmatch.plots.style import COLOURS, GREY, joined, new_axes, plain, say
 from circuitmatch.sites import Site
 
+_MOST_ACROSS = 6
+_LABELLED_EDGES = 20
 _FILLS = {"implemented": "#c9ecdc", "partial": "#fbe6b4"}
 _LINES = {"confirmed": ("-", "black"), "partial": ("--", COLOURS[4]), "absent": (":", COLOURS[1])}
 _THROUGH = {"q": "queries", "k": "keys", "v": "values"}
@@ -33,7 +36,9 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
         return say(ax, "No step was placed, so there is no circuit to draw")
     boxes, of = {}, {step: node for node in nodes for step in node.steps}
     for node in nodes:
-        text = "\n".join([*textwrap.wrap(", ".join(node.steps), 26), joined(list(node.sites), 3)])
+        text = "\n".join(
+            [*textwrap.wrap(", ".join(node.steps), 26), *textwrap.wrap(joined(node.sites), 26)]
+        )
         frame = {"boxstyle": "round,pad=0.45", "fc": _FILLS[node.verdict], "ec": GREY}
         boxes[node] = ax.text(node.x, node.y, text, ha="center", va="center", size=9, bbox=frame)
     edges = {
@@ -55,10 +60,11 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
             mutation_scale=12,
             ls=line,
             color=colour,
-            zorder=4,
+            zorder=2,
+            lw=1 if len(edges) <= _LABELLED_EDGES else 0.5,
         )
         ax.add_patch(arrow)
-        if not bend and len(edges) <= 20:
+        if not bend and len(edges) <= _LABELLED_EDGES:
             label = (
                 "same head"
                 if edge.score is None
@@ -98,10 +104,15 @@ def _nodes(report: Report) -> list[_Node]:
         together.setdefault((tuple(sites), step.verdict), []).append(step.name)
     depth = {key: sorted(Site.parse(x).depth for x in key[0])[len(key[0]) // 2] for key in together}
     nodes = []
-    for y, level in enumerate(sorted(set(depth.values()))):
-        row = [key for key in together if depth[key] == level]
-        nodes += [
-            _Node(tuple(together[key]), *key, x - (len(row) - 1) / 2, y)
-            for x, key in enumerate(row)
-        ]
+    y = 0
+    for level in sorted(set(depth.values())):
+        keys = [key for key in together if depth[key] == level]
+        # A crowded layer takes several rows, so that the figure stays as wide as a page.
+        across = ceil(len(keys) / ceil(len(keys) / _MOST_ACROSS))
+        for row in (keys[k : k + across] for k in range(0, len(keys), across)):
+            nodes += [
+                _Node(tuple(together[key]), *key, x - (len(row) - 1) / 2, y)
+                for x, key in enumerate(row)
+            ]
+            y += 1
     return nodes

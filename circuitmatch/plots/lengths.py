@@ -21,7 +21,7 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
     series: dict[str, dict[int, ScoreRecord]] = {}
     for place, record in enumerate(bins):
         for score in record.scores:
-            label = f"{joined(score.steps)} at {joined(score.sites, 2)}"
+            label = f"{joined(score.steps, by=', ')} at {joined(score.sites, 2)}"
             # A legend leaves out a label that starts with an underscore.
             series.setdefault(f" {label}" if label[0] == "_" else label, {})[place] = score
 
@@ -37,7 +37,7 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
 
     answers = [record.behaviour for record in bins]
     agreement, intervals = [x.agreement for x in answers], [x.interval for x in answers]
-    draw(np.arange(len(bins)), agreement, intervals, color="black", label="same answers")
+    draw(np.arange(len(bins)), agreement, intervals, color="black", label="same answers", zorder=3)
     # Steps often score the same, so each is moved sideways a little.
     shifts = np.linspace(-0.12, 0.12, len(series) + 2)[1:-1]
     styles = zip(series.items(), shifts, cycle(COLOURS), cycle(MARKERS[:5]), strict=False)

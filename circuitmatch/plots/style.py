@@ -1,5 +1,7 @@
 """What the figures share."""
 
+from collections.abc import Sequence
+
 from matplotlib.axes import Axes
 from matplotlib.text import Text
 
@@ -36,6 +38,6 @@ def say(ax: Axes, message: str) -> Axes:
     return plain(ax)
 
 
-def joined(names: list[str], most: int = 3) -> str:
-    shown = " + ".join(names[:most])
-    return shown if len(names) <= most else f"{shown} + {len(names) - most} more"
+def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
+    rest = len(names) - most
+    return by.join([*names[:most], *[f"{rest} more"] * (rest > 0)])

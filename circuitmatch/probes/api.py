@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
-from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError
+from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import ProbeRecord, probe_all
 from circuitmatch.probes.linear import Labels
@@ -19,7 +18,7 @@ from circuitmatch.sites import Site
 def probe_data(
     model: Model,
     program: Program,
-    batch: Batch,
+    batch: Sequences,
     step: str,
     site: str | Site,
     encoding: str | None = None,
@@ -29,41 +28,36 @@ def probe_data(
     The default encoding is the first that `probe_layers` lists for the step. Rows of one
     sequence are alike, so split them by `probe_groups`, never at random.
     """
-    sample = _sample(model, program, batch)
+    sample = Sample(*model.bound(program, batch))
     view, encoding = _view(sample, step, encoding)
     points, place = view.anchored(sample.points(step)), Site.parse(site)
     read = Activations(model, sample.batch, (place,), points.cells)
     return read(place, points.cells).cpu().numpy(), view.target(sample.trace, points, encoding)
 
 
-def probe_groups(model: Model, program: Program, batch: Batch, step: str) -> np.ndarray:
+def probe_groups(model: Model, program: Program, batch: Sequences, step: str) -> np.ndarray:
     """The sequence of each row of `probe_data`, for scikit-learn's `groups`."""
-    sample = _sample(model, program, batch)
-    return batch.sequence[np.unique(sample.points(program.step(step).name).cells)]
+    sample = Sample(*model.bound(program, batch))
+    return sample.batch.sequence[np.unique(sample.points(program.step(step).name).cells)]
 
 
 def probe_layers(
-    model: Model, program: Program, batch: Batch, longer: Batch | None = None, seed: int = 0
+    model: Model, program: Program, batch: Sequences, longer: Sequences | None = None, seed: int = 0
 ) -> pd.DataFrame:
     """Probe every step at every site: fit on half the sequences, score on the rest.
 
     The column `transfer` is the score on `longer`, without refitting.
     """
     rng = np.random.default_rng(seed)
-    sample = _sample(model, program, batch.distinct())
+    sample = Sample(*model.bound(program, batch))
+    sample = sample.of(sample.batch.distinct())
     if len(sample.batch) < 2:
         raise InputError("probing needs at least two different sequences")
     halves = np.array_split(rng.permutation(len(sample.batch)), 2)
     fit, test = (sample.of(sample.batch.take(half)) for half in halves)
-    further = _sample(model, program, longer) if longer else None
+    further = Sample(*model.bound(program, longer)) if longer is not None else None
     records = probe_all(model, model.shuffled(seed), fit, test, further, seed)
     return pd.DataFrame([dict(record) for record in records], columns=[*ProbeRecord.model_fields])
-
-
-def _sample(model: Model, program: Program, batch: Batch) -> Sample:
-    vocab = model.vocab_for(program.vocab, batch.vocab)
-    program = program.with_vocab(vocab)
-    return Sample(program, Readout.of(program, model.n_logits), batch.with_vocab(vocab))
 
 
 def _view(sample: Sample, step: str, encoding: str | None) -> tuple[View, str]:

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuitmatch.crasp import Trace
 from circuitmatch.models import Model
 from circuitmatch.models.devices import exact
 from circuitmatch.probes import linear
@@ -82,12 +83,34 @@ def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool)
     if not versus_answer:
         return encoder
     known = {s: _beside(raw[s], design.context_and_answer(s)) for s in design.cells}
+    # A probe can read a count whose effect on the site is best described value by value.
+    tried = dict.fromkeys([encoding, *options[:2]]) if len(design.views) > 1 else ()
+    unread = [_unread(design, x, context, raw) for x in tried]
     return replace(
         encoder,
         beyond_answer=_gain(replace(train, known=known[fit]), replace(held, known=known[test])),
         readable={name: _readable(design, name, known, raw) for name in design.views},
-        unread=_unread(design, encoding, context, raw) if len(design.views) > 1 else {},
+        unread=min(unread, key=lambda x: sum(x[name] for name in design.views), default={}),
     )
+
+
+def misses(
+    model: Model, design: Design, name: str, sites: Sites, runs: list[dict[Sample, Trace]]
+) -> list[float]:
+    """For the step's values in each run, the share of the variance left by token and place that
+    a probe of the sites misses."""
+    context, both = {}, {}
+    for sample, cells in design.cells.items():
+        read = Activations(model, sample.batch, sites, cells)
+        X = exact(torch.cat([read(site, cells) for site in sites], 1))
+        context[sample] = _beside(X, design.context(sample.batch, cells))
+        both[sample] = torch.cat([context[sample], X], 1)
+    found = []
+    for run in runs:
+        values = {x: design.matrix(name, x, run[x], cells) for x, cells in design.cells.items()}
+        errors = (_errors(design, name, values, x, context, both) for x in design.encodings[:2])
+        found.append(min(float(_share(*x)) for x in errors))
+    return found
 
 
 @dataclass(frozen=True)
@@ -123,23 +146,36 @@ def _gain(train: _Data, held: _Data) -> float:
     return float(torch.where(before > 1e-9 * held.target.square().sum(), 1 - after / before, 0))
 
 
+def _errors(
+    design: Design,
+    name: str,
+    values: dict[Sample, Matrix],
+    encoding: str,
+    *inputs: dict[Sample, Rows],
+) -> list[Rows]:
+    """The held-out errors of a probe of these values of a step, from each of the inputs."""
+    fit, test = (
+        _beside(
+            inputs[0][x], design.features({name: values[x]}, encoding, x.batch, design.cells[x])
+        )
+        for x in (design.fit, design.test)
+    )
+    return [test - X[design.test] @ least_squares(X[design.fit], fit) for X in inputs]
+
+
+def _share(before: Rows, after: Rows) -> Float[Tensor, ""]:
+    return after.square().sum() / before.square().sum().clamp(1e-12)
+
+
 def _unread(
     design: Design, encoding: str, context: dict[Sample, Rows], activations: dict[Sample, Rows]
 ) -> dict[str, float]:
-    fit, test = design.fit, design.test
     both = {x: torch.cat([context[x], activations[x]], 1) for x in context}
     before, after = {}, {}
     for name in design.views:
-        y = {
-            x: _beside(
-                both[x], design.features({name: design.values[x][name]}, encoding, x.batch, cells)
-            )
-            for x, cells in design.cells.items()
-        }
-        before[name], after[name] = (
-            y[test] - X[test] @ least_squares(X[fit], y[fit]) for X in (context, both)
-        )
-    found = {x: after[x].square().sum() / before[x].square().sum().clamp(1e-12) for x in before}
+        values = {x: design.values[x][name] for x in design.cells}
+        before[name], after[name] = _errors(design, name, values, encoding, context, both)
+    found = {x: _share(before[x], after[x]) for x in before}
     spread, errors = (torch.cat(list(x.values()), 1) for x in (before, after))
     sizes, turns = torch.linalg.eigh(spread.T @ spread)
     varying = sizes > NOTHING_LEFT * sizes[-1]

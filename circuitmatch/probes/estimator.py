@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import write_atomically
+from circuitmatch.files import check_format, write_atomically
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import ALPHA, Labels, Target
 
@@ -108,8 +108,7 @@ class StepProbe(BaseEstimator):
             version, probe = stored.pop("format"), cls(stored["alpha"])
         except Exception as error:  # A damaged archive surfaces as almost any exception.
             raise InputError(f"cannot read the probe {path}: {brief(error)}") from None
-        if version != FORMAT:
-            raise InputError(f"{path} has format {version}, and this version reads format {FORMAT}")
+        check_format(path, version, FORMAT)
         for name in stored.keys() & _FITTED:
             setattr(probe, name, stored[name])
         return probe

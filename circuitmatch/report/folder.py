@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from circuitmatch.alignment.records import FORMAT, Report
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import read_text, write_atomically
+from circuitmatch.files import check_format, read_text, write_atomically
 from circuitmatch.plots import draw_all
 from circuitmatch.report.page import render_page
 from circuitmatch.report.tables import tables, to_csv, to_latex
@@ -21,11 +21,7 @@ def read_report(path: Path) -> Report:
     path = path / "report.json" if path.is_dir() else path
     try:
         stored = json.loads(read_text(path, "report"))
-        if stored["format"] != FORMAT:
-            raise InputError(
-                f"{path} has format {stored['format']}, and this version reads format {FORMAT}; "
-                "upgrade circuitmatch"
-            )
+        check_format(path, stored["format"], FORMAT)
         return Report.model_validate(stored)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a report, or is damaged: {brief(error)}") from None

@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from circuitmatch.alignment.records import Report
 
+_JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", "}
+_PAGE_ROWS = 40
 _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -36,7 +38,9 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
         "rows",
     ]
     return {
-        "steps": _flat([*report.steps, *report.parts], ["name", "verdict", "sites", *scored]),
+        "steps": _flat(
+            [*report.steps, *report.parts], ["name", "verdict", "sites", "tested_with", *scored]
+        ),
         "scores": _flat(
             report.scores, ["steps", "sites", *scored, "changed", "unchanged", "distinct"]
         ),
@@ -47,7 +51,7 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
 
 def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:
     rows: list[dict[str, Any]] = [
-        {k: " + ".join(x) if k in ("steps", "sites") else x for k, x in dict(record).items()}
+        {k: _JOINS[k].join(x) if k in _JOINS else x for k, x in dict(record).items()}
         for record in records
     ]
     for row in rows:
@@ -65,7 +69,7 @@ def to_csv(table: pd.DataFrame) -> bytes:
 
 
 def to_latex(table: pd.DataFrame) -> bytes:
-    """A `tabular` for the booktabs package."""
+    """For the booktabs package: a `tabular`, or a `longtable` if it would not fit a page."""
 
     def cell(value: Any) -> str:
         if pd.isna(value):
@@ -76,5 +80,7 @@ def to_latex(table: pd.DataFrame) -> bytes:
     kinds = "".join("r" if pd.api.types.is_numeric_dtype(x) else "l" for x in table.dtypes)
     cells = [list(table.columns), *table.to_numpy(dtype=object).tolist()]
     head, *rows = (" & ".join(map(cell, x)) + r" \\" for x in cells)
-    lines = [rf"\begin{{tabular}}{{{kinds}}}", r"\toprule", head, r"\midrule", *rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).encode()
+    is_long = len(rows) > _PAGE_ROWS
+    kind, rule = ("longtable", r"\midrule\endhead") if is_long else ("tabular", r"\midrule")
+    lines = [rf"\begin{{{kind}}}{{{kinds}}}", r"\toprule", head, rule, *rows]
+    return "\n".join([*lines, r"\bottomrule", rf"\end{{{kind}}}", ""]).encode()

@@ -9,6 +9,7 @@ from circuitmatch.alignment.records import Report
 from circuitmatch.alignment.rivals import Comparison
 from circuitmatch.report import text
 
+_LONG_NAME = 14
 _COLOURS = {
     **dict.fromkeys(("implements", "implemented"), "green"),
     **dict.fromkeys(("partly", "partial"), "yellow"),
@@ -20,14 +21,16 @@ _COLOURS = {
 def summary(report: Report) -> Group:
     """Everything is a `Text`, so that names like `PRED[a]` are never read as markup."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    is_long = any(len(step.name) > _LONG_NAME for step in report.steps)
+    folded = ("Step", "Sites") if is_long else ("Sites",)
     for title in ("Step", "Verdict", "Sites", "Score", "95%", "Chance", "Control", "Pairs"):
-        table.add_column(title, overflow="fold", no_wrap=title not in ("Step", "Sites"))
+        table.add_column(title, overflow="fold", no_wrap=title not in folded)
     remarks = Table.grid(padding=(0, 2))
     for step in (*report.steps, *report.parts):
         table.add_row(
             Text(step.name, "bold"),
             Text(step.verdict, _COLOURS[step.verdict]),
-            Text(text.where(step)),
+            Text(text.where(step) + text.company(step)),
             Text(text.number(step.score)),
             Text(text.span(step.interval)),
             Text(text.number(step.chance)),
@@ -74,9 +77,9 @@ def summary(report: Report) -> Group:
 def ranking(comparison: Comparison, notes: list[str]) -> Group:
     table = Table("", "Program", "Verdict", "Score", "Answers", box=box.SIMPLE_HEAD, pad_edge=False)
     examples = []
-    for place, x in enumerate(comparison.ranking, 1):
+    for x in comparison.ranking:
         verdict = Text(x.verdict, _COLOURS[x.verdict])
-        table.add_row(str(place), Text(x.program), verdict, f"{x.score:.2f}", f"{x.agreement:.3f}")
+        table.add_row(str(x.rank), Text(x.program), verdict, f"{x.score:.2f}", f"{x.agreement:.3f}")
         examples += [f"{x.program} differs on {text.mismatch(y)}" for y in x.counterexamples[:1]]
     if examples:
         examples.append("Some of these inputs may be made up, and outside what the task allows.")

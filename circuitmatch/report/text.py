@@ -2,6 +2,7 @@
 
 from circuitmatch.alignment.records import Interval, Mismatch, Report, StepRecord
 from circuitmatch.alignment.settings import PASSES
+from circuitmatch.plots.style import joined
 
 
 def number(value: float | None) -> str:
@@ -14,10 +15,15 @@ def span(interval: Interval | None) -> str:
 
 def where(step: StepRecord, most: int = 8) -> str:
     sites = step.sites or step.tested_at
-    listed = " + ".join(sites[:most]) + f" + {len(sites) - most} more" * (len(sites) > most)
+    listed = joined(sites, most)
     if step.in_subspace:
         listed += " (a subspace)"
     return listed if step.sites else f"(closest: {listed})" if sites else "–"
+
+
+def company(step: StepRecord) -> str:
+    """A step's score may be that of its group."""
+    return f", with {joined(step.tested_with, 2, ', ')}" if step.tested_with else ""
 
 
 def source(report: Report) -> list[tuple[str, StepRecord | None]]:
@@ -108,6 +114,7 @@ def methods(report: Report) -> str:
         f"interventions (Geiger et al., 2021) on up to {pairs} held-out pairs of inputs. A score "
         "is the lower of the agreement between patched model and patched program where the "
         "program's output changed and where it did not, with a 95% Bayesian bootstrap interval "
-        f"over sequences. A step counts as implemented from {PASSES}, if that is clearly above "
+        "over sequences. Steps that share their sites are swapped, and scored, as a group. "
+        f"A step counts as implemented from {PASSES}, if that is clearly above "
         f"chance and a model with shuffled weights. The verdict was: {report.verdict}."
     )

@@ -9,8 +9,8 @@ from typing import Any
 
 from circuitmatch import tasks, theory
 from circuitmatch.crasp import load_program
-from circuitmatch.errors import CircuitMatchError, InputError
-from circuitmatch.files import write_atomically
+from circuitmatch.errors import CircuitMatchError
+from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import Checkpoint, load_model
 from circuitmatch.result import analyze
 from circuitmatch.sweep.grid import FORMAT, Cell
@@ -28,8 +28,7 @@ def stored(folder: Path) -> dict[str, Any] | None:
         result = dict(json.loads(path.read_text(encoding="utf-8")))
     except (OSError, ValueError):
         return None
-    if result.get("format") != FORMAT:
-        raise InputError(f"{path} has format {result.get('format')}; this version reads {FORMAT}")
+    check_format(path, result.get("format"), FORMAT)
     return result
 
 

@@ -18,7 +18,7 @@ from circuitmatch import tasks
 from circuitmatch.alignment import Settings
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import InputError, suggest
-from circuitmatch.files import read_text
+from circuitmatch.files import check_format, read_text
 from circuitmatch.training import Recipe
 
 FORMAT = 1
@@ -75,8 +75,7 @@ def read_grid(path: str | Path) -> list[Cell]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not TOML: {error}") from None
     _check_keys(grid, ["format", "analyze", "train", "checkpoints"], str(path))
-    if grid.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{path} has format {grid['format']}; this version reads {FORMAT}")
+    check_format(path, grid.get("format", FORMAT), FORMAT)
     analysis = grid.get("analyze", {})
     settings = None if analysis is False else _typed(Settings, analysis, f"{path}, [analyze]")
     cells: dict[str, Cell] = {}

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_writable, write_atomically
+from circuitmatch.files import check_format, check_writable, write_atomically
 from circuitmatch.models.devices import pick_device
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.tables import to_csv
@@ -71,8 +71,7 @@ def read_results(folder: str | Path) -> pd.DataFrame:
         raise InputError(
             f"{folder} is not a sweep's folder: {path} is missing or damaged"
         ) from None
-    if listing["format"] != FORMAT:
-        raise InputError(f"{path} has format {listing['format']}; this version reads {FORMAT}")
+    check_format(path, listing["format"], FORMAT)
     rows = []
     for number, name in enumerate(listing["cells"]):
         result = stored(Path(folder, "cells", name))

@@ -72,7 +72,7 @@ def test_our_checkpoint_is_plain_data_and_says_what_it_is(examples, trained):
 def test_a_later_format_is_refused(examples, tmp_path):
     stored = torch.load(examples / "aastar.pt", weights_only=True) | {"circuitmatch_format": 99}
     torch.save(stored, tmp_path / "m.pt")
-    with pytest.raises(ModelError, match="format 99"):
+    with pytest.raises(cm.CircuitMatchError, match="format 99"):
         cm.load_model(tmp_path / "m.pt")
 
 

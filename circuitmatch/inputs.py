@@ -61,7 +61,9 @@ def _from_memory(source: Iterable[Any], vocab: Vocab | None) -> Lines:
         source, key = _field(source, "the inputs")
         are_ids = key in _ID_KEYS
     if not isinstance(source, Iterable):
-        raise InputError(f"inputs are a file or a list of sequences, not a {type(source).__name__}")
+        raise InputError(
+            f"inputs are a file or a list, and these have the type {type(source).__name__}"
+        )
     rows = (x.tolist() if hasattr(x, "tolist") else x for x in source)
     return _from_values({f"sequence {n}": x for n, x in enumerate(rows, 1)}, vocab, are_ids)
 

@@ -41,6 +41,24 @@ def test_every_form_gives_the_same_sequences(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "given",
+    [TEXT.splitlines(), WANTED, IDS, IDS.tolist(), {"input_ids": torch.from_numpy(IDS)}],
+    ids=["strings", "tokens", "array", "ids", "tokenizer output"],
+)
+def test_sequences_in_memory_are_read_like_files(given):
+    batch = cm.read_inputs(given, VOCAB)
+    assert [batch.tokens(n) for n in range(len(batch))] == WANTED
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [(3, "the type int"), ([], "no sequences"), ([[0.5]], "sequence 1")]
+)
+def test_other_objects_are_refused(given, cause):
+    with pytest.raises(cm.CircuitMatchError, match=cause):
+        cm.read_inputs(given, VOCAB)
+
+
+@pytest.mark.parametrize(
     ("name", "content", "vocab", "cause"),
     [
         ("x.jsonl", b"[0, 1]", "1 0", "could be the token 0 or the id of 1"),

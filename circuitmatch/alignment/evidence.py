@@ -188,11 +188,11 @@ class Evidence:
             return None
         sites = site_set([*place.sites, *(x.owner for x in place.sites if x.owner)])
         own, *others = misses(self._experiment.models[0], design, name, sites, runs)
-        if own * limits.READ_BETTER <= min(others) or own <= limits.UNREAD / limits.UNREAD_FACTOR:
+        if own * limits.READ_BETTER <= min(others):
             return None
         reason = (
             f"Its group passes at {place.where}, and would without a term that cancels: a probe "
-            f"misses {own:.2f} of this step, and {min(others):.2f} of the simpler one."
+            f"misses {own:.3f} of this step, and {min(others):.3f} of the simpler one."
         )
         is_clear = own >= limits.READ_BETTER * min(others)
         return _demoted(finding, Level.NOT_FOUND if is_clear else Level.CONFOUNDED, reason)

@@ -65,6 +65,13 @@ def test_other_answers_disagree_and_show_where(trained, small):
     assert 1 < example.input.count("1") / example.input.count("0") < 2
 
 
+def test_swapped_outputs_are_not_blamed_on_a_step(trained, example, small):
+    text = example("bin_majority").source.replace("1 when M", "0 when M")
+    program = cm.parse_program(text.replace("0 when not", "1 when not"))
+    summary = cm.analyze(trained("bin_majority"), program, settings=small).report.summary
+    assert "vocab line" in summary and "closer to" not in summary
+
+
 def test_untrained_weights_implement_nothing(example, small):
     result = cm.analyze(tiny(), example("bin_majority"), settings=small)
     assert result.verdict == "disagrees"
@@ -83,9 +90,10 @@ def test_the_seed_decides_the_report(analysed, trained, example, small):
 def test_order_and_repeats_of_inputs_do_not_matter(trained, example, small):
     batch = cm.tasks.get("bin_majority").sample(200, (1, 16))
     settings = replace(small, lengths=None)
+    lines = [" ".join(batch.tokens(n)) for n in batch.lengths.argsort()]
     one, other = (
         cm.analyze(trained("bin_majority"), example("bin_majority"), inputs=x, settings=settings)
-        for x in (batch, batch.take(batch.lengths.argsort()) + batch)
+        for x in (batch, lines + lines)
     )
     assert one.report.steps == other.report.steps
 
@@ -153,4 +161,5 @@ def test_compare_ranks_the_true_program_first_and_cannot_separate_its_twin(cli, 
     assert cli("compare", examples / "unique_copy.pt", *programs, *flags)[0] == 0
     result = json.loads((tmp_path / "compare.json").read_text())
     assert [x["verdict"] for x in result["ranking"]] == ["implements", "implements", "differs"]
+    assert [x["rank"] for x in result["ranking"]] == [1, 1, 3]
     assert [x["winner"] for x in result["duels"]] == ["unique_copy.crasp", "twin.crasp", None]

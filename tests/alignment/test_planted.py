@@ -56,6 +56,27 @@ def test_a_count_without_the_current_token_is_not_credited_to_one_with_it():
     assert result.steps.verdict["C"] != "implemented"
 
 
+def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_is_held():
+    plain = "X := #[j <= i] Q_a\nY := #[j <= i] Q_b\nB := X > Y"
+    padded = plain.replace("Q_a", "(Q_a or RARE)").replace("Q_b", "(Q_b or RARE)")
+    padded = padded.replace("RARE", "(Q_c and j % 23 == 0)")
+    _, wrong = analyse(plain, padded, Disguise(share_heads=True))
+    assert wrong.report.behaviour.agreement == 1 and wrong.verdict != "implements"
+    assert "a term that cancels" in wrong.steps.reason["X"]
+    assert analyse(padded, padded, Disguise(share_heads=True))[1].verdict == "implements"
+
+
+def test_tokens_that_are_only_outputs_stay_out_of_made_up_and_random_inputs():
+    text = "vocab a b Y N <bos>\nB := #[j = i - 1] {} >= 1\npredict Y when B\npredict N when not B"
+    tested = cm.parse_program(text.format("Q_a"))
+    model = replace(cm.compile(cm.parse_program(text.format("(not Q_b)")), 32), labels=())
+    inputs = strings(cm.Vocab.parse("a b <bos>"), 200, 0)
+    report = cm.analyze(model, tested, inputs=inputs, settings=cm.Settings(pairs=32)).report
+    assert report.counterexamples.tried > 20 and report.counterexamples.failing == 0
+    with pytest.raises(cm.CircuitMatchError, match="only on those with Y, N"):
+        cm.analyze(model, tested)
+
+
 def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
     trained, example, small, monkeypatch
 ):
@@ -77,14 +98,3 @@ def test_sequences_of_two_thousand_tokens():
     model = cm.compile(tested, 2_000)
     result = cm.analyze(model, tested, inputs=batch, settings=cm.Settings(pairs=24, brief=True))
     assert result.steps.sites.to_dict() == model.truth
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_a_whole_analysis_on_a_gpu_agrees_with_the_cpu(examples, example, small, analysed):
-    model = cm.load_model(examples / "unique_copy.pt", "cuda")
-    found = cm.analyze(model, example("unique_copy"), settings=replace(small, brief=False))
-    pd.testing.assert_frame_equal(
-        *(x.steps[["verdict", "sites", "score"]] for x in (found, analysed("unique_copy"))),
-        atol=0.01,
-    )

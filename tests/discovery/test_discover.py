@@ -50,6 +50,7 @@ def test_copying_is_found_to_be_induction(trained):
 def test_the_command_writes_a_program_that_analyze_accepts(cli, examples, tmp_path):
     status, out, _ = cli("discover", examples / "aastar.pt", "--out", tmp_path, "--brief")
     assert status == 0 and "i % 2 == 0" in out
+    assert cm.Alignment.load(tmp_path).report.command.startswith("circuitmatch discover ")
     assert json.loads((tmp_path / "discovery.json").read_text())["fits"]
     assert (
         cm.analyze(examples / "aastar.pt", tmp_path / "program.crasp", settings=BRIEF).verdict
@@ -73,6 +74,22 @@ def test_a_program_is_mended_and_keeps_its_names():
     )
     assert [x.name for x in found.program.steps] == ["MINE", "N", "B"]
     assert np.array_equal(found.program.predict(inputs), right.predict(inputs))
+
+
+def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
+    # After the answer it compares a tangle of counts, which no short search finds.
+    planted = cm.parse_program("""
+        vocab 0 1 <bos> <sep> <eos> <pad>
+        M := #[j <= i] Q_1 > #[j <= i] Q_0
+        NOISE := #[j <= i] (Q_1 and j % 11 == 3) > #[j <= i] (Q_0 and j % 13 == 5)
+        B := (Q[<sep>] and M) or (not Q[<sep>] and NOISE)
+        predict 1 when B
+        predict 0 when not B""")
+    settings = replace(BRIEF, lengths=(1, 28))
+    found = cm.discover(cm.compile(planted, 32), task=blind("bin_majority"), settings=settings)
+    answers = found.result.report.behaviour
+    assert found.program.scoring.where is None and answers.left_out == answers.positions
+    assert found.summary.fits and f"no answer at {answers.left_out}" in found.summary.summary
 
 
 def test_when_nothing_fits_it_says_so_and_shows_where():

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 import circuitmatch as cm
 from circuitmatch.alignment import Report
 from circuitmatch.probes import StepProbe
+from circuitmatch.report.tables import tables
 from circuitmatch.sweep import read_results
 
 
@@ -115,3 +116,15 @@ def test_plots_draw_on_the_axes_given_and_change_no_setting(analysed):
     result.plot_alignment(one), result.plot_lengths(two), result.plot_probes("C_1", ax=three)
     assert one.images and two.lines and three.lines
     assert dict(matplotlib.rcParams) == before
+
+
+def test_figure_and_table_show_the_score_of_a_group_as_the_groups(analysed):
+    result = analysed("bin_majority")
+    ax = result.plot_alignment(Figure().subplots(), sites=["L0H0"])
+    rows = [x.get_text() for x in ax.get_yticklabels()]
+    shown = {rows[round(x.get_position()[1])]: x.get_text() for x in ax.texts[::2]}
+    scores = result.scores.query("site == 'L0H0'").set_index("step").score
+    assert shown["C_1"] == f"{scores['C_1']:.2f}" != shown["C_1, C_0"]
+    assert tables(result.report)["steps"].tested_with.tolist()[:2] == ["C_0", "C_1"]
+    with pytest.raises(cm.CircuitMatchError, match="L0MLP"):
+        result.plot_alignment(ax, sites=["L9H9"])

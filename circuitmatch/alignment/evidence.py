@@ -10,7 +10,6 @@ from circuitmatch.alignment import settings as limits
 from circuitmatch.alignment.counterfactuals import Pairs
 from circuitmatch.alignment.findings import Finding, Level, Placement, grade
 from circuitmatch.alignment.hypotheses import Steps
-from circuitmatch.alignment.idle_terms import simplifications, simplified
 from circuitmatch.alignment.statistics import Mask, wilson
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import Borrowed
@@ -71,11 +70,13 @@ class Evidence:
             )
         if level == Level.IMPLEMENTED and (other := self._better_hypothesis()):
             return _demoted(finding, Level.PARTIAL, other)
+        if simpler := self._only_simpler(finding):
+            return simpler
         if self._is_whole_context:
             remark = "These sites are the whole context, so they do not show where it is computed."
             finding = _noted(finding, remark)
         if len(place.steps) > 1:
-            if merged := self._only_combined(finding) or self._only_simpler(finding):
+            if merged := self._only_combined(finding):
                 return merged
             finding = replace(finding, holders=self._holders())
         if experiment.decides_answer(place.steps):
@@ -176,26 +177,33 @@ class Evidence:
         return _demoted(finding, Level.NOT_FOUND, reason)
 
     def _only_simpler(self, finding: Finding) -> Finding | None:
-        """Without a term that cancels, the group has the same swaps. Probes must choose."""
-        name, place, design = self._name, self._place, self._writer.design(self._place.steps)
+        """Without a term that cancels, the step has nearly the same swaps. Probes must choose."""
+        name, place = self._name, self._place
+        if self._program.step(name).indices or not (
+            others := self._writer.idle_terms.without(name)
+        ):
+            return None
+        design = self._writer.design(place.steps)
         runs = [{x: x.trace for x in design.cells}]
-        for change in simplifications(design.fit, place.steps):
-            run = {x: simplified(x, place.steps, change) for x in design.cells}
+        for run in others:
             values = design.matrix(name, design.fit, run[design.fit], design.cells[design.fit])
             if np.ptp(values) and not np.array_equal(values, design.values[design.fit][name]):
                 runs.append(run)
         if len(runs) == 1:
             return None
         sites = site_set([*place.sites, *(x.owner for x in place.sites if x.owner)])
-        own, *others = misses(self._experiment.models[0], design, name, sites, runs)
-        if own * limits.READ_BETTER <= min(others):
+        own, *simpler = misses(self._experiment.models[0], design, name, sites, runs)
+        if own * limits.READ_BETTER <= min(simpler):
             return None
         reason = (
-            f"Its group passes at {place.where}, and would without a term that cancels: a probe "
-            f"misses {own:.3f} of this step, and {min(others):.3f} of the simpler one."
+            f"It passes at {place.where}, but has a term that cancels: a probe "
+            f"misses {own:.3f} of this step, and {min(simpler):.3f} of the simpler one."
         )
-        is_clear = own >= limits.READ_BETTER * min(others)
-        return _demoted(finding, Level.NOT_FOUND if is_clear else Level.CONFOUNDED, reason)
+        if own >= limits.READ_BETTER * min(simpler):
+            return _demoted(finding, Level.NOT_FOUND, reason)
+        return (
+            _demoted(finding, Level.CONFOUNDED, reason) if finding.level > Level.PARTIAL else None
+        )
 
     def _beyond_answer(self, finding: Finding) -> Finding:
         """Any site that holds the answer passes for these steps, so interchange is not enough."""

@@ -63,6 +63,11 @@ class Finding:
     """Whether it was found only in a learned subspace, which further tests do not follow."""
 
     @property
+    def passes(self) -> bool:
+        """Whether its intervention does, whatever that shows."""
+        return self.score is not None and grade(self.score) == Level.IMPLEMENTED
+
+    @property
     def credited(self) -> Placement | None:
         return self.place if self.level >= Level.PARTIAL and not self.learned else None
 

@@ -1,11 +1,11 @@
-"""Terms that cancel within a group of steps: no swap of the whole group can show them."""
+"""Terms that cancel between steps. No answer shows them, and few swaps do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
-from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.hypotheses import Steps, groups
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
@@ -14,28 +14,44 @@ from circuitmatch.probes.sample import Sample
 
 _MOST_TRIED = 24
 
+Runs = dict[Sample, Trace]
 Change = Callable[[s.Expr], s.Expr | None]
 """What a node becomes, if anything else."""
 
 
-def simplifications(sample: Sample, steps: Steps) -> Iterator[Change]:
-    """Ways to make one term of the steps constant, in all of them, that change no answer."""
-    readout = sample.readout
-    for change in islice(_changes(sample, steps), _MOST_TRIED):
-        trace = simplified(sample, steps, change)
-        answers = readout.answers(readout.predictions(trace, sample.answered))
-        if np.array_equal(answers, sample.answers[sample.answered]):
-            yield change
+class IdleTerms:
+    """Found on the first of the samples."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples, first = samples, samples[0]
+        self._groups = groups(first.program, first.readout, first.program.ancestors)
+        self._found: dict[Steps, list[Runs]] = {}
+
+    def without(self, name: str) -> list[Runs]:
+        """Runs with the same answers, in which a term that the step shares is constant."""
+        return [x for steps in self._groups if name in steps for x in self._of(steps)]
+
+    def _of(self, steps: Steps) -> list[Runs]:
+        if steps not in self._found:
+            first, readout = self._samples[0], self._samples[0].readout
+            self._found[steps] = []
+            for change in islice(_changes(first, steps), _MOST_TRIED):
+                trace = _simplified(first, steps, change)
+                answers = readout.answers(readout.predictions(trace, first.answered))
+                if np.array_equal(answers, first.answers[first.answered]):
+                    runs = {x: _simplified(x, steps, change) for x in self._samples}
+                    self._found[steps].append(runs)
+        return self._found[steps]
 
 
-def simplified(sample: Sample, steps: Steps, change: Change) -> Trace:
+def _simplified(sample: Sample, steps: Steps, change: Change) -> Trace:
     def changed(expr: s.Expr) -> s.Expr:
         return change(expr) or with_children(expr, [*map(changed, expr.children)])
 
     every = Points.at(np.arange(len(sample.batch.symbols)))
-    plain = (x for x in map(sample.program.step, steps) if not x.indices)
+    new = {x: changed(x.expr) for x in map(sample.program.step, steps) if not x.indices}
     return sample.trace.override(
-        {x.name: sample.trace.value(changed(x.expr), every) for x in plain}
+        {x.name: sample.trace.value(expr, every) for x, expr in new.items() if expr != x.expr}
     )
 
 

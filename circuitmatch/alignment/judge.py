@@ -89,14 +89,14 @@ class Judge:
         return [name for name, x in self.findings.items() if x.level == Level.IDLE]
 
     def _place(self, name: str, avoid: Sites = ()) -> Finding:
-        best = None
+        best, explained = None, False
         for found in self._attempts(name, avoid):
             if best is None or found.level > best.level:
                 best = found
-            elif found.level == best.level == Level.NOT_FOUND and found.score:
+            elif found.level == best.level == Level.NOT_FOUND and found.passes and not explained:
                 # Why a group that passes is not credited says more than that the step fails alone.
-                passes = grade(found.score) == Level.IMPLEMENTED and found.reason not in best.reason
-                best = replace(best, reason=f"{best.reason} {found.reason}") if passes else best
+                best = replace(best, reason=f"{best.reason} {found.reason}")
+            explained |= found.passes
             if best.level == Level.IMPLEMENTED:
                 break
         best = best or self._untestable(name)

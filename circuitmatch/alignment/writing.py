@@ -6,6 +6,7 @@ import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.hypotheses import Steps
+from circuitmatch.alignment.idle_terms import IdleTerms
 from circuitmatch.alignment.outcomes import Outcome
 from circuitmatch.alignment.records import EncoderRecord, WritingRecord
 from circuitmatch.alignment.scores import Bench
@@ -24,6 +25,7 @@ class Writer:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
+        self.idle_terms = IdleTerms(experiment.samples)
         self._designs: dict[Steps, Design] = {}
         self._directions: dict[Steps, tuple[Directions, Directions]] = {}
         self._encoders: dict[tuple[Steps, Sites], list[Encoder]] = {}

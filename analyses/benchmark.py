@@ -9,6 +9,7 @@ minutes. `scale` has no peer: it compares an analysis with one of ten times the 
 import argparse
 import contextlib
 import json
+import operator
 import resource
 import sys
 import time
@@ -28,7 +29,6 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 import circuitmatch as cm
 from analyses import peers
 from analyses.running import Row
-from circuitmatch.models.kernels import linear
 from circuitmatch.patching import sweep_sites
 from circuitmatch.probes import StepProbe
 
@@ -108,9 +108,10 @@ def unavoidable(layers: int, n_heads: int, d: int, scored: int) -> float:
 
 
 def best_rate(device: torch.device) -> float:
-    """Operations a second in a large matrix product, by the fastest route that we have."""
-    x, weight = torch.randn(2, 1_024, 1_024, device=device)
-    return 2 * 1_024**3 / timed(lambda: linear(x, weight))[0]
+    """Operations a second in a large matrix product, by PyTorch's or NumPy's library."""
+    x, y = torch.randn(2, 1_024, 1_024, device=device)
+    pairs = [(x, y), *([(x.numpy(), y.numpy())] if x.is_cpu else [])]
+    return 2 * 1_024**3 / min(timed(partial(operator.matmul, *pair))[0] for pair in pairs)
 
 
 def gpt2(device: str) -> Row:

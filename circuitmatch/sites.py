@@ -1,7 +1,7 @@
 """Places in a transformer that can be read or patched."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from circuitmatch.errors import InputError
@@ -81,3 +81,8 @@ def site_set(sites: Iterable[Site]) -> Sites:
 
 def names(sites: Iterable[Site]) -> list[str]:
     return [str(site) for site in sites]
+
+
+def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
+    rest = len(names) - most
+    return by.join([*names[:most], *[f"{rest} more"] * (rest > 0)])

@@ -100,6 +100,10 @@ class Judge:
             if best.level == Level.IMPLEMENTED:
                 break
         best = best or self._untestable(name)
+        is_screened = next(iter(self.writers)).models[0].is_large
+        if is_screened and best.level == Level.NOT_FOUND and not explained:
+            reason = "It is not at the heads that a gradient picks out, and no others were patched."
+            best = replace(best, level=Level.UNTESTED, reason=reason)
         if hypotheses.restates_token(self._program, name):
             # Any model has the current token, so having it shows nothing about a deeper program.
             alone = not any(map(hypotheses.gathers, self._program.steps))

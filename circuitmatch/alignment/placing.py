@@ -43,7 +43,7 @@ class Placer:
     def _search(self, whole: bool) -> Placement | None:
         """The best place, or the closest miss. Without `whole`, only directions are tried."""
         select, steps = self._experiment.select, self._steps
-        if ranked := self._experiment.ranked.get(steps):
+        if (ranked := self._experiment.ranked.get(steps)) is not None:
             leaders = among_leaders(
                 select, steps, [x for x in ranked if whole and x in self._allowed]
             )

@@ -68,6 +68,7 @@ class Bench:
         """The sites by how far a gradient says that swapping each moves the logits the steps' way.
 
         That way leads off the source's own answer too, or heads that give the answer would lead.
+        Sites with no gradient are left out, since their order would mean nothing.
         """
         pairs = self.pairs
         theirs = pairs.source.readout.predictions(pairs.source.trace, pairs.paired[pairs.cells])
@@ -78,10 +79,11 @@ class Bench:
             directions[x] = change.multiply(new.changed[:, None]).toarray()
         unlike = {x.tobytes(): x for x in directions.values()}
         slopes = dict(zip(unlike, self.patcher.slopes(sites, list(unlike.values())), strict=True))
-        orders = {
-            x: np.argsort(-slopes[way.tobytes()], kind="stable") for x, way in directions.items()
-        }
-        return {x: [sites[k] for k in order] for x, order in orders.items()}
+        found = {}
+        for x, way in directions.items():
+            own = slopes[way.tobytes()]
+            found[x] = [sites[k] for k in np.argsort(-own, kind="stable") if own[k]]
+        return found
 
     def moves_answers(self, site: Site) -> bool:
         return bool((self.outcome((site,)).answers != self.outcome(()).answers).any())

@@ -4,6 +4,9 @@ from circuitmatch.alignment.findings import Finding, Level
 from circuitmatch.alignment.records import Behaviour, OtherHeads, StepVerdict, Verdict
 from circuitmatch.alignment.settings import AGREES, MIN_CASES
 from circuitmatch.alignment.statistics import wilson
+from circuitmatch.sites import joined
+
+_LISTED = 8
 
 STEP_VERDICTS: dict[Level, StepVerdict] = {
     Level.IDLE: "untestable",
@@ -49,10 +52,10 @@ def decide(
         )
 
     def at(*levels: Level) -> str:
-        return ", ".join(name for name, x in findings.items() if x.level in levels)
+        return joined([name for name, x in findings.items() if x.level in levels], _LISTED, ", ")
 
     agrees = f"The model gives the program's answers ({agreement})"
-    evidence = ", ".join(name for name, x in findings.items() if x.is_evidence)
+    evidence = any(x.is_evidence for x in findings.values())
     short, open_ = at(Level.NOT_FOUND, Level.PARTIAL), at(Level.UNTESTED, Level.CONFOUNDED)
     if evidence and short:
         parts = {
@@ -64,7 +67,7 @@ def decide(
         listed = " ".join(f"{label}: {steps}." for label, steps in parts.items() if steps)
         return "partly", f"{agrees}, and some of the mechanism matches. {listed}"
     if open_:
-        return "inconclusive", f"{agrees}, but these inputs could not test {open_}."
+        return "inconclusive", f"{agrees}, but {open_} could not be tested."
     if evidence and others and others.needed:
         return "partly", (
             f"{agrees} and every testable step is implemented, but it also needs other heads: "

@@ -1,6 +1,5 @@
 """Steps against sites."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +10,8 @@ from matplotlib.patches import Rectangle
 from circuitmatch.alignment.records import Report, ScoreRecord
 from circuitmatch.alignment.settings import PASSES
 from circuitmatch.errors import InputError
-from circuitmatch.plots.style import COLOURS, GREY, joined, new_axes, plain, say
-from circuitmatch.sites import Site
+from circuitmatch.plots.style import COLOURS, caption, new_axes, plain, room, say
+from circuitmatch.sites import Site, joined
 
 _MAX_COLUMNS = 18
 _MAX_ROWS = 20
@@ -47,11 +46,11 @@ def plot_alignment(
     ax = ax or new_axes(table.size)
     if not table.cells:
         return say(ax, "No step could be tested by interchange")
-    width, height = _inches(ax)
-    if sites is None and (room := int((width - 1.2) / (_SMALLEST * _CELL[0]))) < _MAX_COLUMNS:
-        table = _table(report, None, room)
+    width, height = room(ax)
+    if sites is None and (most := int(width / (_SMALLEST * _CELL[0]))) < _MAX_COLUMNS:
+        table = _table(report, None, most)
     rows, columns = table.rows, table.columns
-    scale = min((width - 1.2) / len(columns) / _CELL[0], (height - 1) / len(rows) / _CELL[1], 1)
+    scale = min(width / len(columns) / _CELL[0], height / len(rows) / _CELL[1], 1)
     is_dense = scale < _SMALLEST
     grid = np.full((len(rows), len(columns)), np.nan)
     for y, x in np.ndindex(grid.shape):
@@ -72,23 +71,13 @@ def plot_alignment(
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     title = "Does swapping the site do what swapping the step does?"
-    ax.set_title(textwrap.fill(title, max(int(10 * (width - 1.2)), 20)), loc="left")
-    caption = textwrap.fill(_caption(table, is_dense), max(int(16 * (width - 1.2)), 30))
-    ax.set_xlabel(caption, color=GREY, size=8)
+    ax.set_title(title if width > 4.8 else "Interchange scores", loc="left")
+    caption(ax, _caption(table, is_dense))
     return plain(ax)
 
 
 def size(report: Report) -> tuple[float, float]:
     return _table(report).size
-
-
-def _inches(ax: Axes) -> tuple[float, float]:
-    """Of the share of the figure that the axes and their labels have."""
-    width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
-    if (spec := ax.get_subplotspec()) is None:
-        return width * ax.get_position().width + 1.2, height * ax.get_position().height + 1
-    rows, columns = spec.get_gridspec().get_geometry()
-    return width * len(spec.colspan) / columns, height * len(spec.rowspan) / rows
 
 
 def _only_answer(record: ScoreRecord) -> bool:

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
 from circuitmatch.alignment.records import Report
-from circuitmatch.plots.style import COLOURS, GREY, joined, new_axes, plain, say
-from circuitmatch.sites import Site
+from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say
+from circuitmatch.sites import Site, joined
 
 _MOST_ACROSS = 6
 _LABELLED_EDGES = 20
@@ -37,7 +37,7 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
     boxes, of = {}, {step: node for node in nodes for step in node.steps}
     for node in nodes:
         text = "\n".join(
-            [*textwrap.wrap(", ".join(node.steps), 26), *textwrap.wrap(joined(node.sites), 26)]
+            [*textwrap.wrap(", ".join(node.steps), 26), *textwrap.wrap(joined(node.sites, 6), 26)]
         )
         frame = {"boxstyle": "round,pad=0.45", "fc": _FILLS[node.verdict], "ec": GREY}
         boxes[node] = ax.text(node.x, node.y, text, ha="center", va="center", size=9, bbox=frame)
@@ -64,7 +64,7 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
             lw=1 if len(edges) <= _LABELLED_EDGES else 0.5,
         )
         ax.add_patch(arrow)
-        if not bend and len(edges) <= _LABELLED_EDGES:
+        if end.y - start.y == 1 and len(edges) <= _LABELLED_EDGES:
             label = (
                 "same head"
                 if edge.score is None
@@ -83,11 +83,10 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
         xlim=(-reach, reach), ylim=(-0.5, max(node.y for node in nodes) + 0.5), xticks=[], yticks=[]
     )
     ax.spines[:].set_visible(False)
-    ax.set_xlabel(
+    caption(
+        ax,
         "Green: implemented; amber: partial. "
         "Edges: solid if confirmed, dashed if partial, dotted if absent.",
-        color=GREY,
-        size=8,
     )
     return plain(ax)
 

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.alignment.records import Interval, Report, ScoreRecord
-from circuitmatch.plots.style import COLOURS, GREY, MARKERS, joined, new_axes, plain, say, tidy
+from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, say, tidy
+from circuitmatch.sites import joined
 
 SIZE = (8.0, 3.8)
 _MOST_SERIES = 8

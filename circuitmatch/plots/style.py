@@ -1,6 +1,6 @@
 """What the figures share."""
 
-from collections.abc import Sequence
+import textwrap
 
 from matplotlib.axes import Axes
 from matplotlib.text import Text
@@ -16,6 +16,19 @@ def new_axes(size: tuple[float, float]) -> Axes:
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def room(ax: Axes) -> tuple[float, float]:
+    """About how many inches the axes will have inside their labels, once they are laid out."""
+    width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
+    if (spec := ax.get_subplotspec()) is None:
+        return width * ax.get_position().width, height * ax.get_position().height
+    rows, columns = spec.get_gridspec().get_geometry()
+    return width * len(spec.colspan) / columns - 1.2, height * len(spec.rowspan) / rows - 1
+
+
+def caption(ax: Axes, text: str) -> None:
+    ax.set_xlabel(textwrap.fill(text, max(int(17 * room(ax)[0]), 36)), color=GREY, size=8)
 
 
 def tidy(ax: Axes) -> None:
@@ -36,8 +49,3 @@ def say(ax: Axes, message: str) -> Axes:
     ax.text(0.5, 0.5, message, ha="center", va="center", color=GREY, transform=ax.transAxes)
     ax.set_axis_off()
     return plain(ax)
-
-
-def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
-    rest = len(names) - most
-    return by.join([*names[:most], *[f"{rest} more"] * (rest > 0)])

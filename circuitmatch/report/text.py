@@ -2,7 +2,7 @@
 
 from circuitmatch.alignment.records import Interval, Mismatch, Report, StepRecord
 from circuitmatch.alignment.settings import PASSES
-from circuitmatch.plots.style import joined
+from circuitmatch.sites import joined
 
 
 def number(value: float | None) -> str:

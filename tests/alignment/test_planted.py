@@ -98,3 +98,11 @@ def test_sequences_of_two_thousand_tokens():
     model = cm.compile(tested, 2_000)
     result = cm.analyze(model, tested, inputs=batch, settings=cm.Settings(pairs=24, brief=True))
     assert result.steps.sites.to_dict() == model.truth
+
+
+def test_what_screening_misses_in_a_large_model_is_not_called_absent(monkeypatch):
+    monkeypatch.setattr(cm.Model, "is_large", True)
+    # The gradient through an exact threshold is zero, so it picks out no head.
+    steps = "X := #[j <= i] Q_a\nP := #[j = i - 1] Q_b >= 1\nB := X >= 4 and P"
+    _, result = analyse(steps, steps, sequences=300)
+    assert result.verdict == "inconclusive" and "not-found" not in result.steps.verdict.tolist()

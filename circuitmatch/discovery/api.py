@@ -1,6 +1,5 @@
 """`discover`: search, test, rank by alignment, and analyse the winner on fresh inputs."""
 
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,22 +11,22 @@ from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
 from circuitmatch.alignment.provenance import command
-from circuitmatch.alignment.records import Mismatch, Report, Verdict
-from circuitmatch.alignment.rivals import ORDER
+from circuitmatch.alignment.records import Mismatch, Report
 from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.discovery import rounds
-from circuitmatch.discovery.observed import Clock, Fit, Observed
-from circuitmatch.discovery.rounds import COVERS, GOOD_ENOUGH, is_fit
+from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.discovery.ranking import RANKED, Candidate, rank
+from circuitmatch.discovery.rounds import COVERS
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.files import write_atomically
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
-from circuitmatch.progress import Progress, silent, track
+from circuitmatch.progress import Progress, silent
 from circuitmatch.report.text import where as sites_of
 from circuitmatch.result import Alignment, analyze
 from circuitmatch.tasks import Task
@@ -35,28 +34,7 @@ from circuitmatch.vocab import Vocab
 
 FORMAT = 1
 BUDGET = 110.0
-
-_RANKED = 4
-_FAR_BEHIND = 0.1
-
-
-class Candidate(BaseModel):
-    """The figures are those by which it was chosen. The report has the winner's on fresh inputs."""
-
-    program: str
-    agreement: float
-    coverage: float
-    size: int
-    verdict: Verdict | None = None
-    alignment: float | None = None
-
-    @property
-    def text(self) -> str:
-        verdict = f"Verdict in a brief analysis: {self.verdict}" if self.verdict else "Not analysed"
-        return (
-            f"// Agrees with the model at {self.agreement:.1%} of the positions where it answers "
-            f"({self.coverage:.0%} of all). {verdict}.\n{self.program}"
-        )
+_WHOLE_ANALYSIS = 2_000
 
 
 class Summary(BaseModel):
@@ -92,7 +70,7 @@ class Discovery:
         }
         write_atomically({Path(folder, name): text.encode() for name, text in texts.items()})
         for old in (
-            Path(folder, "runners_up", f"{k}.crasp") for k in range(len(texts), _RANKED + 1)
+            Path(folder, "runners_up", f"{k}.crasp") for k in range(len(texts), RANKED + 1)
         ):
             old.unlink(missing_ok=True)
 
@@ -126,9 +104,10 @@ def discover(
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
         raise InputError("no position of these inputs is scored; give --where")
-    scored = len(seen.cells)
+    scored, whole = len(seen.cells), []
     if not (where or start) and rounds.ends_with_answer(seen):
-        seen = rounds.perhaps_at_sep(seen, clock.share(0.2), notes)
+        seen, dropped = rounds.perhaps_at_sep(seen, clock.share(0.2), notes)
+        whole = [Candidate.of(_finished(x, bound), fit) for x, fit in dropped.items()]
     fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
     if len(pool) < 100:
         fitting = held = seen
@@ -136,18 +115,17 @@ def discover(
     searching = clock.share(0.6)
     fits = {x: held.fit(x) for x in rounds.candidates(fitting, mended, searching, progress)}
     out_of_time = not searching.left
-    ranked, seconds = _rank(fits, held, settings, clock.share(0.5), progress)
+    ranked, seconds = rank(fits, held, settings, clock.share(0.5), progress)
     sought = len(seen.cells) / scored
     ranked = {_finished(x, bound): y for x, y in ranked.items()}
     for program, candidate in ranked.items():
         candidate.program, candidate.coverage = str(program), sought * candidate.coverage
     program = next(iter(ranked))
-    # The whole analysis takes some twenty times as long as one that ranks a program.
-    final = replace(settings, lengths=None if fresh else settings.lengths)
-    if clock.left < 20 * seconds:
-        final = replace(
-            final, brief=True, pairs=settings.pairs or 192, sequences=settings.sequences or 512
-        )
+    candidates = [*list(ranked.values())[: RANKED - len(whole)], *whole]
+    final = _affordable(
+        replace(settings, lengths=None if fresh else settings.lengths), clock.left / seconds
+    )
+    if final.brief and not settings.brief:
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
     given = None if fresh else bound.task
     result = analyze(
@@ -158,7 +136,7 @@ def discover(
         settings=final,
         progress=progress,
     )
-    summary = _summary(result.report, list(ranked.values()), out_of_time, sought)
+    summary = _summary(result.report, candidates, out_of_time, sought)
     text = _annotated(program, result.report, summary)
     if isinstance(inputs, str | Path):
         result.report.inputs.source, result.report.inputs.name = "file", str(inputs)
@@ -171,6 +149,16 @@ def discover(
     )
     result.report.notes += notes
     return Discovery(parse_program(text, program.name), result, summary)
+
+
+def _affordable(settings: Settings, pairs: float) -> Settings:
+    """There is time for a brief analysis of this many pairs. A whole one costs more for each."""
+    if pairs >= _WHOLE_ANALYSIS:
+        return settings
+    size = int(np.clip(pairs, 48, 192))
+    return replace(
+        settings, brief=True, pairs=settings.pairs or size, sequences=settings.sequences or 3 * size
+    )
 
 
 def _finished(program: Program, bound: Binding) -> Program:
@@ -246,42 +234,6 @@ def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, lis
         return batch.take(order), batch, few
     cut = 2 * len(order) // 3
     return batch.take(order[:cut]), batch.take(order[cut:]), [*bound.notes]
-
-
-def _rank(
-    fits: dict[Program, Fit], held: Observed, settings: Settings, clock: Clock, progress: Progress
-) -> tuple[dict[Program, Candidate], float]:
-    """Of those that fit as well as any: by verdict, alignment and size. Also the time one takes."""
-    top = max((x.agreement for x in fits.values() if is_fit(x)), default=1)
-    close = [x for x in fits if is_fit(fits[x], top - (1 - GOOD_ENOUGH) - (1 - top))]
-    order = sorted(close, key=lambda x: x.size) + sorted(
-        fits.keys() - close, key=lambda x: (-fits[x].share, str(x))
-    )
-    order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
-    found = {
-        x: Candidate(
-            program=str(x), agreement=fits[x].agreement, coverage=fits[x].coverage, size=x.size
-        )
-        for x in order[:_RANKED]
-    }
-    # With one scored position an input, it takes more pairs to test a step.
-    pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
-    quick = replace(settings, pairs=pairs, sequences=384, lengths=None, brief=True)
-    seconds = 0.0
-    for program in track([x for x in found if x in close], "Ranking by alignment", progress):
-        if clock.left > seconds:
-            began = time.monotonic()
-            report = analyze(held.model, program, inputs=held.batch, settings=quick).report
-            found[program].verdict, found[program].alignment = report.verdict, report.alignment
-            seconds = max(seconds, time.monotonic() - began)
-
-    def key(program: Program) -> tuple[int, float]:
-        x = found[program]
-        # What could not be tested counts neither for a program nor against it.
-        verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
-        return ORDER.index(verdict) if verdict else len(ORDER), -round(x.alignment or 0, 1)
-
-    return {x: found[x] for x in sorted(found, key=key)}, seconds or 1.0
 
 
 def _summary(

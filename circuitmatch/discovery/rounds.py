@@ -76,20 +76,28 @@ def ends_with_answer(seen: Observed) -> bool:
     )
 
 
-def perhaps_at_sep(seen: Observed, clock: Clock, notes: list[str]) -> Observed:
-    """Training may never have said what to predict after the answer, so it can be erratic."""
-    fits = [seen.fit(x) for x in candidates(seen, None, clock, silent, EFFORTS[:1])]
-    if any(is_fit(x, GOOD_ENOUGH) for x in fits):
+def perhaps_at_sep(
+    seen: Observed, clock: Clock, notes: list[str]
+) -> tuple[Observed, dict[Program, Fit]]:
+    """Training may never have said what to predict after the answer, so it can be erratic.
+
+    If the search is narrowed to `<sep>`, the best program for both positions is returned too.
+    """
+    fits = {x: seen.fit(x) for x in candidates(seen, None, clock, silent, EFFORTS[:1])}
+    best = max(fits, key=lambda x: fits[x].share)
+    if is_fit(fits[best], GOOD_ENOUGH):
         notes.append(
             f'The position of the answer itself is scored too; --where "Q[{SEP}]" leaves it out.'
         )
-        return seen
+        return seen, {}
     notes.append(
         f"The program answers only at {SEP}. No token follows the answer itself, and the best "
         "simple program that answers there too gave the model's output at "
-        f"{max(x.share for x in fits):.1%} of the {len(seen.cells):,} positions searched."
+        f"{fits[best].share:.1%} of the {len(seen.cells):,} positions searched. "
+        "It is the last runner-up."
     )
-    return replace(seen, frame=replace(seen.frame, scoring=s.Scoring("token", _AT_SEP)))
+    frame = replace(seen.frame, scoring=s.Scoring("token", _AT_SEP))
+    return replace(seen, frame=frame), {best: fits[best]}
 
 
 def scored_like(program: Program, frame: Program) -> Program:

@@ -90,6 +90,8 @@ def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
     answers = found.result.report.behaviour
     assert found.program.scoring.where is None and answers.left_out == answers.positions
     assert found.summary.fits and f"no answer at {answers.left_out}" in found.summary.summary
+    first, *_, last = found.summary.candidates
+    assert (first.coverage, last.coverage) == (0.5, 1) and last.agreement < 0.98
 
 
 def test_when_nothing_fits_it_says_so_and_shows_where():

@@ -82,12 +82,12 @@ class Analysis:
         )
         writers, full = self._judge.writers, not settings.brief
         subspaces = self._subspaces() if full and not model.is_large else []
-        verdict, summary = decide(self.behaviour, self.findings, self._others)
         described = [
             describe(step, self.findings[step.name], writers, full)
             for step in track(self.program.steps, "Writing steps", progress)
         ]
         steps, parts = fold_parts(inputs.written, described)
+        verdict, summary = decide(self.behaviour, self.findings, self._others, steps + parts)
         places = [x.place for x in self.findings.values() if x.place]
         report = Report(
             verdict=verdict,

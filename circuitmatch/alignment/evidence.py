@@ -70,6 +70,8 @@ class Evidence:
             )
         if level == Level.IMPLEMENTED and (other := self._better_hypothesis()):
             return _demoted(finding, Level.PARTIAL, other)
+        if level == Level.IMPLEMENTED and (elsewhere := self._held_elsewhere(score.score)):
+            return replace(_demoted(finding, Level.PARTIAL, elsewhere), is_misplaced=True)
         if simpler := self._only_simpler(finding):
             return simpler
         if self._is_whole_context:
@@ -145,6 +147,34 @@ class Evidence:
             answers = readout.answers(readout.predictions(trace, pairs.cells))
             yield format_step(replace(step, expr=count)), answers
 
+    def _held_elsewhere(self, score: float) -> str | None:
+        """A swap at every position also moves what the step is made from, wherever that is."""
+        name, place = self._name, self._place
+        if not place.sites[0].is_read:
+            part = place.trial.real.piecemeal(place.steps, place.sites)
+            if part is None or part >= score - limits.MARGIN:
+                return None
+            return (
+                f"It passes, but scores {part:.2f} when only half the positions are swapped: the "
+                "sites hold it, or what it is made from, at other positions than its own."
+            )
+        if self._program.step(name).indices or not self._counts:
+            return None
+        design = self._writer.design((name,))
+        runs = [{x: x.trace for x in design.cells}]
+        (missed,) = misses(self._experiment.models[0], design, name, self._with_heads, runs)
+        if missed <= 1 - limits.HOLDS_SOME:
+            return None
+        return (
+            f"It passes, but a probe of these sites and their heads misses {min(missed, 1):.2f} of "
+            "it: they read what it is made from."
+        )
+
+    @property
+    def _with_heads(self) -> Sites:
+        sites = self._place.sites
+        return site_set([*sites, *(x.owner for x in sites if x.owner)])
+
     def _holders(self) -> Sites:
         sites = self._place.sites
         if len(sites) == 1 or sites[0].kind != "head" or self._experiment.ranked:
@@ -167,7 +197,12 @@ class Evidence:
         if sites[0].is_read:
             return None
         unread = self._writer.encoder(place.steps, sites).unread
-        own, best = unread[self._name], unread[""]
+        own, best = unread[self._name], max(unread[""], 0)
+        is_plain = not self._program.step(self._name).indices
+        if is_plain and own > 1 - limits.HOLDS and best > 1 - limits.READABLE:
+            # As when the site holds the `and` of two tests, which is no linear combination.
+            reason = f"Its group passes at {place.where}, but a probe misses {min(own, 1):.2f} of this step."
+            return _demoted(finding, Level.PARTIAL, reason)
         if own <= max(limits.UNREAD, limits.UNREAD_FACTOR * best) or best > 1 - limits.READABLE:
             return None
         reason = (
@@ -191,8 +226,7 @@ class Evidence:
                 runs.append(run)
         if len(runs) == 1:
             return None
-        sites = site_set([*place.sites, *(x.owner for x in place.sites if x.owner)])
-        own, *simpler = misses(self._experiment.models[0], design, name, sites, runs)
+        own, *simpler = misses(self._experiment.models[0], design, name, self._with_heads, runs)
         if own * limits.READ_BETTER <= min(simpler):
             return None
         reason = (

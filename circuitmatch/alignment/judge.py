@@ -10,12 +10,14 @@ from circuitmatch.alignment.findings import Finding, Level, grade
 from circuitmatch.alignment.hypotheses import Steps
 from circuitmatch.alignment.placing import Placer
 from circuitmatch.alignment.records import SubspaceRecord
-from circuitmatch.alignment.settings import MARGIN, PASSES, PASSES_LOW
+from circuitmatch.alignment.settings import MARGIN, PASSES, PASSES_LOW, TIE
 from circuitmatch.alignment.writing import Writer
 from circuitmatch.crasp import syntax as s
 from circuitmatch.probes.sample import Sample
 from circuitmatch.progress import Progress, track
 from circuitmatch.sites import Site, Sites, site_set
+
+_SEARCHES = 3
 
 
 class Judge:
@@ -142,7 +144,9 @@ class Judge:
         if not trial.pairs.enough(trial.pairs.counterfactual(both).changed):
             return None
         score = trial.real.strict(both, site_set((*a.sites, *b.sites)))
-        return score if score < (PASSES_LOW if shared else PASSES) else None
+        # Sites that each held their step would make no more errors together than apart.
+        apart = sum(x.score.strict for x in (one, other) if x.score) - 1 - TIE
+        return score if score < (PASSES_LOW if shared else max(PASSES, apart)) else None
 
     def _separate(self, one: str, other: str, together: float) -> None:
         """Move whichever step is then read better; if neither can move, both are partial."""
@@ -177,11 +181,24 @@ class Judge:
         for experiment, writer in self.writers.items():
             tests = [(x, True) for x in experiment.testable if self._tests(experiment, name, x)]
             for steps, whole in [*tests, *[((name,), False)] * ((name,) in experiment.testable)]:
-                places = Placer(writer, steps, self.findings, avoid).options(whole)
-                yield from (Evidence(writer, name, x, self._idle).weigh() for x in places)
-                if whole and not places:
-                    reason = "The model has no site for it between the steps before and after it."
-                    yield Finding(Level.NOT_FOUND, reason)
+                yield from self._searches(writer, name, steps, whole, avoid)
+
+    def _searches(
+        self, writer: Writer, name: str, steps: Steps, whole: bool, avoid: Sites
+    ) -> Iterator[Finding]:
+        """Sites that turn out to hold only what the step is made from are passed over."""
+        skipped: list[Site] = []
+        for _ in range(_SEARCHES):
+            places = Placer(writer, steps, self.findings, avoid, skipped).options(whole)
+            if whole and not places and not skipped:
+                reason = "The model has no site for it between the steps before and after it."
+                yield Finding(Level.NOT_FOUND, reason)
+            before = len(skipped)
+            for place in places:
+                yield (found := Evidence(writer, name, place, self._idle).weigh())
+                skipped += place.first if found.is_misplaced else ()
+            if len(skipped) == before:
+                return
 
     @staticmethod
     def _tests(experiment: Experiment, name: str, steps: Steps) -> bool:

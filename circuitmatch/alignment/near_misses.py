@@ -1,13 +1,13 @@
 """A program one edit from the model's can agree almost everywhere, so look where they differ."""
 
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from circuitmatch.alignment.records import NearMiss
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED, Answers, Readout
-from circuitmatch.crasp.rewrite import neighbours
+from circuitmatch.crasp.rewrite import by_one, neighbours, shortened
 from circuitmatch.probes.sample import Sample
 
 _MAX_VARIANTS = 200
@@ -36,9 +36,8 @@ def near_miss(
         before = np.sum(sample.answers[sample.answered] == model)
         return int(np.sum(answers(variant, sample) == model) - before)
 
-    hopeful = (
-        x for x in islice(neighbours(program), _MAX_VARIANTS) if gain(x.program, few, on_few) > 0
-    )
+    variants = (islice(neighbours(program, edit), _MAX_VARIANTS) for edit in (by_one, shortened))
+    hopeful = (x for x in chain(*variants) if gain(x.program, few, on_few) > 0)
     gains = [(gain(x.program, select, given[0]), x) for x in hopeful]
     best, variant = max(gains, key=lambda found: found[0], default=(0, None))
     if variant is None or best <= 0:

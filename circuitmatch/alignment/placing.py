@@ -1,6 +1,6 @@
 """Where a step may be, given the steps before it, and which of the sites that pass holds it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,8 +24,14 @@ class Placer:
     """Searches for some steps in one experiment. It sees only the selection split."""
 
     def __init__(
-        self, writer: Writer, steps: Steps, findings: Mapping[str, Finding], avoid: Sites
+        self,
+        writer: Writer,
+        steps: Steps,
+        findings: Mapping[str, Finding],
+        avoid: Sites,
+        skipped: Collection[Site],
     ) -> None:
+        """It keeps off the heads of `avoid` altogether, and off the `skipped` sites themselves."""
         self._writer, self._steps, self._findings = writer, steps, findings
         self._experiment, self._sample = writer.experiment, writer.experiment.samples[0]
         self._program = program = self._sample.program
@@ -37,7 +43,9 @@ class Placer:
         }
         avoided = {site.owner or site for site in avoid}
         self._allowed = tuple(
-            site for site in self._allowed_sites() if (site.owner or site) not in avoided
+            site
+            for site in self._allowed_sites()
+            if (site.owner or site) not in avoided and site not in skipped
         )
 
     def _search(self, whole: bool) -> Placement | None:

@@ -11,6 +11,7 @@ from circuitmatch.alignment.outcomes import Gauge, Outcome
 from circuitmatch.alignment.records import Score
 from circuitmatch.alignment.settings import PASSES
 from circuitmatch.alignment.statistics import Mask, interval
+from circuitmatch.crasp import Borrowed
 from circuitmatch.models import Model
 from circuitmatch.patching.interchange import Bases, Logits, Patcher
 from circuitmatch.sites import Site, Sites
@@ -96,6 +97,20 @@ class Bench:
         new = self.pairs.counterfactual(steps)
         right = self.outcome(sites).answers == new.answers
         return self._least(right, new.changed, new.unchanged, new.distinct)
+
+    def piecemeal(self, steps: Steps, sites: Sites) -> float | None:
+        """The score when a random half of the positions is swapped, if enough outputs change.
+
+        A site that holds the steps for other positions than its own fails this.
+        """
+        pairs, key = self.pairs, (*steps, "in part")
+        chosen = np.random.default_rng(self._seed).random(len(pairs.paired)) < 0.5
+        borrowed = Borrowed(pairs.source.trace, np.where(chosen, pairs.paired, -1))
+        pairs.define(key, pairs.base.trace.override(dict.fromkeys(steps, borrowed)), steps)
+        if not pairs.enough(pairs.counterfactual(key).changed):
+            return None
+        logits = self.patcher.interchange_at(np.flatnonzero(chosen), sites, self.bases)
+        return self.plain(key, *self.gauge.outcomes([logits]))
 
     def fewest_cases(self, steps: Steps) -> int:
         """In any of the kinds of position that `strict` covers."""

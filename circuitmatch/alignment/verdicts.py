@@ -1,12 +1,18 @@
 """The verdict on the whole program, with the sentence that explains it."""
 
 from circuitmatch.alignment.findings import Finding, Level
-from circuitmatch.alignment.records import Behaviour, OtherHeads, StepVerdict, Verdict
+from circuitmatch.alignment.records import Behaviour, OtherHeads, StepRecord, StepVerdict, Verdict
 from circuitmatch.alignment.settings import AGREES, MIN_CASES
 from circuitmatch.alignment.statistics import wilson
 from circuitmatch.sites import joined
 
 _LISTED = 8
+_LABELS = {
+    "implemented": "Implemented",
+    "partial": "Partial",
+    "not-found": "Not found",
+    "untestable": "Could not be tested",
+}
 
 STEP_VERDICTS: dict[Level, StepVerdict] = {
     Level.IDLE: "untestable",
@@ -19,7 +25,10 @@ STEP_VERDICTS: dict[Level, StepVerdict] = {
 
 
 def decide(
-    behaviour: Behaviour, findings: dict[str, Finding], others: OtherHeads | None
+    behaviour: Behaviour,
+    findings: dict[str, Finding],
+    others: OtherHeads | None,
+    steps: list[StepRecord],
 ) -> tuple[Verdict, str]:
     agreement = f"{behaviour.agreement:.1%} of {behaviour.positions:,} scored positions"
     miss, hint = behaviour.near_miss, ""
@@ -58,13 +67,10 @@ def decide(
     evidence = any(x.is_evidence for x in findings.values())
     short, open_ = at(Level.NOT_FOUND, Level.PARTIAL), at(Level.UNTESTED, Level.CONFOUNDED)
     if evidence and short:
-        parts = {
-            "Implemented": at(Level.IMPLEMENTED),
-            "Partial": at(Level.PARTIAL),
-            "Not found": at(Level.NOT_FOUND),
-            "Could not be tested": open_,
-        }
-        listed = " ".join(f"{label}: {steps}." for label, steps in parts.items() if steps)
+        names = {x: [y.name for y in steps if y.verdict == x] for x in _LABELS}
+        listed = " ".join(
+            f"{_LABELS[x]}: {joined(y, _LISTED, ', ')}." for x, y in names.items() if y
+        )
         return "partly", f"{agrees}, and some of the mechanism matches. {listed}"
     if open_:
         return "inconclusive", f"{agrees}, but {open_} could not be tested."

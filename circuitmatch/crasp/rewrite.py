@@ -124,6 +124,14 @@ def by_one(expr: s.Expr) -> Iterator[s.Expr]:
             yield replace(expr, op=_STRICTNESS[op])
 
 
+def shortened(expr: s.Expr) -> Iterator[s.Expr]:
+    """An `and` or an `or` without one of its clauses."""
+    if isinstance(expr, s.Logic):
+        for k in range(len(expr.operands)):
+            rest = (*expr.operands[:k], *expr.operands[k + 1 :])
+            yield s.Logic(expr.op, rest) if len(rest) > 1 else rest[0]
+
+
 def _edits(expr: s.Expr, edit: Edit) -> Iterator[s.Expr]:
     yield from edit(expr)
     children = expr.children

@@ -15,6 +15,7 @@ from circuitmatch.vocab import is_special
 Window = tuple[int, int | None]
 
 _MOST_TOKENS = 12
+_FEW_LETTERS = 4
 _MODULI = range(2, 9)
 _NEAREST = (1, 2, 3)
 _WIDTHS = (1, 2, 3, 4)
@@ -49,6 +50,7 @@ class Proposals:
         self._counted: set[Feature] = set()
         self._compared: set[tuple[Feature, ...]] = set()
         self._known: set[bytes] = set()
+        self._depth = 0
         offsets = seen.offsets
         self._windows: list[Window] = [
             (0, None),
@@ -59,7 +61,8 @@ class Proposals:
 
     def deepen(self) -> None:
         """Count what the model seems to hold, then compare the counts that it seems to hold."""
-        is_first = not self._counted
+        self._depth += 1
+        is_first = self._depth == 1
         bodies = [x for x in (*self._tokens, *self._bodies) if x not in self._counted]
         self._counted.update(bodies)
         plain = [x for x in bodies if x not in self._tokens]
@@ -83,10 +86,24 @@ class Proposals:
         compared = list(self._comparisons(self._numbers))
         cheap = [x for x in shifts if x.inputs and x.cost < 3]
         self.tests += dict.fromkeys([*held_shifts, *cheap, *compared])
+        if self._depth == 2 and len(letters) <= _FEW_LETTERS:
+            self.tests += self._unprobed(letters)
         self._bodies += [
             *held_shifts,
             *self._best(self._new(compared), ("head", "mlp"), self._keep),
         ]
+
+    def _unprobed(self, letters: list[Feature]) -> Iterator[Feature]:
+        """Letters counted after a given letter, or at given places, whatever the probes say."""
+        gates = [self._periodic(m, r) for m in _MODULI[:3] for r in range(m)]
+        gates += [self._count(x, (1, 1)) for x in letters]
+        for gate, window in product(gates, ((0, None), (1, None))):
+            counts = [self._count(_both(x, gate), window) for x in letters]
+            for count in counts:
+                count.own_cost += _NOT_HELD_COST
+                yield from _thresholds(count, 2)
+            for (a, b), op in product(combinations(counts, 2), (">", ">=")):
+                yield _compared(a, op, 1, b, 0.3)
 
     def _best(
         self, features: list[Feature], kinds: tuple[str, ...], keep: int, least: float = 0.3

@@ -6,7 +6,7 @@ from functools import partial
 
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.rewrite import by_one, neighbours
+from circuitmatch.crasp.rewrite import by_one, neighbours, shortened
 from circuitmatch.discovery.features import Feature, renamed
 from circuitmatch.discovery.observed import Clock, Observed
 
@@ -56,6 +56,7 @@ def as_features(program: Program, seen: Observed) -> list[Feature]:
 
 def _edits(tokens: tuple[str, ...], expr: s.Expr) -> Iterator[s.Expr]:
     yield from by_one(expr)
+    yield from shortened(expr)
     match expr:
         case s.IsToken(symbol) if not symbol.is_index:
             yield from (s.IsToken(s.Symbol(token)) for token in tokens if token != symbol.name)
@@ -64,8 +65,6 @@ def _edits(tokens: tuple[str, ...], expr: s.Expr) -> Iterator[s.Expr]:
         case s.Logic(op, operands):
             yield replace(expr, op="or" if op == "and" else "and")
             for k in range(len(operands)):
-                rest = (*operands[:k], *operands[k + 1 :])
-                yield s.Logic(op, rest) if len(rest) > 1 else rest[0]
                 yield s.Logic(op, (*operands[:k], s.negate(operands[k]), *operands[k + 1 :]))
         case s.Compare(op) | s.Order(op):
             yield from (replace(expr, op=x) for x in ("<", "<=", ">", ">=", "==", "!=") if x != op)

@@ -1,6 +1,7 @@
 """Running a base input with some activations taken from a source input, or written outright."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -46,6 +47,17 @@ class Patcher:
     def interchange(self, sites: Sites, bases: Bases | None = None) -> Logits:
         """The base's logits with the source's activations at the sites. No sites, no change."""
         return self._logits(self._swaps(sites, bases))
+
+    def interchange_at(self, cells: Cells, sites: Sites, bases: Bases | None = None) -> Logits:
+        """An interchange at some of the base's cells alone."""
+        rows, chosen = (
+            torch.full_like(self._paired, -1),
+            torch.from_numpy(cells).to(self.model.device),
+        )
+        rows[chosen] = self._paired[chosen]
+        return self._logits(
+            {x: replace(y, rows=rows) for x, y in self._swaps(sites, bases).items()}
+        )
 
     def interchanges(
         self, sets: Sequence[Sites], bases: Bases | None = None

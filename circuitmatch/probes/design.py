@@ -21,7 +21,7 @@ _FEW_ANSWERS = 8
 
 
 class Design:
-    """The regressors for some steps, at the cells where all of them are needed.
+    """The regressors for some steps, at the cells where all of them are needed; or any, for tests.
 
     `context` (token and place) is always regressed out first: the model has it for free.
     """
@@ -45,7 +45,9 @@ class Design:
     def where(self, sample: Sample) -> Cells:
         every = [np.unique(sample.points(name).cells) for name in self.views]
         cells, times = np.unique(np.concatenate(every), return_counts=True)
-        return cells[times == times.max()]
+        # Both sides of an `or` are needed only where they are equal, which would hide the two.
+        has_test = any(x.step.is_boolean and not x.step.indices for x in self.views.values())
+        return cells if has_test else cells[times == times.max()]
 
     def folds(self, device: torch.device) -> list[Int[torch.Tensor, "n"]]:
         """The rows of two thirds of the fitting sequences, and those of the rest."""

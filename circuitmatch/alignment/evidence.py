@@ -201,7 +201,7 @@ class Evidence:
         is_plain = not self._program.step(self._name).indices
         if is_plain and own > 1 - limits.HOLDS and best > 1 - limits.READABLE:
             # As when the site holds the `and` of two tests, which is no linear combination.
-            reason = f"Its group passes at {place.where}, but a probe misses {min(own, 1):.2f} of this step."
+            reason = f"Its group passes at {place.where}, but a probe misses {own:.2f} of it."
             return _demoted(finding, Level.PARTIAL, reason)
         if own <= max(limits.UNREAD, limits.UNREAD_FACTOR * best) or best > 1 - limits.READABLE:
             return None

@@ -16,6 +16,8 @@ Window = tuple[int, int | None]
 
 _MOST_TOKENS = 12
 _FEW_LETTERS = 4
+_PERIODIC_GATES = 8
+"""The tests of the position modulo 2, 3 and 4."""
 _MODULI = range(2, 9)
 _NEAREST = (1, 2, 3)
 _WIDTHS = (1, 2, 3, 4)
@@ -42,6 +44,7 @@ class Proposals:
             for k in sorted(letters[:_MOST_TOKENS]) + special
         ]
         periodic = [self._periodic(m, r) for m in _MODULI for r in range(m if m > 2 else 1)]
+        self._gates = [_negated(periodic[0]), *periodic[:_PERIODIC_GATES]]
         self.tests = [*self._tokens, *periodic, *(x for x in given if x.is_boolean)]
         self._numbers = [x for x in given if not x.is_boolean]
         self._bodies = [
@@ -76,6 +79,7 @@ class Proposals:
         counts = self._new(self._count(x, window) for x in bodies for window in self._windows)
         counts += self._new(families.contractions(self._seen, self._tokens) if is_first else [])
         shifts, numbers = ([x for x in counts if x.is_boolean == kind] for kind in (True, False))
+        self._gates += [x for x in shifts if x.inputs[0] in letters and x.hint.startswith("PRED_")]
         held = self._best(numbers, ("head",), self._keep)
         held_shifts = self._best(shifts, ("head", "mlp"), self._keep)
         # Probes can miss what a trained model holds in another form, so the simplest are kept too.
@@ -95,9 +99,7 @@ class Proposals:
 
     def _unprobed(self, letters: list[Feature]) -> Iterator[Feature]:
         """Letters counted after a given letter, or at given places, whatever the probes say."""
-        gates = [self._periodic(m, r) for m in _MODULI[:3] for r in range(m)]
-        gates += [self._count(x, (1, 1)) for x in letters]
-        for gate, window in product(gates, ((0, None), (1, None))):
+        for gate, window in product(self._gates, ((0, None), (1, None))):
             counts = [self._count(_both(x, gate), window) for x in letters]
             for count in counts:
                 count.own_cost += _NOT_HELD_COST

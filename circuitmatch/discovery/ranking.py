@@ -17,6 +17,7 @@ from circuitmatch.result import analyze
 
 RANKED = 4
 _FAR_BEHIND = 0.1
+_AS_ALIGNED = 0.1
 _PASSES = 80
 """About how many passes over its pairs a brief analysis costs, until one has been timed."""
 
@@ -75,10 +76,14 @@ def rank(
             times.append(time.monotonic() - began)
             seconds = max(times)
 
-    def key(program: Program) -> tuple[int, float]:
-        x = found[program]
+    def standing(x: Candidate) -> int:
         # What could not be tested counts neither for a program nor against it.
         verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
-        return ORDER.index(verdict) if verdict else len(ORDER), -round(x.alignment or 0, 1)
+        return ORDER.index(verdict) if verdict else len(ORDER)
+
+    def key(program: Program) -> tuple[int, int]:
+        x = found[program]
+        best = max(y.alignment or 0 for y in found.values() if standing(y) == standing(x))
+        return standing(x), int((best - (x.alignment or 0)) / _AS_ALIGNED)
 
     return {x: found[x] for x in sorted(found, key=key)}, seconds / pairs

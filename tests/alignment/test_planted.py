@@ -66,6 +66,31 @@ def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_i
     assert analyse(padded, padded, Disguise(share_heads=True))[1].verdict == "implements"
 
 
+EITHER = "P := #[j = i - 1] (Q_a or Q_b) >= 1\nB := P and Q_c"
+EACH = "P := #[j = i - 1] Q_a >= 1\nR := #[j = i - 1] Q_b >= 1\nB := (P or R) and Q_c"
+CHAIN = "P := #[j = i - 1] Q_a >= 1\nR := #[j = i - 1] (P and Q_b) >= 1\nB := R and Q_c"
+AT_ONCE = "P := #[j = i - 2] Q_a >= 1\nR := #[j = i - 1] Q_b >= 1\nB := P and R and Q_c"
+
+
+@pytest.mark.parametrize(
+    ("planted", "tested"),
+    [(EITHER, EACH), (CHAIN, AT_ONCE), (AT_ONCE, CHAIN)],
+    ids=["only the or", "one position earlier", "only its ingredients"],
+)
+def test_a_step_is_not_credited_to_sites_that_pass_without_holding_it(planted, tested):
+    _, result = analyse(planted, tested)
+    assert result.report.behaviour.agreement == 1
+    assert result.verdict != "implements" and result.steps.verdict["P"] != "implemented"
+
+
+def test_a_rare_clause_that_the_model_never_follows_is_caught():
+    _, result = analyse(
+        "C := #[j <= i] Q_a\nB := C >= 3", "C := #[j <= i] Q_a\nB := C >= 3 and C != 13"
+    )
+    assert result.report.behaviour.interval[1] > 0.98
+    assert result.verdict == "disagrees" and "B := C >= 3," in result.report.summary
+
+
 def test_tokens_that_are_only_outputs_stay_out_of_made_up_and_random_inputs():
     text = "vocab a b Y N <bos>\nB := #[j = i - 1] {} >= 1\npredict Y when B\npredict N when not B"
     tested = cm.parse_program(text.format("Q_a"))

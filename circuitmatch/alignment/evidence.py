@@ -56,7 +56,7 @@ class Evidence:
         if experiment.pairing.shifted and self._counts:
             if level < Level.IMPLEMENTED:
                 reason = "On these inputs it depends on the place alone, which any model is given."
-                return Finding(Level.IDLE, reason)
+                return Finding(Level.IDLE, reason, counts_places=True)
             if not hypotheses.uses(self._program, self._name, s.IsToken):
                 return replace(_noted(finding, "It depends on the place alone."), is_evidence=False)
         if level < Level.PARTIAL:

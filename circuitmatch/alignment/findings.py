@@ -61,6 +61,8 @@ class Finding:
     """If its group was swapped at several heads, those that write this step."""
     learned: bool = False
     """Whether it was found only in a learned subspace, which further tests do not follow."""
+    counts_places: bool = False
+    """Whether it was left untested as a count of the place alone, for which a head may serve."""
     is_misplaced: bool = False
     """Whether its sites pass without holding it, so that later ones are worth a search."""
 

@@ -138,7 +138,7 @@ class Judge:
         if not shared and not (unrelated and a.experiment.same_effect(a.steps, b.steps)):
             return None
         both, trial = (
-            tuple(x for x in self.findings if x in (*a.steps, *b.steps)),
+            tuple(x.name for x in self._program.steps if x.name in (*a.steps, *b.steps)),
             a.experiment.report,
         )
         if not trial.pairs.enough(trial.pairs.counterfactual(both).changed):

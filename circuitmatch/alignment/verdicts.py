@@ -75,6 +75,11 @@ def decide(
     if open_:
         return "inconclusive", f"{agrees}, but {open_} could not be tested."
     if evidence and others and others.needed:
+        if unseen := [name for name, x in findings.items() if x.counts_places]:
+            return "inconclusive", (
+                f"{agrees}, and needs heads that no step was found in. They may compute "
+                f"{joined(unseen, _LISTED, ', ')}, which these inputs cannot test."
+            )
         return "partly", (
             f"{agrees} and every testable step is implemented, but it also needs other heads: "
             f"without them agreement is {others.ablated.agreement:.1%}."

@@ -27,7 +27,7 @@ def analyse(planted, tested, disguise=None, **settings):
     )
 
 
-@pytest.mark.parametrize("seed", [7, 9, 12])
+@pytest.mark.parametrize("seed", [7, 9, 1_016])
 def test_a_slice_of_the_benchmark(seed):
     rows = pd.DataFrame(run_seed(seed, coverage=False)).query("method == 'circuitmatch'")
     assert rows.query("kind == 'true'").right.all() and not rows.decoy.any()

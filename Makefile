@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp --out out/demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

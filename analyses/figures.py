@@ -18,7 +18,6 @@ from scipy.stats import binomtest
 import circuitmatch as cm
 from analyses import planted, study
 from analyses.running import RESULTS
-from circuitmatch.plots.probes import legend
 from circuitmatch.plots.style import COLOURS, GREY, MARKERS, tidy
 
 FIGURES = Path(__file__).parent.parent / "figures"
@@ -126,7 +125,7 @@ def mechanisms() -> Figure:
             f"{name}: {result.verdict}", loc="left", weight="bold"
         )
         result.plot_probes(*probed, ax=right)
-    figure.legend(handles=legend(), loc="outside upper right", ncols=4)
+    figure.legend(*right.get_legend_handles_labels(), loc="outside upper right", ncols=4)
     return figure
 
 

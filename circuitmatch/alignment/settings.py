@@ -37,7 +37,7 @@ MIN_SEQUENCES = 5
 """... from this many different sequences."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     seed: int = 0
     pairs: int = 0

@@ -67,7 +67,12 @@ class Flags:
         check_writable(self.out)
         progress("Loading the model", 0, 1)
         settings = cm.Settings(
-            self.seed, self.pairs, self.sequences, lengths, self.brief, self.add_bos
+            seed=self.seed,
+            pairs=self.pairs,
+            sequences=self.sequences,
+            lengths=lengths,
+            brief=self.brief,
+            add_bos=self.add_bos,
         )
         loaded = cm.load_model(
             model,

@@ -74,8 +74,21 @@ def train(
     _check_file(out)
     from circuitmatch import training
 
-    shape = layers, heads, d_model, max_length, steps, lr, batch_size, dropout, eval_every
-    recipe = training.Recipe(*shape, seed=seed, positions=positions, penalty=penalty, warmup=warmup)
+    recipe = training.Recipe(
+        layers=layers,
+        heads=heads,
+        d_model=d_model,
+        max_length=max_length,
+        steps=steps,
+        lr=lr,
+        batch_size=batch_size,
+        dropout=dropout,
+        eval_every=eval_every,
+        seed=seed,
+        positions=positions,
+        penalty=penalty,
+        warmup=warmup,
+    )
     state = out.with_name(f"{out.name}.state")
     with progress_bars() as progress:
         checkpoint = training.train(

@@ -45,5 +45,7 @@ def _probe_panels(report: Report) -> Figure:
         ax.set_axis_off()
     if left_out > 0:
         figure.supxlabel(f"{left_out} more steps are in the table of probes.", size=9)
-    figure.legend(handles=probes.legend(), loc="outside upper left", ncols=4, frameon=False)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=4, frameon=False
+    )
     return figure

@@ -2,7 +2,6 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from circuitmatch.alignment.records import Report
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
@@ -36,12 +35,8 @@ def plot_probes(
     ax.set_title(f"{step}, {first.encoding} ({first.rows:,} positions)", loc="left", size=10)
     ax.set_ylabel(first.metric.replace("R2", "R²"))
     if len(ax.figure.axes) == 1:
-        ax.legend(handles=legend(), fontsize=7, frameon=False)
+        ax.legend(fontsize=7, frameon=False)
     return plain(ax)
-
-
-def legend() -> list[Line2D]:
-    return [Line2D([], [], **style) for style in _STYLES.values()]
 
 
 _STYLES: dict[str, dict] = {

@@ -124,7 +124,9 @@ def _cell(
         given = {key: x for key, x in values.items() if key not in own}
         recipe = _typed(Recipe, given, where).resolved(task)
         title = f"{task.name}-{recipe.positions}-{recipe.seed}"
-        identity += [asdict(recipe), subject.snapshot_every]
+        # Without the defaults, so that a setting added later renames no stored cell.
+        chosen = dict(asdict(recipe).items() - asdict(Recipe()).items())
+        identity += [chosen, subject.snapshot_every]
     else:
         assert model
         title = Path(model).stem

@@ -11,7 +11,7 @@ POSITIONS = ("ape", "nope")
 _MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The settings of Huang et al. (arXiv 2410.02140). One left as None is the task's own."""
 

@@ -4,7 +4,7 @@ python -m analyses.inference [--jobs N]
 """
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 
 import circuitmatch as cm
@@ -16,15 +16,13 @@ TASKS = ("bin_majority", "tomita4", "parity")
 CONTEXTS = (6, 12, 24, 48)
 SEEDS = (0, 1, 2)
 RUNS = list(product(TASKS, CONTEXTS, SEEDS))
-SHAPES = ((1, 1, 16), (1, 2, 32))
+RECIPE = Recipe(layers=1, steps=600, lr=1e-2, batch_size=32, eval_size=500, penalty=1e-3)
+SHAPES = ((1, 16), (2, 32))
 
 
 def run(number: int) -> list[Row]:
     task, n, seed = RUNS[number]
-    recipes = [
-        Recipe(*shape, steps=600, lr=1e-2, batch_size=32, eval_size=500, seed=seed, penalty=1e-3)
-        for shape in SHAPES
-    ]
+    recipes = [replace(RECIPE, heads=heads, d_model=width, seed=seed) for heads, width in SHAPES]
     return [
         {"task": task, "n": n, "seed": seed, "heads": recipe.heads, "d_model": recipe.d_model}
         | {"seen": x.seen, "unseen": x.unseen, "chosen": x.chosen, "R": x.regularizer.total}

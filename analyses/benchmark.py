@@ -173,7 +173,14 @@ def _analysis(sequences: int, device: str, threads: int) -> tuple[float, float]:
     torch.set_num_threads(threads)
     model, start = cm.load_model(EXAMPLES / "unique_copy.pt", device), time.perf_counter()
     cm.analyze(model, EXAMPLES / "unique_copy.crasp", settings=cm.Settings(sequences=sequences))
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start, _peak_memory()
+
+
+def _peak_memory() -> float:
+    """On Linux, `ru_maxrss` would start from the parent's."""
+    if (status := Path("/proc/self/status")).exists():
+        return float(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def scale(device: str) -> Row:

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Text
 
@@ -23,8 +24,12 @@ def room(ax: Axes) -> tuple[float, float]:
     width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
     if (spec := ax.get_subplotspec()) is None:
         return width * ax.get_position().width, height * ax.get_position().height
-    rows, columns = spec.get_gridspec().get_geometry()
-    return width * len(spec.colspan) / columns - 1.2, height * len(spec.rowspan) / rows - 1
+    grid = spec.get_gridspec()
+    across, down = np.array(grid.get_width_ratios()), np.array(grid.get_height_ratios())
+    return (
+        width * across[spec.colspan].sum() / across.sum() - 1.2,
+        height * down[spec.rowspan].sum() / down.sum() - 1,
+    )
 
 
 def caption(ax: Axes, text: str) -> None:

@@ -144,7 +144,7 @@ class Evidence:
             values[here] += pairs.source.trace.value(count, Points.at(pairs.paired[here]))
             values[here] -= base.value(count, Points.at(here))
             trace = base.override({**borrowed, step.name: values})
-            answers = readout.answers(readout.predictions(trace, pairs.cells))
+            answers = readout.answers_at(trace, pairs.cells)
             yield format_step(replace(step, expr=count)), answers
 
     def _held_elsewhere(self, score: float) -> str | None:

@@ -37,7 +37,7 @@ class IdleTerms:
             self._found[steps] = []
             for change in islice(_changes(first, steps), _MOST_TRIED):
                 trace = _simplified(first, steps, change)
-                answers = readout.answers(readout.predictions(trace, first.answered))
+                answers = readout.answers_at(trace, first.answered)
                 if np.array_equal(answers, first.answers[first.answered]):
                     runs = {x: _simplified(x, steps, change) for x in self._samples}
                     self._found[steps].append(runs)

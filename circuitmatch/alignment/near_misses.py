@@ -30,7 +30,7 @@ def near_miss(
 
     def answers(variant: Program, sample: Sample) -> Answers:
         readout = Readout.of(variant, width, sample.readout.mode)
-        return readout.answers(readout.predictions(variant.run(sample.batch), sample.answered))
+        return readout.answers_at(variant.run(sample.batch), sample.answered)
 
     def gain(variant: Program, sample: Sample, model: Answers) -> int:
         before = np.sum(sample.answers[sample.answered] == model)

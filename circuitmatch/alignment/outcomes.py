@@ -49,8 +49,6 @@ class Gauge:
             moved = (aligned(readout, logits) - self._clean).flatten()
             chosen.append(choices(readout, logits))
             figures.append(torch.cat([weights @ moved[entries], moved.abs_().mean()[None]]))
-        if not chosen:
-            return []
         return [
             Outcome(
                 readout.answers(readout.model_predictions(given)),

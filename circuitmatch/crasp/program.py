@@ -71,7 +71,7 @@ class Program:
 
         trace = self.run(batch)
         readout = Readout.of(self.with_vocab(trace.batch.vocab))
-        return readout.answers(readout.predictions(trace, np.flatnonzero(readout.scored(trace))))
+        return readout.answers_at(trace, np.flatnonzero(readout.scored(trace)))
 
     def with_vocab(self, vocab: Vocab) -> "Program":
         return replace(self, vocab=vocab)

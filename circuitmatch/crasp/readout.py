@@ -120,6 +120,9 @@ class Readout:
         single = predictions.sum(axis=1) == 1
         return np.where(single, predictions @ np.arange(self.width), UNDEFINED)
 
+    def answers_at(self, trace: Trace, cells: Cells) -> Answers:
+        return self.answers(self.predictions(trace, cells))
+
     def model_predictions(self, choices: Shaped[np.ndarray, "n *width"]) -> csr_array:
         """A model's chosen logit at each cell, or a mask of them, in the form of `predictions`."""
         if self.mode == "set":

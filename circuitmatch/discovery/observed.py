@@ -86,7 +86,7 @@ class Observed:
 
     def fit(self, program: Program) -> Fit:
         readout = Readout.of(program, self.model.n_logits, self.readout.mode)
-        answers = readout.answers(readout.predictions(program.run(self.batch), self.cells))
+        answers = readout.answers_at(program.run(self.batch), self.cells)
         defined, right = answers != UNDEFINED, answers == self.readout.answers(self.outputs)
         wrong = np.unique(self.batch.sequence[self.cells[defined & ~right]])
         return Fit(right.sum() / max(defined.sum(), 1), defined.mean(), wrong)

@@ -79,7 +79,8 @@ class Proposals:
         counts = self._new(self._count(x, window) for x in bodies for window in self._windows)
         counts += self._new(families.contractions(self._seen, self._tokens) if is_first else [])
         shifts, numbers = ([x for x in counts if x.is_boolean == kind] for kind in (True, False))
-        self._gates += [x for x in shifts if x.inputs[0] in letters and x.hint.startswith("PRED_")]
+        previous = f"{families.back_name(1)}_"
+        self._gates += [x for x in shifts if x.inputs[0] in letters and x.hint.startswith(previous)]
         held = self._best(numbers, ("head",), self._keep)
         held_shifts = self._best(shifts, ("head", "mlp"), self._keep)
         # Probes can miss what a trained model holds in another form, so the simplest are kept too.

@@ -1,102 +1,185 @@
 """Models whose mechanism is known, each with a program that it does or does not run."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 import circuitmatch as cm
-from analyses.programs import detours, near_misses, random_program, strings
-from circuitmatch.compiler import CompiledModel, Disguise
+from analyses.lookalikes import TEMPLATES, lookalikes
+from analyses.programs import random_program, strings
+from analyses.rewritings import detours, near_misses, rare_clauses
+from analyses.step_values import informative, is_absent, matters
+from circuitmatch.compiler import CompiledModel, Disguise, needed_tokens
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CONTEXT = 40
 SEQUENCES = 600
+REWRITINGS = {"rare clause": rare_clauses, "detour": detours, "near miss": near_misses}
+KINDS = (*TEMPLATES, *REWRITINGS, "untrained")
+LOOKS = ("plain", "averaged", "weighted", "where needed")
+PAPER = {
+    "plain": ("aastar", "unique_copy", "bin_majority", "d4", "tomita4", "majority"),
+    "averaged": ("bin_majority", "d4", "majority"),
+    "weighted": ("d4",),
+    "where needed": ("tomita4", "bin_majority", "majority"),
+}
+"""For each look, the paper's programs on which it shows."""
 # Families are expanded, so two of the paper's programs get smaller alphabets.
-PAPER = {"bin_majority": "", "aastar": "", "d4": "", "tomita4": "", "majority": "a..d"}
-PAPER["unique_copy"] = "0..7"
-NOISES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5)
-LEAST_DIFFERENCE = 0.001
-"""A near miss must change this share of the answers. Below it, the inputs hardly show one."""
+ALPHABETS = {"majority": "a..d", "unique_copy": "0..7"}
+NOISES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 0.0)
+DIFFERENCES = {"near miss": (0.001, 1.0), "rare clause": (0.001, 0.02)}
+"""The share of the answers that must change. Below it, the inputs hardly show the difference."""
 
 
 @dataclass(frozen=True)
 class Case:
     kind: str
-    """`true`; or `detour`, `near miss` or `untrained`, where the model does not run the program."""
-    model: cm.Model
-    program: cm.Program
-
-
-@dataclass(frozen=True)
-class Planted:
-    source: str
+    """`true`, or one of `KINDS`, where the model does not run the program."""
+    look: str
+    """One of `LOOKS`: how the model holds its counts."""
     model: CompiledModel
+    program: cm.Program
     inputs: cm.Batch
+    compiled_from: cm.Program
+    source: str
+    """`random`, or the name of a program of the paper."""
     noise: float
-    cases: tuple[Case, Case]
+
+    @property
+    def invented(self) -> list[str]:
+        """The steps that the model lacks, where the two programs give the same answers."""
+        return _invented(self.program)
+
+    @property
+    def placeable(self) -> list[str]:
+        """The steps of a true case that have a site and say more than the current token."""
+        steps = informative(self.program, self.inputs) if self.kind == "true" else []
+        return [name for name in steps if self.model.truth[name]]
+
+    @property
+    def decoys(self) -> list[str]:
+        return [] if self.kind == "untrained" else self.model.decoys
 
 
-def planted(seed: int, sequences: int = SEQUENCES) -> Planted:
-    """One true case and one negative. Every seventh seed uses a program of the paper."""
-    rng = random.Random(seed)
-    source = list(PAPER)[seed // 7 % len(PAPER)] if seed % 7 == 6 else "random"
-    program, inputs = _program(source, seed, sequences)
-    sharing = rng.random() < 0.5, rng.random() < 0.5
-    disguise = Disguise(seed, True, rng.choice([1, 2, 3]), *sharing, decoys=rng.choice([1, 2]))
-    model, noise = _noisiest(program, disguise, inputs.take(np.arange(min(len(inputs), 200))))
-    negative = Case("untrained", model.shuffled(seed + 1), program)
-    kind = rng.choices(["detour", "near miss", "untrained"], [9, 9, 2])[0]
-    others = {"detour": detours, "near miss": near_misses}.get(kind, lambda *_: ())(program, rng)
-    for other in others:
-        ours, theirs = program.predict(inputs), other.predict(inputs)
-        differs = np.mean((ours != theirs) & (np.minimum(ours, theirs) >= 0))
-        if differs >= LEAST_DIFFERENCE if kind == "near miss" else _takes_detour(other, inputs):
-            negative = Case(kind, model, other)
-            break
-    return Planted(source, model, inputs, noise, (Case("true", model, program), negative))
+def planted(seed: int) -> tuple[Case, Case]:
+    """A true case and a wrong one. Every pairing of kind and look comes once in 54 seeds."""
+    true = true_case(seed)
+    kind, rng = KINDS[seed % len(KINDS)], random.Random(f"wrong {seed}")
+    if kind == "untrained":
+        shuffled = cast(CompiledModel, true.model.shuffled(seed + 1))
+        return true, replace(true, kind=kind, model=shuffled)
+    for run, tested in _candidates(kind, true.program, rng):
+        if run is true.program:
+            if is_wrong(kind, run, tested, true.inputs):
+                return true, replace(true, kind=kind, program=tested)
+        elif is_wrong(kind, run, tested, inputs := sample("random", run, SEQUENCES, seed)):
+            look = rng.choice([x for x in ("plain",) * 2 + LOOKS if shows(x, run)])
+            return true, replace(_compiled(run, inputs, look, rng), kind=kind, program=tested)
+    raise AssertionError("the candidates never end")
 
 
-def _program(source: str, seed: int, sequences: int) -> tuple[cm.Program, cm.Batch]:
+def true_case(seed: int) -> Case:
+    """Half are plain. Every seventh seed uses a program of the paper."""
+    rng, turn = random.Random(seed), sum(divmod(seed, len(KINDS)))
+    look = "plain" if turn % 2 else LOOKS[1 + turn // 2 % 3]
+    source = rng.choice(PAPER[look]) if seed % 7 == 6 else "random"
     if source == "random":
-        program = random_program(seed)
-        assert program.vocab
-        return program, strings(program.vocab, sequences, seed)
-    program = cm.load_program(EXAMPLES / f"{source}.crasp")
-    if not PAPER[source]:
-        return program, cm.tasks.get(source).sample(sequences, (1, 30), seed)
-    vocab = cm.Vocab.parse(f"{PAPER[source]} <bos> <sep> <eos> <pad>")
-    rng, letters, rows = random.Random(seed), vocab.tokens[:-4], []
-    for _ in range(sequences):
+        program = next(x for x in _random_programs(rng) if shows(look, x))
+    else:
+        program = cm.load_program(EXAMPLES / f"{source}.crasp")
+    if source in ALPHABETS:
+        vocab = cm.Vocab.parse(f"{ALPHABETS[source]} <bos> <sep> <eos> <pad>")
+        program = replace(program, vocab=vocab, task=None)
+    inputs = sample(source, program, SEQUENCES, seed)
+    return replace(_compiled(program, inputs, look, rng), source=source)
+
+
+def sample(source: str, program: cm.Program, n: int, seed: int) -> cm.Batch:
+    """Inputs of the distribution that a case with this source and program has."""
+    assert program.vocab
+    if source == "random":
+        return strings(program.vocab, n, seed)
+    if source not in ALPHABETS:
+        return cm.tasks.get(source).sample(n, (1, 30), seed)
+    rng, letters, rows = random.Random(seed), program.vocab.tokens[:-4], []
+    for _ in range(n):
         if source == "majority":
             rows.append(["<bos>", *rng.choices(letters, k=rng.randint(3, 30)), "<sep>"])
         else:
             word = rng.sample(letters, rng.randint(3, len(letters)))
             rows.append(["<bos>", *word, "<sep>", *word, "<eos>"])
-    return replace(program, vocab=vocab, task=None), cm.Batch.from_tokens(vocab, rows)
+    return cm.Batch.from_tokens(program.vocab, rows)
 
 
-def _noisiest(
-    program: cm.Program, disguise: Disguise, batch: cm.Batch
-) -> tuple[CompiledModel, float]:
-    """With the most noise that leaves 99.8% of the answers."""
-    wanted = program.predict(batch)
+def shows(look: str, program: cm.Program) -> bool:
+    """Whether the look changes what some head of a random program's model gives."""
+    assert program.vocab
+    letters = set(program.vocab.tokens) - {"<bos>"}
+    counts = [
+        (count.far is None, letters <= at) for (_, count), at in needed_tokens(program).items()
+    ]
+    return {
+        "plain": True,
+        "averaged": any(is_prefix for is_prefix, _ in counts),
+        "weighted": any(is_prefix and everywhere for is_prefix, everywhere in counts),
+        "where needed": not all(everywhere for _, everywhere in counts),
+    }[look]
+
+
+def is_wrong(kind: str, run: cm.Program, tested: cm.Program, inputs: cm.Batch) -> bool:
+    """Whether these inputs show that a model of `run` does not run `tested`."""
+    ours, theirs = run.predict(inputs), tested.predict(inputs)
+    if kind in DIFFERENCES:
+        least, most = DIFFERENCES[kind]
+        return bool(least <= np.mean((ours != theirs) & (np.minimum(ours, theirs) >= 0)) <= most)
+    assert np.array_equal(ours, theirs), f"other answers:\n{run}\n{tested}"
+    return all(
+        matters(tested, name, inputs) and is_absent(tested, name, run, inputs)
+        for name in _invented(tested)
+    )
+
+
+def _invented(program: cm.Program) -> list[str]:
+    return [x.name for x in program.steps if x.name in ("X", "Y")]
+
+
+def _random_programs(rng: random.Random) -> Iterator[cm.Program]:
+    while True:
+        yield random_program(rng.getrandbits(32))
+
+
+def _candidates(
+    kind: str, first: cm.Program, rng: random.Random
+) -> Iterator[tuple[cm.Program, cm.Program]]:
+    """Programs to run and to test. Rewritings start from `first`, whose model is at hand."""
+    if kind in TEMPLATES:
+        yield from lookalikes(kind, rng)
+    yield from ((first, x) for x in REWRITINGS[kind](first, rng))
+    for run in _random_programs(rng):
+        yield from ((run, x) for x in REWRITINGS[kind](run, rng))
+
+
+def _compiled(program: cm.Program, inputs: cm.Batch, look: str, rng: random.Random) -> Case:
+    """With a random disguise, and the most noise that leaves 99.8% of the answers."""
+    disguise = Disguise(
+        rng.getrandbits(32),
+        rotate=True,
+        spread=rng.choice([1, 2, 3]),
+        share_heads=rng.random() < 0.5,
+        share_mlps=rng.random() < 0.5,
+        decoys=rng.choice([1, 2]),
+        averaged=look == "averaged",
+        weighted=look == "weighted",
+        where_needed=look == "where needed",
+    )
+    some = inputs.take(np.arange(min(len(inputs), 200)))
+    wanted = program.predict(some)
     for noise in NOISES:
         model = cm.compile(program, CONTEXT, replace(disguise, noise=noise), "cpu")
-        if np.mean((model.predict(program, batch) == wanted)[wanted >= 0]) >= 0.998:
+        if np.mean((model.predict(program, some) == wanted)[wanted >= 0]) >= 0.998:
             break
-    return model, noise
-
-
-def _takes_detour(program: cm.Program, batch: cm.Batch) -> bool:
-    """Whether each new count varies between these inputs, and so is a claim about the model."""
-    trace, cells = program.run(batch), np.arange(len(batch.symbols))
-    keys = batch.place * len(batch.vocab) + batch.symbols
-    for name in {"X", "Y"} & trace.steps.keys():
-        found, values = trace.members(name, cells)
-        marks = values * (1 + sum(found.bound.values(), np.zeros_like(values)))
-        totals = np.bincount(found.origin, marks, len(cells))
-        if len(set(zip(keys, totals, strict=True))) == len(set(keys)):
-            return False
-    return True
+    return Case("true", look, model, program, inputs, program, "random", noise)

@@ -1,13 +1,10 @@
-"""Random programs in which every step matters, and rewritings of them."""
+"""Random programs in which every step matters, and inputs for them."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 import circuitmatch as cm
-from circuitmatch.crasp import neighbours
 from circuitmatch.crasp import syntax as s
 
 LONGEST = 30
@@ -28,11 +25,13 @@ def random_program(seed: int, depth: int = 2) -> cm.Program:
     """Three to eight steps, with counts nested at most `depth` deep."""
     rng = random.Random(seed)
     while True:
-        if program := _Draft(rng, depth).program():
+        if program := Draft(rng, depth).program():
             return program
 
 
-class _Draft:
+class Draft:
+    """A program being written. Each method adds the steps that it needs and returns a name."""
+
     def __init__(self, rng: random.Random, depth: int) -> None:
         self.rng, self.letters, self.most = rng, "abcd"[: rng.randint(2, 4)], depth
         self.lines = [f"vocab {' '.join(self.letters)} <bos>"]
@@ -42,9 +41,11 @@ class _Draft:
 
     def program(self) -> cm.Program | None:
         last = self.boolean(self.most, 2)
-        if not 3 <= len(self.lines) - 1 <= 8:
-            return None
-        program = cm.parse_program("\n".join([*self.lines, OUTPUT.format(last)]))
+        return self.finished(self.lines, last) if 3 <= len(self.lines) - 1 <= 8 else None
+
+    def finished(self, lines: list[str], last: str) -> cm.Program | None:
+        """The program that answers with the step `last`, unless it is lopsided or has idle steps."""
+        program = cm.parse_program("\n".join([*lines, OUTPUT.format(last)]))
         trace = program.run(self.batch)
         answer = trace[last][self.cells]
         has_count = any(step.expr.has(s.Count) for step in program.steps)
@@ -107,45 +108,3 @@ class _Draft:
             return self.add("B", f"{count} {op} {self.count(depth, False)}")
         values = cm.parse_program("\n".join(self.lines)).run(self.batch)[count][self.cells]
         return self.add("B", f"{count} {op} {int(np.quantile(values, rng.uniform(0.3, 0.7)))}")
-
-
-def near_misses(program: cm.Program, rng: random.Random) -> Iterator[cm.Program]:
-    """One offset, modulus, threshold or strictness moved by one."""
-    variants = [x.program for x in neighbours(program)]
-    yield from rng.sample(variants, len(variants))
-
-
-def detours(program: cm.Program, rng: random.Random) -> Iterator[cm.Program]:
-    """The same answers, by way of a count that the original never has."""
-    assert program.vocab
-    options = []
-    for k, step in enumerate(program.steps):
-        is_test = isinstance(step.expr, s.Compare)
-        count = step.expr.children[0] if is_test else step.expr
-        if not isinstance(count, s.Count):
-            continue
-        member = tuple(s.Symbol(x.name, True) for x in step.indices)
-        one, other = s.Ref("X", member), s.Ref("Y", member)
-        token = s.IsToken(s.Symbol(program.vocab.tokens[0]))
-        halves = [s.Periodic(2, 0), s.Compare(">=", s.Count(token, 1, 1), s.Number(1))]
-        ways: list[tuple[list[s.Expr], s.Expr]] = [
-            (
-                [replace(count, body=s.Logic("and", (count.body, x))) for x in (half, s.Not(half))],
-                s.Arithmetic("+", one, other),
-            )
-            for half in halves
-        ]
-        if count.near == 0:
-            current = s.Conditional(count.body, s.Number(1), s.Number(0))
-            ways.append(([replace(count, near=1)], s.Arithmetic("+", one, current)))
-        if count.near == count.far and count.near > 1:
-            shorter = replace(count, near=count.near - 1, far=count.near - 1)
-            ways.append(([shorter], s.Count(s.Compare(">=", one, s.Number(1)), 1, 1)))
-        for exprs, whole in ways:
-            new = [
-                s.Step(name, step.indices, x, False) for name, x in zip("XY", exprs, strict=False)
-            ]
-            expr = s.Compare(">=", whole, s.Number(1)) if is_test else whole
-            steps = (*program.steps[:k], *new, replace(step, expr=expr), *program.steps[k + 1 :])
-            options.append(replace(program, steps=steps, source=""))
-    yield from rng.sample(options, len(options))

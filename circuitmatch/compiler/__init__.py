@@ -2,5 +2,6 @@
 
 from circuitmatch.compiler.compiled import CompiledModel, compile
 from circuitmatch.compiler.layout import Disguise
+from circuitmatch.compiler.need import needed_tokens
 
-__all__ = ["CompiledModel", "Disguise", "compile"]
+__all__ = ["CompiledModel", "Disguise", "compile", "needed_tokens"]

@@ -5,7 +5,7 @@ makes its denominator the same everywhere, and the value there is zero.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -23,6 +23,14 @@ class Counter:
     pattern: Pattern
     gain: float
     error: float
+    peak: float = 0.0
+    """About the highest score of a place in the window. The last key marks the first place."""
+
+    def resting(self, where: Form) -> "Counter":
+        """The same, but attending to the first place alone where this Boolean holds."""
+        *others, to_first = self.pattern.queries
+        queries = (*others, to_first + where * (self.peak + _GAP))
+        return replace(self, pattern=Pattern(queries, self.pattern.keys))
 
 
 class Places:
@@ -82,4 +90,5 @@ class Places:
         sink = np.where(missing > 0, 2 + np.log(missing.clip(1)) / sharpness, 0)
         queries.append(self.feature(f"query: {near}..{far} back, first place", sink))
         pattern = Pattern(tuple(q * sharpness for q in queries), (*keys, self.first))
-        return Counter(pattern, width, EPSILON * (4 * sharpness * width if width > 1 else 1))
+        error = EPSILON * (4 * sharpness * width if width > 1 else 1)
+        return Counter(pattern, width, error, peak=2 * sharpness)

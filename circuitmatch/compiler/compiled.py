@@ -66,7 +66,7 @@ def compile(
     is_label = program.scoring is not None and program.scoring.mode == "label"
     predicts = program.outputs or (last.is_boolean and len(last.indices) == 1)
     outputs = Readout.of(program).outputs if predicts and not is_label else ()
-    circuit = lower(program, outputs, context)
+    circuit = lower(program, outputs, context, disguise)
     layers = arrange(circuit, disguise)
     blueprint = Blueprint(circuit, layers, vocab, context)
     _check_size(program, "a width of", len(blueprint.dims), MAX_WIDTH)

@@ -1,7 +1,7 @@
 """Giving each part of a circuit a layer: plainly, or as awkwardly as training might."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from graphlib import TopologicalSorter
 
 import numpy as np
@@ -27,10 +27,22 @@ class Disguise:
     """Copies of heads, which write where nothing reads."""
     noise: float = 0.0
     """Gaussian noise on each weight, as a share of the typical weight of its kind."""
+    _: KW_ONLY
+    averaged: bool = False
+    """Hold each count over the whole prefix divided by the number of tokens so far."""
+    weighted: bool = False
+    """Hold each count over the whole prefix at a scale that the current token sets."""
+    where_needed: bool = False
+    """Rest each head on the first place at the current tokens where its count cannot matter.
+
+    Steps then have their values only where a scored output needs them.
+    """
 
     def __post_init__(self) -> None:
         if self.spread < 1 or min(self.decoys, self.noise, self.seed) < 0:
             raise InputError("spread must be at least 1, and decoys, noise and seed at least 0")
+        if self.averaged and self.weighted:
+            raise InputError("counts can be averaged or weighted, but not both; choose one")
 
 
 @dataclass

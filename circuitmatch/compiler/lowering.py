@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import product
 
-from circuitmatch.compiler.attention import Places
+from circuitmatch.compiler.attention import Counter, Places
 from circuitmatch.compiler.circuit import (
     EPSILON,
     Channel,
@@ -17,6 +17,9 @@ from circuitmatch.compiler.circuit import (
     Write,
     total,
 )
+from circuitmatch.compiler.layout import Disguise
+from circuitmatch.compiler.need import needed_tokens
+from circuitmatch.compiler.scaling import Averaged, Weighted
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import OPS
@@ -32,9 +35,11 @@ _CLEAN = 3e-6
 _LOGIT = 8.0
 
 
-def lower(program: Program, outputs: tuple[s.Output, ...], context: int) -> Circuit:
+def lower(
+    program: Program, outputs: tuple[s.Output, ...], context: int, disguise: Disguise
+) -> Circuit:
     """With no outputs, the logits are the last step and its negative."""
-    lowering = _Lowering(program, context)
+    lowering = _Lowering(program, context, disguise)
     for step in program.steps:
         lowering.add_step(step, _sole_input(program, outputs, step))
     lowering.add_logits(outputs)
@@ -71,7 +76,7 @@ def _sole_input(program: Program, outputs: tuple[s.Output, ...], step: s.Step) -
 
 
 class _Lowering:
-    def __init__(self, program: Program, context: int) -> None:
+    def __init__(self, program: Program, context: int, disguise: Disguise) -> None:
         assert program.vocab
         self.circuit, self._program, self._vocab = Circuit(), program, program.vocab
         self._places, self._has_bos = Places(context), BOS in program.vocab
@@ -79,6 +84,13 @@ class _Lowering:
             token: Form({Dim(f"Q[{token}]", token=token): 1.0}, 0, 0, 1, token == BOS)
             for token in self._vocab.tokens
         }
+        self._scale: Averaged | Weighted | None = None
+        if disguise.averaged:
+            self._scale = Averaged(self._places)
+        elif disguise.weighted:
+            self._scale = Weighted(self._places, list(self._tokens.values()))
+        self._needed = needed_tokens(program) if disguise.where_needed else None
+        self._resting: dict[tuple[Counter, tuple[str, ...]], Counter] = {}
         self._begin("")
 
     def add_step(self, step: s.Step, sole_input: str | None) -> None:
@@ -229,7 +241,7 @@ class _Lowering:
         most = size if windows[0][1] is None or far is None else far - near + 1
         dim, error = Dim(f"{self._step}: a count", most), most * body.error
 
-        def attend(pattern: Pattern, value: Form, gain: float) -> None:
+        def attend(pattern: Pattern, value: Form, gain: float, dim: Dim = dim) -> None:
             if (count, pattern) not in self._heads:
                 self._heads[count, pattern] = Head((self._step,), pattern)
                 self.circuit.heads.append(self._heads[count, pattern])
@@ -244,11 +256,27 @@ class _Lowering:
             if near:
                 # At the first place, that head has nowhere else to look.
                 attend(places.to_first(places.place < 0), first, -1)
+        value, parts = body - first, {} if self._has_bos else {dim: Form({dim: 1.0})}
         for low, high, sign in windows:
-            counter = places.counter(low, high)
-            attend(counter.pattern, body - first, sign * counter.gain)
+            if self._scale and high is None:
+                counter, into = self._scale.counter(value), Dim(f"{dim.label}, scaled", size)
+                parts[into] = self._scale.undo(Form({into: 1.0}, 0, 0, size))
+            else:
+                counter, into = places.counter(low, high), dim
+                parts[into] = Form({into: 1.0})
+            attend(self._where_needed(counter, count).pattern, value, sign * counter.gain, into)
             error += counter.error
-        return Form({dim: 1.0}, 0, 0, most, 0, error)
+        return Form(total(parts.values()).terms, 0, 0, most, 0, error)
+
+    def _where_needed(self, counter: Counter, count: s.Count) -> Counter:
+        """Heads that rest at the same tokens keep one pattern, so that they can be merged."""
+        if self._needed is None:
+            return counter
+        needed = self._needed.get((self._step, count), set())
+        # A leading <bos> has only itself to attend to.
+        idle = tuple(x for x in self._tokens if x not in needed and x != BOS)
+        resting = counter.resting(total(self._tokens[x] for x in idle)) if idle else counter
+        return self._resting.setdefault((counter, idle), resting)
 
     def _settled(self, form: Form) -> Form:
         """The form over dimensions alone, which is what a later layer can read."""

@@ -18,12 +18,15 @@ MOST_STEPS = 9
 
 
 def lookalikes(kind: str, rng: random.Random) -> Iterator[tuple[cm.Program, cm.Program]]:
-    """Endless pairs, each of the program that a model runs and the one that it is tested against."""
+    """Endless pairs of a program for a model to run, and one to test that model against."""
     while True:
         # It is drawn once for many tries, or the small programs that pass easily would prevail.
         setting = rng.choice(["alone", "joined", "joined", "counted"])
         for _ in range(30):
             draft = Draft(rng, 1)
+            # The term that cancels needs a letter that neither count has.
+            if kind == "cancelling" and len(draft.letters) < 3:
+                continue
             ways = TEMPLATES[kind](draft)
             rest = _surroundings(draft, setting)
             last = "Z" if rest else "W"
@@ -103,20 +106,14 @@ def _ingredients(draft: Draft) -> Ways:
 def _cancelling(draft: Draft) -> Ways:
     """Two counts are compared, and the program adds the same term to both."""
     rng = draft.rng
-    a, b, *others = _tokens(draft)
+    a, b, c, *_ = _tokens(draft)
     window = _window(0, rng.choice([None, None, rng.randint(3, 6)]))
     modulus = rng.choice([rng.randint(2, 4), rng.randint(11, 23)])
     period = f"j % {modulus} == {rng.randrange(modulus)}"
-    if others:
-        term = rng.choice([others[0], *[f"({others[0]} and {period})"] * 2])
-        bodies = f"({a} or {term})", f"({b} or {term})"
-    else:
-        # With two letters the term is some of the `a`s, which the model takes from both counts.
-        term, a = f"({a} and {period})", f"({a} and not {period})"
-        bodies = f"({a} or {term})", f"({b} or {term})"
+    term = rng.choice([c, f"({c} and {period})", f"({c} and {period})"])
     op = rng.choice([">", ">=", "<", "<="])
     plain = [f"U := #[{window}] {a}", f"V := #[{window}] {b}", f"W := U {op} V"]
-    padded = [f"{name} := #[{window}] {body}" for name, body in zip("XY", bodies, strict=True)]
+    padded = [f"X := #[{window}] ({a} or {term})", f"Y := #[{window}] ({b} or {term})"]
     return plain, [*padded, f"W := X {op} Y"]
 
 

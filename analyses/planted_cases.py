@@ -29,7 +29,7 @@ PAPER = {
 }
 """For each look, the paper's programs on which it shows."""
 # Families are expanded, so two of the paper's programs get smaller alphabets.
-ALPHABETS = {"majority": "a..d", "unique_copy": "0..7"}
+ALPHABETS = {"majority": "a..d", "unique_copy": "0..5"}
 NOISES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 0.0)
 DIFFERENCES = {"near miss": (0.001, 1.0), "rare clause": (0.001, 0.02)}
 """The share of the answers that must change. Below it, the inputs hardly show the difference."""

@@ -44,7 +44,7 @@ class Draft:
         return self.finished(self.lines, last) if 3 <= len(self.lines) - 1 <= 8 else None
 
     def finished(self, lines: list[str], last: str) -> cm.Program | None:
-        """The program that answers with the step `last`, unless it is lopsided or has idle steps."""
+        """The program that answers with `last`, unless that is lopsided or a step is idle."""
         program = cm.parse_program("\n".join([*lines, OUTPUT.format(last)]))
         trace = program.run(self.batch)
         answer = trace[last][self.cells]

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import circuitmatch as cm
 from circuitmatch.compiler import Disguise
-from circuitmatch.patching.interchange import Patcher
+from circuitmatch.models import Edit
 from tests.crasp.reference import random_steps
 
 SEEDS = int(os.environ.get("COMPILER_SEEDS", 24))
@@ -63,10 +64,9 @@ def test_the_true_site_moves_its_step_and_no_other(example):
     program = example("bin_majority")
     model, task = cm.compile(program), cm.tasks.get("bin_majority")
     base, source = (task.sample(50, (9, 9), seed) for seed in (0, 1))
-    cells = np.arange(len(base.symbols))
-    logits = Patcher(model, base, source, cells, cells).interchange(
-        tuple(map(cm.Site.parse, model.truth["C_1"]))
-    )
+    read = model.run(source, read=map(cm.Site.parse, model.truth["C_1"])).activations
+    cells = torch.arange(len(base.symbols))
+    logits = model.run(base, edits={site: Edit(x, cells) for site, x in read.items()}).logits
     wanted = program.run(base, {"C_1": program.run(source)["C_1"]})["M"]
     assert np.array_equal(logits.argmax(1), wanted)
     assert not np.array_equal(wanted, program.run(base)["M"])

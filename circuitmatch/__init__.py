@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from circuitmatch.compiler import compile
     from circuitmatch.discovery import discover
     from circuitmatch.models import Model, load_model
-    from circuitmatch.result import Alignment, analyze
+    from circuitmatch.result import Alignment, analyze, validate
 
 __all__ = [
     "Alignment",
@@ -38,12 +38,14 @@ __all__ = [
     "parse_program",
     "read_inputs",
     "tasks",
+    "validate",
 ]
 
 # torch and TransformerLens take seconds to import, and the interpreter needs neither.
 _LAZY = {
     "Alignment": "result",
     "analyze": "result",
+    "validate": "result",
     "compare": "comparison",
     "discover": "discovery",
     "compile": "compiler",

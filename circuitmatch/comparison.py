@@ -9,13 +9,15 @@ import pandas as pd
 
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
-from circuitmatch.alignment.rivals import Comparison, rank
+from circuitmatch.alignment.duels import rank
+from circuitmatch.alignment.given import Claim, fits
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.files import write_atomically
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
+from circuitmatch.report.records import Comparison
 from circuitmatch.result import Alignment
 from circuitmatch.tasks import Task
 
@@ -56,8 +58,12 @@ def compare(
     inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
+    hypothesis: Claim | None = None,
 ) -> Ranking:
-    """Analyse each program on the same inputs, then test each pair where the two differ."""
+    """Analyse each program on the same inputs, then test each pair where the two differ.
+
+    A `hypothesis` is tested for the programs that have all its steps. The others are searched.
+    """
     parsed = [x if isinstance(x, Program) else load_program(x) for x in programs]
     if len(parsed) < 2:
         raise InputError("comparing takes at least two programs")
@@ -78,10 +84,22 @@ def compare(
             x if x and paths.count(x) == 1 else f"{x} program {n}".strip()
             for n, x in enumerate(paths, 1)
         ]
+    claimed = [hypothesis is not None and fits(hypothesis, x) for x in parsed]
+    if hypothesis is not None and not any(claimed):
+        raise InputError("none of the programs has all the steps that the hypothesis names")
     analyses: dict[str, Analysis] = {}
-    for label, program in zip(labels, parsed, strict=True):
+    for label, program, is_claimed in zip(labels, parsed, claimed, strict=True):
         shared = next(iter(analyses.values())).inputs if analyses else None
-        analyses[label] = Analysis(loaded, program, task, inputs, settings, progress, shared)
+        analyses[label] = Analysis(
+            loaded,
+            program,
+            task,
+            inputs,
+            settings,
+            progress,
+            shared,
+            hypothesis if is_claimed else None,
+        )
     reports = {label: analysis.report() for label, analysis in analyses.items()}
     progress("Setting programs against each other", 0, 1)
     comparison = rank(analyses, reports)

@@ -1,4 +1,4 @@
-"""`analyze`, and what it returns."""
+"""`analyze` and `validate`, and what they return."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from pydantic import BaseModel
 
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
-from circuitmatch.alignment.records import EdgeRecord, ScoreRecord, StepRecord, WritingRecord
+from circuitmatch.alignment.given import Claim
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report import read_report, render_summary, write_folder
+from circuitmatch.report.records import Contest, EdgeRecord, ScoreRecord, StepRecord, WritingRecord
 from circuitmatch.tasks import Task
 
 
@@ -44,6 +45,11 @@ class Alignment:
     def scores(self) -> pd.DataFrame:
         """All interchange scores. `step` and `site` are `steps` and `sites` joined by `+`."""
         return _labelled(_frame(self.report.scores, ScoreRecord))
+
+    @property
+    def contests(self) -> pd.DataFrame:
+        """One row for each rival that a variable was set against."""
+        return _frame(self.report.contests, Contest)
 
     @property
     def writing(self) -> pd.DataFrame:
@@ -75,7 +81,7 @@ class Alignment:
         return plots.plot_lengths(self.report, ax)
 
     def save(self, folder: str | Path) -> None:
-        """Write `report.json`, `report.html`, `figures/` and `tables/`."""
+        """Write `report.json`, `report.html`, `hypothesis.json`, `figures/` and `tables/`."""
         write_folder(self.report, Path(folder))
 
     def __repr__(self) -> str:
@@ -104,6 +110,45 @@ def analyze(
     return Alignment(
         Analysis(load_model(model), program, task, inputs, settings, progress).report()
     )
+
+
+def validate(
+    model: Source,
+    program: Program | str | Path,
+    hypothesis: "Claim | Alignment",
+    *,
+    task: str | Task | None = None,
+    inputs: Sequences | None = None,
+    settings: Settings | None = None,
+    progress: Progress = silent,
+) -> Alignment:
+    """Test the claim that given sites compute given steps. No other site is tried.
+
+    Parameters
+    ----------
+    model, program, task, inputs, settings, progress
+        As for `analyze`.
+    hypothesis
+        The sites of each step, such as `{"PRED": ["L0H0"]}`, or a JSON file of that form. The
+        context of each step, and a subspace where steps share their sites, are then fitted on the
+        selection split. An earlier result, its `hypothesis.json` or its `report.json` is tested
+        as it stands.
+
+    Returns
+    -------
+    Alignment
+        What `analyze` returns. A step that the hypothesis leaves out is `untestable`.
+
+    Examples
+    --------
+    >>> result = validate("examples/unique_copy.pt", "examples/unique_copy.crasp", {"PRED": ["L0H0"]})
+    >>> result.steps.verdict["PRED"]
+    'implemented'
+    """
+    program = program if isinstance(program, Program) else load_program(program)
+    claim = hypothesis.report.model_dump() if isinstance(hypothesis, Alignment) else hypothesis
+    arguments = load_model(model), program, task, inputs, settings or Settings(), progress
+    return Alignment(Analysis(*arguments, hypothesis=claim).report())
 
 
 def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:

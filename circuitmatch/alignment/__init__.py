@@ -1,7 +1,7 @@
-"""Matching a model to a program: pairs, search, scores and verdicts."""
+"""Matching a model to a program: search, validation, diagnostics and the verdict."""
 
 from circuitmatch.alignment.analysis import Analysis
-from circuitmatch.alignment.records import Report
 from circuitmatch.alignment.settings import Settings
+from circuitmatch.report.records import Report
 
 __all__ = ["Analysis", "Report", "Settings"]

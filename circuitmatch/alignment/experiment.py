@@ -1,205 +1,161 @@
-"""Interchange experiments for one way of pairing inputs: pairs, sweeps, and their controls."""
+"""Interventions on one split of the inputs. An experiment has no way to reach another split."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
-from circuitmatch.alignment import hypotheses
-from circuitmatch.alignment.behaviour import offset_agreement
-from circuitmatch.alignment.counterfactuals import Pairs
-from circuitmatch.alignment.hypotheses import Steps
-from circuitmatch.alignment.inputs import Inputs
-from circuitmatch.alignment.outcomes import Outcome
-from circuitmatch.alignment.pairs import CANDIDATES_PER_PAIR, Pairing, candidates, choose
-from circuitmatch.alignment.records import ScoreRecord
-from circuitmatch.alignment.scores import Bench
-from circuitmatch.alignment.settings import AGREES, Settings
+from circuitmatch.alignment.settings import AGREES, TIE, Settings
+from circuitmatch.alignment.validate.behaviour import model_answers
+from circuitmatch.causal import Counterfactuals, InterventionRunner, Sampler, Variable, metric
+from circuitmatch.causal.hypothesis import Context, Steps
+from circuitmatch.causal.metric import Outcome
+from circuitmatch.causal.runner import Activations
+from circuitmatch.causal.sources import REACH
+from circuitmatch.crasp.readout import Answers
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.models import Model
-from circuitmatch.patching.interchange import Bases
-from circuitmatch.probes.sample import Sample
-from circuitmatch.progress import Progress, track
-from circuitmatch.sites import READS, Site, Sites, names, site_set
+from circuitmatch.probes.design import Design
+from circuitmatch.probes.encoder import Encoder
+from circuitmatch.report.records import ScoreRecord
+from circuitmatch.sites import Sites, names
 
-_HEADS_READ = 8
-_HEADS_SHOWN = 4
-_IDLE = 1e-3
-"""A head with less than this share of the largest effect has no inputs worth patching."""
-
-
-class Trial:
-    """The model and its shuffled control on the same pairs."""
-
-    def __init__(
-        self,
-        models: tuple[Model, Model],
-        pairs: Pairs,
-        steps: Sequence[Steps],
-        pairing: Pairing,
-        seed: int,
-    ) -> None:
-        self.pairs, self._pairing = pairs, pairing
-        self.real, self.control = (Bench(model, pairs, steps, seed) for model in models)
-
-    def narrowed(self, real: Bases, control: Bases) -> "Trial":
-        other = copy.copy(self)
-        other.real, other.control = self.real.narrowed(real), self.control.narrowed(control)
-        return other
-
-    def record(self, steps: Steps, sites: Sites) -> ScoreRecord:
-        return ScoreRecord(
-            **self.fields(steps, sites, self.real.outcome(sites), self.control.outcome(sites))
-        )
-
-    def fields(self, steps: Steps, sites: Sites, real: Outcome, control: Outcome) -> dict[str, Any]:
-        return dict(self.real.score(steps, real)) | {
-            "steps": list(steps),
-            "sites": names(sites),
-            "control": self.control.plain(steps, control),
-            "pairing": "shifted" if self._pairing.shifted else "aligned",
-        }
+_CLOSE = 4
+_MORE = 4
 
 
 class Experiment:
-    """`steps` are those that these pairs are to test. `testable` adds their groups, and keeps
-    what changes the output often enough in both splits."""
+    """Each data set is drawn once, and each patched pass is made once.
+
+    `models` are the model and its control. `name` selects the random streams.
+    """
 
     def __init__(
         self,
         models: tuple[Model, Model],
-        inputs: Inputs,
-        pairing: Pairing,
-        steps: Sequence[str],
+        sample: Sample,
         settings: Settings,
+        name: str,
+        is_whole: bool = False,
     ) -> None:
-        self.models, self.pairing, self.settings = models, pairing, settings
-        rng = settings.rng(f"pairs {pairing.shifted}")
-        singles: list[Steps] = [(name,) for name in steps]
-        sizes = {inputs.select: settings.pairs // 2, inputs.report: settings.pairs}
-        self.drawn = [
-            candidates(pool, pairing, CANDIDATES_PER_PAIR * size, singles, rng)
-            for pool, size in sizes.items()
-        ]
-        self.steps = [name for name in steps if self._varies(name)]
-        program, readout = inputs.select.program, inputs.select.readout
-        every = [(name,) for name in self.steps] + hypotheses.groups(program, readout, self.steps)
-        self.chosen = [
-            choose(pairs, every, size, rng)
-            for pairs, size in zip(self.drawn, sizes.values(), strict=True)
-        ]
-        self.testable = [
-            x for x in every if all(p.enough(p.counterfactual(x).changed) for p in self.chosen)
-        ]
-        self.swept: Sites = ()
-        self.ranked: dict[Steps, list[Site]] = {}
-        """In a large model: heads, and their keys and values, by the effect a gradient predicts."""
-        self.samples = inputs.select, inputs.report
-        """What encoders and ablations are fitted and scored on. They get offsets if pairs do."""
-        if pairing.n_ctx:
-            self.samples = self.drawn[0].base, self.drawn[1].base
-
-    @cached_property
-    def select(self) -> Bench:
-        return Bench(self.models[0], self.chosen[0], self.testable, self.settings.seed)
-
-    @cached_property
-    def report(self) -> Trial:
-        return Trial(self.models, self.chosen[1], self.testable, self.pairing, self.settings.seed)
-
-    def sweep(self, progress: Progress) -> None:
-        """Patch every head and MLP, and then what the heads with the largest effect read."""
-        if not self.testable:
-            return
-        model, label = self.models[0], " (shifted)" if self.pairing.shifted else ""
-        # Aligned pairs have the same position embeddings, as do shifted ones under offsets.
-        moves_positions = self.pairing.shifted and not self.pairing.n_ctx
-        written = model.sites_of("embed", "head", "mlp", *["pos"] * moves_positions)
-        benches = [self.select, self.report.real, self.report.control]
-
-        def run(sites: Sites, stage: str) -> None:
-            ticks = track(range(len(sites) * len(benches)), stage + label, progress)
-            next(ticks, None)
-            for bench in benches:
-                bench.prepare([(site,) for site in sites], lambda: next(ticks, None))
-
-        if model.is_large:
-            progress("Ranking heads by gradient" + label, 0, 1)
-            self.ranked = self.select.ranked(self.testable, model.sites_of("head", "kv"))
-            progress("Ranking heads by gradient" + label, 1, 1)
-            leading = ([x for x in order if x.kind == "head"] for order in self.ranked.values())
-            self.swept = site_set(x for heads in leading for x in heads[:_HEADS_SHOWN])
-            benches = benches[1:]
-            run(self.swept, "Patching the leading heads")
-            return
-        run(written, "Patching heads and MLPs")
-        effect = {head: self.select.outcome((head,)).effect for head in model.sites_of("head")}
-        heads = sorted(effect, key=lambda head: -effect[head])[:_HEADS_READ]
-        heads = [x for x in heads if effect[x] >= _IDLE * effect[heads[0]]]
-        read = tuple(site for site in model.sites_of(*READS) if site.owner in heads)
-        run(read, "Patching queries, keys, values")
-        self.swept = site_set((*written, *read))
-
-    def table(self, also: Sequence[Sites]) -> list[ScoreRecord]:
-        """All that is testable, at every swept site, each layer's heads together, and `also`."""
-        heads = [site for site in self.swept if site.kind == "head" and not self.ranked]
-        layers = [site_set(h for h in heads if h.layer == n) for n in {h.layer for h in heads}]
-        sets = dict.fromkeys([*((site,) for site in self.swept), *sorted(layers), *also])
-        for bench in (self.report.real, self.report.control) if self.testable else ():
-            bench.prepare(sets)
-        return [self.report.record(steps, sites) for steps in self.testable for sites in sets]
-
-    def on(self, pool: Sample, steps: Sequence[Steps], size: int) -> Trial | None:
-        """A trial of some steps on other inputs, unless they give no pairs."""
-        rng = self.settings.rng("other pairs")
-        drawn = candidates(pool, self.pairing, CANDIDATES_PER_PAIR * size, steps, rng)
-        pairs = choose(drawn, steps, size, rng)
-        return Trial(self.models, pairs, steps, self.pairing, self.settings.seed) if pairs else None
-
-    def decides_answer(self, steps: Steps) -> bool:
-        """Whether swapping the steps just gives the source's answer, as far as these pairs show."""
-        return not all(p.enough(p.counterfactual(steps).distinct) for p in self.chosen)
-
-    def affects_output(self, steps: Steps) -> bool:
-        return any(
-            (p.counterfactual(steps).answers != p.base.answers[p.cells]).any() for p in self.drawn
+        self.models, self.model = models, models[0]
+        self.sample, self.program = sample, sample.program
+        self.settings, self._name, self._is_whole = settings, name, is_whole
+        self.sampler = Sampler(
+            sample, settings.pairs, self.rng("bases"), lambda: self._shifted, is_whole
         )
+        self.offset_agreement: float | None = None
+        """The share of answers that stay at later position ids, once that has been measured."""
+        self._data: dict[tuple[Steps, Context], Counterfactuals] = {}
+        self._outcomes: dict[tuple[Variable, bool], Outcome] = {}
+        self._read: tuple[Activations, Activations] = WeakKeyDictionary(), WeakKeyDictionary()
+        self._designs: dict[Steps, Design] = {}
 
-    def same_effect(self, one: Steps, other: Steps) -> bool:
-        """Whether the two counterfactuals are equal on every pair drawn, where both are defined."""
-        for pairs in self.drawn:
-            a, b = pairs.counterfactual(one), pairs.counterfactual(other)
-            both = (a.changed | a.unchanged) & (b.changed | b.unchanged)
-            if not (both & a.changed).any() or (a.answers != b.answers)[both].any():
-                return False
-        return True
+    def resized(self, pairs: int, part: Sample | None = None) -> "Experiment":
+        """A new experiment with this many bases, from the same inputs or from `part`."""
+        settings, name = replace(self.settings, pairs=pairs), f"{self._name} {pairs}"
+        other = Experiment(self.models, part or self.sample, settings, name, self._is_whole)
+        other._read = self._read
+        return other
 
-    def _varies(self, name: str) -> bool:
-        return self.affects_output((name,)) or any(p.differ_in(name) for p in self.drawn)
+    def rng(self, purpose: str) -> np.random.Generator:
+        return self.settings.rng(f"{self._name} {purpose}")
 
+    @cached_property
+    def runner(self) -> InterventionRunner:
+        return InterventionRunner(self.model, self.sampler.base, self._read[0])
 
-def plan(
-    models: tuple[Model, Model], inputs: Inputs, settings: Settings
-) -> tuple[list[Experiment], float | None]:
-    """Aligned pairs for all that they can test, and shifted ones for the rest.
+    @cached_property
+    def control(self) -> InterventionRunner:
+        return InterventionRunner(self.models[1], self.sampler.base, self._read[1])
 
-    Also returns the model's tolerance of position offsets, if it had to be measured.
-    """
-    sample = inputs.select
-    live = hypotheses.reaching_output(sample.program, sample.readout)
-    aligned = Experiment(models, inputs, Pairing(), live, settings)
-    # Few inputs of equal length can leave aligned pairs with nothing to score.
-    tested = aligned.steps if aligned.testable else []
-    rest = [name for name in live if name not in tested and not is_constant(sample, name)]
-    if not rest:
-        return [aligned], None
-    tolerance = offset_agreement(models[0], sample, settings.rng("offsets"))
-    pairing = Pairing(shifted=True, n_ctx=models[0].cfg.n_ctx if tolerance >= AGREES else None)
-    return [aligned, Experiment(models, inputs, pairing, rest, settings)], tolerance
+    @cached_property
+    def answers(self) -> Answers:
+        """The model's own, wherever the program has one in the sample."""
+        return model_answers(self.model, self.sample)
 
+    def counterfactuals(self, steps: Steps, context: Context = ()) -> Counterfactuals:
+        if (steps, context) not in self._data:
+            # Seeded by number, so that renaming a step changes nothing.
+            numbers = [k for k, name in enumerate(self.sample.trace.steps) if name in steps]
+            rng = self.rng(f"{numbers} {context}")
+            self._data[steps, context] = self.sampler.single(steps, context, rng)
+        return self._data[steps, context]
 
-def is_constant(sample: Sample, name: str) -> bool:
-    """Whether a plain step has one value wherever it is needed."""
-    step = sample.program.step(name)
-    return not step.indices and len(np.unique(sample.trace.at(name, sample.points(name).cells))) < 2
+    def data(self, variable: Variable) -> Counterfactuals:
+        return self.counterfactuals(variable.overridden(self.program), variable.location.context)
+
+    def outcomes(self, variables: Iterable[Variable], control: bool = False) -> list[Outcome]:
+        runner, variables = self.control if control else self.runner, list(variables)
+        new = [x for x in dict.fromkeys(variables) if (x, control) not in self._outcomes]
+        trials = [
+            (data := self.data(x), runner.patch((data.interchanges[0], x.location))) for x in new
+        ]
+        self._outcomes |= {
+            (x, control): y for x, y in zip(new, runner.outcomes(trials), strict=True)
+        }
+        return [self._outcomes[x, control] for x in variables]
+
+    def iias(self, variables: Iterable[Variable]) -> dict[Variable, float]:
+        variables = list(variables)
+        pairs = zip(variables, self.outcomes(variables), strict=True)
+        return {x: metric.iia(self.data(x), outcome.answers) for x, outcome in pairs}
+
+    def refined(self, variables: Iterable[Variable]) -> dict[Variable, float]:
+        """Like `iias`, with the close calls measured again on more bases of the same split."""
+        scores = self.iias(variables)
+        close = [x for x in scores if 1 - _CLOSE * TIE <= scores[x] < 1 and not self.model.is_large]
+        return scores | (self._larger.iias(close) if close else {})
+
+    def records(self, variables: Iterable[Variable]) -> list[ScoreRecord]:
+        variables = list(variables)
+        real, control = (self.outcomes(variables, x) for x in (False, True))
+        return [
+            ScoreRecord(
+                **self.fields(self.data(x), x.steps, x.location.sites, *outcomes),
+                context=list(x.location.context),
+                in_subspace=x.location.subspace is not None,
+            )
+            for x, *outcomes in zip(variables, real, control, strict=True)
+        ]
+
+    def fields(
+        self, data: Counterfactuals, steps: Steps, sites: Sites, real: Outcome, control: Outcome
+    ) -> dict[str, Any]:
+        """Those of a `ScoreRecord`."""
+        is_shifted = any(x.source.batch.offsets.any() for x in data.interchanges)
+        return dict(metric.score(data, real, self.settings.seed)) | {
+            "steps": list(steps),
+            "sites": names(sites),
+            "control": metric.iia(data, control.answers),
+            "pairing": "shifted" if is_shifted else "aligned",
+        }
+
+    def design(self, steps: Steps) -> Design:
+        if steps not in self._designs:
+            self._designs[steps] = Design(self.sample, steps, self.settings.seed)
+        return self._designs[steps]
+
+    def encoder(self, variable: Variable, control: bool = False) -> Encoder:
+        """For the whole of the variable's sites, whatever its subspace."""
+        runner, design = self.control if control else self.runner, self.design(variable.steps)
+        rows = runner.tensor(design.cells)
+        parts = [x[rows] for x in runner.activations(self.sample, variable.location.parts)]
+        return Encoder(design, torch.cat(parts, 1), variable.location.context)
+
+    @cached_property
+    def _larger(self) -> "Experiment":
+        return self.resized(_MORE * self.settings.pairs)
+
+    @cached_property
+    def _shifted(self) -> Sample | None:
+        batch = self.sample.batch
+        offsets = self.rng("offsets").integers(1, REACH + 1, len(batch))
+        room = self.model.cfg.n_ctx - batch.lengths
+        shifted = self.sample.of(batch.with_offsets(np.minimum(offsets, room)))
+        self.offset_agreement = float(np.mean(model_answers(self.model, shifted) == self.answers))
+        return shifted if self.offset_agreement >= AGREES else None

@@ -5,30 +5,31 @@ from typing import Literal
 
 import numpy as np
 
-from circuitmatch.alignment.behaviour import agreement
 from circuitmatch.alignment.binding import Binding
-from circuitmatch.alignment.records import InputsRecord
-from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES, Settings
+from circuitmatch.alignment.settings import AGREES, Settings
+from circuitmatch.alignment.validate.behaviour import agreement
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import separate_counts
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.models import Model
-from circuitmatch.probes.sample import Sample
+from circuitmatch.report.records import InputsRecord
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import BOS, SEP, Vocab, is_special
 
 _TOKENS_PER_SEQUENCE = 32
 _RANDOM_LENGTHS = (1, 50)
 _BIN_SEQUENCES = 96
+_SMALL_LANGUAGE = 64
 
 Lengths = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Sites are chosen, and probes fitted, on `select`. Every figure is measured on the others."""
+    """The search sees `select` alone. Every figure is measured on `report`, the test split."""
 
     select: Sample
     report: Sample
@@ -125,6 +126,7 @@ def _from_task(bound: Binding, empty: Sample, task: Task, settings: Settings) ->
         transfer_lengths=(high + 1, max(further)[1]) if further else None,
         select_sequences=len(select.batch),
         report_sequences=len(report.batch),
+        split="none" if select is report else "sequences",
     )
     longer = empty.of(sum(batches[1:], batches[0])) if further else None
     return Inputs(select, report, longer, None, bins | further, record, [], empty.program)
@@ -141,7 +143,7 @@ def _from_batch(
     model.check(batch)
     distinct, notes = batch.distinct(), []
     select, report = _halves(empty, distinct, settings)
-    used = len(select.batch) + len(report.batch)
+    used = sum(len(x.batch) for x in {select, report})
     if source == "random":
         notes.append(
             f"No task or inputs were given, so uniformly random strings were drawn ({name}). "
@@ -164,18 +166,22 @@ def _from_batch(
         transfer_lengths=transfer,
         select_sequences=len(select.batch),
         report_sequences=len(report.batch),
+        split="none" if select is report else "sequences",
     )
     longer, limit = (bins[transfer], transfer[0] - 1) if transfer else (None, None)
     return Inputs(select, report, longer, limit, bins, record, notes, empty.program)
 
 
 def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sample]:
-    """Split different sequences at random, so that none is on both sides."""
-    if len(batch) < 2 * MIN_SEQUENCES:
+    """Split different sequences at random, so that none is on both sides. Half of a small
+    language would lack most of its cases, so there both sides have it all."""
+    if len(batch) < 2:
         raise InputError(
-            f"too few inputs: {len(batch)} different sequences, and at least "
-            f"{2 * MIN_SEQUENCES} are needed (a few hundred are better)"
+            f"too few inputs: {len(batch)} different sequences; give a few hundred, or every "
+            "string of a small language"
         )
+    if len(batch) < min(_SMALL_LANGUAGE, settings.sequences // 2):
+        return (whole := _answered(empty.of(batch))), whole
     order = settings.rng("split").permutation(len(batch))[: settings.sequences]
     tokens = np.cumsum(batch.lengths[order])
     affordable = np.searchsorted(tokens, settings.sequences * _TOKENS_PER_SEQUENCE)

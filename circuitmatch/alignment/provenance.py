@@ -6,10 +6,10 @@ import shlex
 import torch
 
 from circuitmatch.alignment.inputs import Inputs
-from circuitmatch.alignment.records import InputsRecord, ModelRecord, ProgramRecord
 from circuitmatch.alignment.settings import Settings
 from circuitmatch.crasp import Program, parse_program
 from circuitmatch.models import Model
+from circuitmatch.report.records import InputsRecord, ModelRecord, ProgramRecord
 
 
 def model_record(model: Model) -> ModelRecord:

@@ -46,13 +46,17 @@ class Flags:
     ] = None
     pairs: Annotated[int, typer.Option(help="Behind each score. 0: by the model's size.")] = 0
     sequences: Annotated[int, typer.Option(help="The most to use. 0: by the model's size.")] = 0
-    brief: Annotated[bool, typer.Option("--brief", help="Only place the steps.")] = False
+    brief: Annotated[bool, typer.Option("--brief", help="Only give the verdict.")] = False
     add_bos: Annotated[bool, typer.Option(help="Put <bos> before inputs that lack it.")] = True
     n_heads: Annotated[int | None, typer.Option(help="Per layer, if the file does not say.")] = None
     activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_new, ...")] = None
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's, as JSON.")] = (
         None
     )
+    hypothesis: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help='Test these sites, with no search: {"P": ["L0H0"]}'),
+    ] = None
     bf16: Annotated[bool, typer.Option("--bf16", help="Run the model in bfloat16.")] = False
 
     def start(self, model: str, progress: Progress) -> tuple["Model", dict[str, Any]]:
@@ -60,6 +64,8 @@ class Flags:
         lengths = _span(self.lengths) if self.lengths else None
         if self.inputs:
             check_size(self.inputs, "inputs file", MAX_BYTES)
+        if self.hypothesis:
+            check_size(self.hypothesis, "hypothesis", MAX_BYTES)
         if Path(model).suffix in MODEL_SUFFIXES and not Path(model).expanduser().exists():
             raise InputError(f"there is no model at {model}")
         if self.task:
@@ -115,7 +121,10 @@ def analyze(flags: Flags, model: ModelName, program: ProgramPath) -> None:
     parsed = cm.load_program(program)
     with progress_bars() as progress:
         loaded, options = flags.start(model, progress)
-        result = cm.analyze(loaded, parsed, **options)
+        if flags.hypothesis:
+            result = cm.validate(loaded, parsed, flags.hypothesis, **options)
+        else:
+            result = cm.analyze(loaded, parsed, **options)
         _save(result, flags.out, progress)
     _show(result, flags.out)
 
@@ -136,7 +145,7 @@ def compare(
         raise InputError("compare takes at least two programs; for one, use analyze")
     with progress_bars() as progress:
         loaded, options = flags.start(model, progress)
-        result = cm.compare(loaded, parsed, **options)
+        result = cm.compare(loaded, parsed, hypothesis=flags.hypothesis, **options)
         _save(result, flags.out, progress)
     from circuitmatch.report.terminal import ranking
 
@@ -160,6 +169,8 @@ def discover(
     Example: circuitmatch discover examples/bin_majority.pt --out out/found
     """
     began, first = time.monotonic(), cm.load_program(start) if start else None
+    if flags.hypothesis:
+        raise InputError("a hypothesis names the steps of a program; test it with analyze")
     if not budget > 0:
         raise InputError(f"--budget must be above 0 seconds, not {budget}")
     with progress_bars() as progress:
@@ -203,7 +214,9 @@ def _show(result: "cm.Alignment", out: Path) -> None:
     from circuitmatch.report import summary
 
     Console(highlight=False).print(summary(result.report))
-    typer.echo(f"Report: {out / 'report.html'} (with report.json, figures/ and tables/)")
+    typer.echo(
+        f"Report: {out / 'report.html'} (with report.json, hypothesis.json, figures/ and tables/)"
+    )
 
 
 def _span(text: str) -> tuple[int, int]:

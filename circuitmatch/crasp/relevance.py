@@ -1,7 +1,8 @@
 """Which positions and members of each step can reach a scored output.
 
 A model computes a step only where it is needed, so this is where a step is probed and written.
-The analysis walks back from the outputs along the values that decided them on these inputs.
+The analysis walks back from the outputs. Only the current token and position rule a plain step
+out: if other counts could, each side of an `or` would be seen only where it equals the whole.
 """
 
 from dataclasses import replace
@@ -24,8 +25,6 @@ def needed(trace: Trace, readout: Readout, cells: Cells) -> dict[str, Points]:
         if output.index:
             # Of many tokens, the ones that are predicted; the rest are false by default.
             roots = readout.firing(trace, output, cells)
-        elif readout.mode == "token":
-            roots = roots.take(trace.value(output.expr, roots))
         walk.visit(output.expr, roots)
     found = {}
     for step in reversed(trace.steps.values()):
@@ -44,6 +43,14 @@ class _Walk:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.demands: dict[str, list[Points]] = {name: [] for name in trace.steps}
+        self._counting: set[str] = set()
+        for step in trace.steps.values():
+            if not self._is_given(step.expr):
+                self._counting.add(step.name)
+
+    def _is_given(self, expr: s.Expr) -> bool:
+        """Whether the current token and position give it."""
+        return not expr.has(s.Count) and expr.steps.isdisjoint(self._counting)
 
     def visit(self, expr: s.Expr, points: Points) -> None:
         if not expr.steps or not len(points):
@@ -53,7 +60,7 @@ class _Walk:
                 self.demands[name].append(self.trace.call(expr, points))
             case s.Logic():
                 self._logic(expr, points)
-            case s.Conditional(test, then, otherwise):
+            case s.Conditional(test, then, otherwise) if self._is_given(test):
                 taken = self.trace.value(test, points)
                 self.visit(test, points)
                 self.visit(then, points.take(taken))
@@ -67,14 +74,15 @@ class _Walk:
                     self.visit(child, points)
 
     def _logic(self, expr: s.Logic, points: Points) -> None:
-        """All operands of a true `and`; of a false one the false ones, unless a token decides."""
-        decides = [self.trace.value(x, points) != (expr.op == "and") for x in expr.operands]
-        undecided = ~np.any(decides, axis=0)
-        settled = np.zeros(len(points), bool)
-        for operand, decided in zip(expr.operands, decides, strict=True):
-            settled |= decided & (not operand.steps)
-        for operand, decided in zip(expr.operands, decides, strict=True):
-            self.visit(operand, points.take(undecided | (decided & ~settled)))
+        """Each operand, except where the token and position decide through another."""
+        decides = {
+            x: self.trace.value(x, points) != (expr.op == "and")
+            for x in expr.operands
+            if self._is_given(x)
+        }
+        for operand in expr.operands:
+            others = [decided for x, decided in decides.items() if x != operand]
+            self.visit(operand, points.take(~np.any(others, axis=0)) if others else points)
 
     def _quantifier(self, expr: s.Quantifier, points: Points) -> None:
         """The symbols that decide it if there are any, and otherwise all."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.evaluator import is_narrow
 from circuitmatch.crasp.printer import format_output, format_step
 from circuitmatch.crasp.program import Program
 
@@ -79,6 +80,28 @@ def separate_counts(program: Program) -> Program:
     return replace(program, steps=tuple(steps), outputs=outputs)
 
 
+def body_of(step: s.Step) -> str | None:
+    """The name that `separate_bodies` gives to what a table counts. None for any other step.
+
+    A *table* is a family of counts over a long range. A head can look one member up in its keys
+    and values, which hold only the body, so the table itself need never be stored.
+    """
+    is_table = step.indices and isinstance(step.expr, s.Count) and not is_narrow(step.expr)
+    return f"{step.name}.body" if is_table else None
+
+
+def separate_bodies(program: Program) -> Program:
+    """The body of each table becomes a step of its own, just before it."""
+    steps: list[s.Step] = []
+    for step in program.steps:
+        if name := body_of(step):
+            steps.append(s.Step(name, step.indices, step.expr.children[0], is_boolean=True))
+            body = s.Ref(name, tuple(s.Symbol(x.name, True) for x in step.indices))
+            step = replace(step, expr=with_children(step.expr, [body]))
+        steps.append(step)
+    return replace(program, steps=tuple(steps))
+
+
 @dataclass(frozen=True)
 class Variant:
     program: Program
@@ -90,11 +113,11 @@ def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
     """The program with one node edited: by default, a number or a strictness moved by one."""
     edit = edit or by_one
     for k, step in enumerate(program.steps):
-        for expr in _edits(step.expr, edit):
+        for expr in edits(step.expr, edit):
             steps = (*program.steps[:k], replace(step, expr=expr), *program.steps[k + 1 :])
             yield Variant(replace(program, steps=steps, source=""), format_step(steps[k]))
     for k, output in enumerate(program.outputs):
-        for expr in _edits(output.expr, edit):
+        for expr in edits(output.expr, edit):
             outputs = (*program.outputs[:k], replace(output, expr=expr), *program.outputs[k + 1 :])
             yield Variant(replace(program, outputs=outputs, source=""), format_output(outputs[k]))
 
@@ -132,9 +155,10 @@ def shortened(expr: s.Expr) -> Iterator[s.Expr]:
             yield s.Logic(expr.op, rest) if len(rest) > 1 else rest[0]
 
 
-def _edits(expr: s.Expr, edit: Edit) -> Iterator[s.Expr]:
+def edits(expr: s.Expr, edit: Edit) -> Iterator[s.Expr]:
+    """The expression with any one of its nodes edited."""
     yield from edit(expr)
     children = expr.children
     for k, child in enumerate(children):
-        for edited in _edits(child, edit):
+        for edited in edits(child, edit):
             yield with_children(expr, (*children[:k], edited, *children[k + 1 :]))

@@ -11,9 +11,9 @@ from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
 from circuitmatch.alignment.provenance import command
-from circuitmatch.alignment.records import Mismatch, Report
-from circuitmatch.alignment.settings import AGREES, MIN_SEQUENCES
+from circuitmatch.alignment.settings import AGREES
 from circuitmatch.batch import Batch
+from circuitmatch.causal.metric import MIN_SEQUENCES
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
@@ -27,6 +27,7 @@ from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
+from circuitmatch.report.records import Mismatch, Report
 from circuitmatch.report.text import where as sites_of
 from circuitmatch.result import Alignment, analyze
 from circuitmatch.tasks import Task

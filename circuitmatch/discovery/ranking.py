@@ -7,12 +7,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from circuitmatch.alignment import Settings
-from circuitmatch.alignment.records import Verdict
-from circuitmatch.alignment.rivals import ORDER
 from circuitmatch.crasp import Program
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.rounds import GOOD_ENOUGH, is_fit
 from circuitmatch.progress import Progress, track
+from circuitmatch.report.records import ORDER, Verdict
 from circuitmatch.result import analyze
 
 RANKED = 4

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from circuitmatch.alignment.records import Report, ScoreRecord
-from circuitmatch.alignment.settings import PASSES
+from circuitmatch.causal.metric import PASSES
 from circuitmatch.errors import InputError
 from circuitmatch.plots.style import COLOURS, caption, new_axes, plain, room, say
+from circuitmatch.report.records import Report, ScoreRecord
 from circuitmatch.sites import Site, joined
 
 _MAX_COLUMNS = 18

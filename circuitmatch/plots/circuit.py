@@ -8,8 +8,8 @@ from math import ceil
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
-from circuitmatch.alignment.records import Report
 from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say
+from circuitmatch.report.records import Report
 from circuitmatch.sites import Site, joined
 
 _MOST_ACROSS = 6

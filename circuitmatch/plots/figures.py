@@ -2,9 +2,9 @@
 
 from matplotlib.figure import Figure
 
-from circuitmatch.alignment.records import Report
 from circuitmatch.plots import alignment, circuit, lengths, probes
 from circuitmatch.plots.style import say
+from circuitmatch.report.records import Report
 
 _COLUMNS = 3
 _MOST_PANELS = 12

@@ -5,8 +5,8 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.alignment.records import Interval, Report, ScoreRecord
 from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, say, tidy
+from circuitmatch.report.records import Interval, Report, ScoreRecord
 from circuitmatch.sites import joined
 
 SIZE = (8.0, 3.8)

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.alignment.records import Report
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
+from circuitmatch.report.records import Report
 from circuitmatch.sites import Site
 
 _MAX_SITES = 16

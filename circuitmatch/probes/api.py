@@ -5,12 +5,13 @@ import pandas as pd
 from jaxtyping import Float
 
 from circuitmatch.crasp import Program
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.errors import InputError
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import ProbeRecord, probe_all
 from circuitmatch.probes.linear import Labels
-from circuitmatch.probes.sample import Activations, Sample
+from circuitmatch.probes.sample import Activations
 from circuitmatch.probes.views import View, views
 from circuitmatch.sites import Site
 

@@ -1,213 +1,153 @@
-"""Encoders: linear maps from the values of steps to the activation of a set of sites.
+"""Linear maps between the values of steps and the activations of a set of sites.
 
-A probe asks whether a step can be read from a site. An encoder asks how much of the site the step
-accounts for, and gives the vectors with which to write other values into it.
+A probe reads the steps from the sites. An encoder goes the other way, and gives the directions
+along which the sites write them. The two together make a projection.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuitmatch.crasp import Trace
-from circuitmatch.models import Model
+from circuitmatch.causal import Subspace
 from circuitmatch.models.devices import exact
-from circuitmatch.probes import linear
-from circuitmatch.probes.design import NOTHING_LEFT, Design
-from circuitmatch.probes.linear import Rows, Target, least_squares
-from circuitmatch.probes.sample import Activations, Sample
-from circuitmatch.probes.views import Matrix, per_position
-from circuitmatch.sites import Sites
+from circuitmatch.probes.design import Design
+from circuitmatch.probes.linear import Rows, least_squares
+from circuitmatch.probes.views import Matrix
+
+# Inputs are not standardised: a direction that barely varies must not get a large weight.
+_PENALTIES = (1e-3, 1e-4, 1e-5, 1e-6)
+_FOLDS = 3
+_MOST_TOKENS = 8
+_LEAST_ROWS = 30
+_FAINT = 0.02
 
 
-@dataclass(frozen=True, eq=False)
 class Encoder:
-    """`activation ≈ context @ from_context + features @ from_steps`, sites side by side.
+    """Fits on the design's rows of `activations`. Shares are cross-validated over sequences.
 
-    Fit is measured on held-out sequences, on what the sites add to the residual stream.
+    If `context` has the token, each common token gets maps of its own.
     """
 
-    design: Design
-    sites: Sites
-    encoding: str
-    from_context: Float[Tensor, "context d"]
-    from_steps: Float[Tensor, "feature d"]
-    fit: float
-    """The share of the variance left by token and place that the steps explain."""
-    beyond_answer: float = 0.0
-    """The share of the variance left by those and the answer that the steps explain."""
-    readable: dict[str, float] = field(default_factory=dict)
-    """For each step, the share of a probe's error from those alone that the sites remove."""
-    unread: dict[str, float] = field(default_factory=dict)
-    """For each step, the share of the variance left by token and place that a probe misses.
-    Under the empty name, the same for the best-read combination of the steps."""
+    def __init__(
+        self, design: Design, activations: Float[Tensor, "n d"], context: tuple[str, ...]
+    ) -> None:
+        self.design, self._X, self._context = design, exact(activations), context
+        batch, cells = design.sample.batch, design.cells
+        self._fold, self._symbols = batch.sequence[cells] % _FOLDS, batch.symbols[cells]
+        symbols, times = np.unique(self._symbols, return_counts=True)
+        apart = "token" in context and len(symbols) <= _MOST_TOKENS
+        self._own = tuple(symbols[times >= _LEAST_ROWS].tolist()) if apart else ()
+        if "position" in context:
+            self._position = (batch.place[cells, None] == np.unique(batch.place[cells])) * 1.0
+        else:
+            self._position = np.ones((len(cells), 1))
 
-    def change(self, features: Matrix) -> Rows:
-        """What a change of the features adds to the activation."""
-        return _beside(self.from_steps, features) @ self.from_steps
+    def unread(self, known: Matrix, values: Matrix | None = None) -> float:
+        """The share of the steps' variance beyond `known` that a probe misses, in their best
+        encoding. Of several plain steps, it is that of their best-read combination. Of a family,
+        it is that of the better half, since the sites may be too narrow for all its members."""
+        design = self.design
+        values = design.features(design.steps) if values is None else values
+        is_plain = len(design.steps) == values.shape[1]
+        best = 1 if is_plain else -(-min(values.shape[1], self._X.shape[1]) // 2)
+        shares = []
+        for encoding in design.encodings:
+            spread, missed = [], []
+            for rows in self._groups():
+                X, y = self._beyond(known, rows, self._X, design.encoded(values, encoding))
+                spread.append(y)
+                missed.append(_ridge(X, y, self._fold[rows])[1])
+            shares.append(_share(torch.cat(missed), torch.cat(spread), best))
+        return min(shares)
 
-    def activation(self, features: Matrix, context: Matrix) -> Rows:
-        return self.change(features) + _beside(self.from_context, context) @ self.from_context
+    def explained(self, known: Matrix, encoding: str) -> float:
+        """The share of the sites' variance beyond `known` that the steps explain."""
+        values = self.design.encoded(self.design.features(self.design.steps), encoding)
+        X, y = self._beyond(known, np.arange(len(known)), self._X, values)
+        return 1 - _share(_ridge(y, X, self._fold)[1], X)
 
+    def write(
+        self, change: Matrix, symbols: Int[np.ndarray, "n"], others: Iterable[str], encoding: str
+    ) -> Rows:
+        """What this change of the encoded steps adds to the sites, while the `others` stay."""
+        total = self._X.new_zeros(len(change), self._X.shape[1])
+        served = [*(symbols == x for x in self._own), ~np.isin(symbols, self._own)]
+        for rows, own in zip(self._every_map(), served, strict=True):
+            some = torch.from_numpy(change * own[:, None]).to(total)
+            total += some @ self._maps(rows, others, encoding)[1]
+        return total
 
-def fit_encoder(model: Model, design: Design, sites: Sites, versus_answer: bool) -> Encoder:
-    """Try each encoding, and keep the one that fits best on unseen sequences of the fitting set.
+    def subspace(self, others: Iterable[str]) -> Subspace:
+        """The projection that moves the steps and leaves the `others` where they are."""
+        fits = [
+            [self._maps(rows, others, encoding) for rows in self._every_map()]
+            for encoding in self.design.encodings
+        ]
+        best = min(fits, key=lambda maps: sum(x[2] for x in maps))
+        # A probe shrinks what it reads. Undoing that makes the map a projection.
+        read = [x @ torch.linalg.pinv(y @ x, atol=_FAINT) for x, y, _ in best]
+        write = [y for _, y, _ in best]
+        return Subspace(torch.stack(read).float(), torch.stack(write).float(), self._own)
 
-    Without `versus_answer`, the figures that compare it with the answer are left out.
-    """
-    fit, test = design.fit, design.test
-    raw, written = {}, {}
-    for sample, cells in design.cells.items():
-        read = Activations(model, sample.batch, sites, cells)
-        parts = [read(site, cells) for site in sites]
-        raw[sample] = written[sample] = exact(torch.cat(parts, 1))
-        if not sites[0].is_read:
-            written[sample] = exact(torch.stack(list(map(model.to_residual, sites, parts))).sum(0))
-    context = {s: _beside(raw[s], design.context(s.batch, x)) for s, x in design.cells.items()}
+    def _maps(
+        self, rows: Int[np.ndarray, "n"], others: Iterable[str], encoding: str
+    ) -> tuple[Float[Tensor, "d column"], Float[Tensor, "column d"], float]:
+        """The probe, the encoder, and the share that the probe misses."""
+        design, known = self.design, self._position
+        own, rest = (design.encoded(design.features(x), encoding) for x in (design.steps, others))
+        X, y, Z = self._beyond(known, rows, self._X, own, np.hstack([rest, design.tokens]))
+        read, missed = _ridge(X, y, self._fold[rows])
+        write = least_squares(torch.cat([y, Z], 1), X, penalty=1e-6)[: y.shape[1]]
+        return read, write, _share(missed, y)
 
-    def features(sample: Sample, encoding: str) -> Rows:
-        values, cells = design.values[sample], design.cells[sample]
-        return _beside(raw[sample], design.features(values, encoding, sample.batch, cells))
+    def _groups(self) -> list[Int[np.ndarray, "n"]]:
+        rest = np.flatnonzero(~np.isin(self._symbols, self._own))
+        return [*self._every_map()[:-1], *[rest] * bool(len(rest))]
 
-    def validated(encoding: str) -> float:
-        data = context[fit], features(fit, encoding), written[fit]
-        return _gain(*(_Data(*(x[rows] for x in data)) for rows in design.folds(raw[fit].device)))
+    def _every_map(self) -> list[Int[np.ndarray, "n"]]:
+        own = [np.flatnonzero(self._symbols == x) for x in self._own]
+        return [*own, np.arange(len(self._symbols))]
 
-    options = design.encodings
-    encoding = max(options, key=validated) if len(options) > 1 else options[0]
-    train, held = (_Data(context[s], features(s, encoding), written[s]) for s in (fit, test))
-    weights = _regress(replace(train, target=raw[fit]))
-    encoder = Encoder(design, sites, encoding, *weights, fit=_gain(train, held))
-    if not versus_answer:
-        return encoder
-    known = {s: _beside(raw[s], design.context_and_answer(s)) for s in design.cells}
-    # A probe can read a count whose effect on the site is best described value by value.
-    tried = dict.fromkeys([encoding, *options[:2]]) if len(design.views) > 1 else ()
-    unread = [_unread(design, x, context, raw) for x in tried]
-    return replace(
-        encoder,
-        beyond_answer=_gain(replace(train, known=known[fit]), replace(held, known=known[test])),
-        readable={name: _readable(design, name, known, raw) for name in design.views},
-        unread=min(unread, key=lambda x: sum(x[name] for name in design.views), default={}),
-    )
-
-
-def misses(
-    model: Model, design: Design, name: str, sites: Sites, runs: list[dict[Sample, Trace]]
-) -> list[float]:
-    """For the step's values in each run, the share of the variance left by token and place that
-    a probe of the sites misses."""
-    context, both = {}, {}
-    for sample, cells in design.cells.items():
-        read = Activations(model, sample.batch, sites, cells)
-        X = exact(torch.cat([read(site, cells) for site in sites], 1))
-        context[sample] = _beside(X, design.context(sample.batch, cells))
-        both[sample] = torch.cat([context[sample], X], 1)
-    found = []
-    for run in runs:
-        values = {x: design.matrix(name, x, run[x], cells) for x, cells in design.cells.items()}
-        errors = (_errors(design, name, values, x, context, both) for x in design.encodings[:2])
-        found.append(min(float(_share(*x)) for x in errors))
-    return found
-
-
-@dataclass(frozen=True)
-class _Data:
-    known: Rows
-    features: Rows
-    target: Rows
-
-
-def _beside(other: Tensor, matrix: Matrix) -> Rows:
-    """On the device of `other`, and in its precision."""
-    return torch.from_numpy(matrix).to(other)
-
-
-def _regress(data: _Data) -> tuple[Tensor, Tensor]:
-    """The features get only what `known` cannot explain.
-
-    Counts that sum to the place are collinear; the penalty shares their direction evenly.
-    """
-    rest = data.features - data.known @ least_squares(data.known, data.features)
-    rest *= rest.std(0, correction=0) > 1e-5 * data.features.abs().amax(0)
-    from_features = least_squares(rest, data.target, penalty=1e-3)
-    return least_squares(data.known, data.target - data.features @ from_features), from_features
-
-
-def _gain(train: _Data, held: _Data) -> float:
-    """Partial R²: how much of the held-out error from `known` alone the features remove."""
-    if not len(train.target) or not len(held.target):
-        return 0.0
-    from_known, from_features = _regress(train)
-    before = (held.target - held.known @ least_squares(train.known, train.target)).square().sum()
-    after = (held.target - held.known @ from_known - held.features @ from_features).square().sum()
-    return float(torch.where(before > 1e-9 * held.target.square().sum(), 1 - after / before, 0))
-
-
-def _errors(
-    design: Design,
-    name: str,
-    values: dict[Sample, Matrix],
-    encoding: str,
-    *inputs: dict[Sample, Rows],
-) -> list[Rows]:
-    """The held-out errors of a probe of these values of a step, from each of the inputs."""
-    fit, test = (
-        _beside(
-            inputs[0][x], design.features({name: values[x]}, encoding, x.batch, design.cells[x])
+    def _beyond(self, known: Matrix, rows: np.ndarray, *tables: Matrix | Rows) -> list[Rows]:
+        """What a regression on `known` leaves of each table, in these rows."""
+        X, chosen = self._X, torch.from_numpy(rows).to(self._X.device)
+        K, *found = (
+            x[chosen] if isinstance(x, Tensor) else torch.from_numpy(x[rows]).to(X)
+            for x in (known, *tables)
         )
-        for x in (design.fit, design.test)
-    )
-    return [test - X[design.test] @ least_squares(X[design.fit], fit) for X in inputs]
+        return [x - K @ least_squares(K, x) for x in found]
 
 
-def _share(before: Rows, after: Rows) -> Float[Tensor, ""]:
-    return after.square().sum() / before.square().sum().clamp(1e-12)
+def _ridge(X: Rows, y: Rows, fold: Int[np.ndarray, "n"]) -> tuple[Float[Tensor, "d column"], Rows]:
+    """The weights and held-out errors, with the largest penalty that does about as well as any.
+
+    A small one turns a probe towards faint directions that cancel noise.
+    """
+    penalties = torch.tensor(_PENALTIES).to(X)[:, None, None] * X.square().sum() + 1e-12
+
+    def weights(gram: Tensor, cross: Tensor) -> Float[Tensor, "penalty d column"]:
+        spreads, axes = torch.linalg.eigh(gram)
+        return axes @ (axes.T @ cross / (spreads[:, None] + penalties))
+
+    gram, cross, errors = X.T @ X, X.T @ y, []
+    for k in range(_FOLDS):
+        rows = torch.from_numpy(np.flatnonzero(fold == k)).to(X.device)
+        x, wanted = X[rows], y[rows]
+        errors.append(wanted - x @ weights(gram - x.T @ x, cross - x.T @ wanted))
+    missed = torch.cat(errors, 1)
+    totals = (missed.square().sum((1, 2)) / y.square().sum().clamp(1e-12)).tolist()
+    best = next(k for k, total in enumerate(totals) if total <= 1.2 * min(totals) + 0.002)
+    return weights(gram, cross)[best], missed[best]
 
 
-def _unread(
-    design: Design, encoding: str, context: dict[Sample, Rows], activations: dict[Sample, Rows]
-) -> dict[str, float]:
-    both = {x: torch.cat([context[x], activations[x]], 1) for x in context}
-    before, after = {}, {}
-    for name in design.views:
-        values = {x: design.values[x][name] for x in design.cells}
-        before[name], after[name] = _errors(design, name, values, encoding, context, both)
-    found = {x: _share(before[x], after[x]) for x in before}
-    spread, errors = (torch.cat(list(x.values()), 1) for x in (before, after))
+def _share(missed: Rows, spread: Rows, best: int | None = None) -> float:
+    """The share of the variance that is missed: in all, or in the `best` best-read directions."""
+    if best is None:
+        return float((missed.square().sum() + 1e-9) / (spread.square().sum() + 1e-9))
     sizes, turns = torch.linalg.eigh(spread.T @ spread)
-    varying = sizes > NOTHING_LEFT * sizes[-1]
-    whitened = errors @ turns[:, varying] / sizes[varying].sqrt()
-    least = min(torch.linalg.eigvalsh(whitened.T @ whitened).tolist(), default=1.0)
-    return dict(zip(found, torch.stack(list(found.values())).tolist(), strict=True)) | {"": least}
-
-
-def _readable(
-    design: Design, name: str, known: dict[Sample, Rows], activations: dict[Sample, Rows]
-) -> float:
-    view, fit, test, best = design.views[name], design.fit, design.test, 0.0
-    both = {sample: torch.cat([known[sample], activations[sample]], 1) for sample in known}
-    for encoding in view.encodings:
-        y = {}
-        for sample, cells in design.cells.items():
-            values = design.values[sample][name]
-            if view.is_one_hot:
-                y[sample] = np.where(values.any(1), values.argmax(1), -1)
-            elif view.step.is_boolean:
-                y[sample] = values != 0 if view.step.indices else values[:, 0] != 0
-            else:
-                scaled = encoding.endswith("per-position")
-                y[sample] = per_position(values, sample.batch, cells) if scaled else values
-        if not (y[test] != y[test][:1]).any():
-            continue
-        train = Target(y[fit], known[fit].device)
-        held = Target(y[test], known[fit].device, train.kind, train.classes)
-        before, after = (
-            float(linear.score(linear.fit(X[fit], [train])[0](X[test]), held))
-            for X in (known, both)
-        )
-        if before < 1 - 1e-6:
-            best = max(best, (after - before) / (1 - before))
-    return best
+    varying = sizes > _FAINT * sizes[-1] + 1e-9
+    whitened = missed @ turns[:, varying] / sizes[varying].sqrt()
+    return float(np.mean(torch.linalg.eigvalsh(whitened.T @ whitened)[:best].tolist() or 1.0))

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.points import Points
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.models import Model
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import METRICS, Probe, Target
-from circuitmatch.probes.sample import Activations, Sample, thin
+from circuitmatch.probes.sample import Activations, thin
 from circuitmatch.probes.views import View, views
 from circuitmatch.progress import Progress, silent, track
 from circuitmatch.sites import Site, Sites

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from circuitmatch.alignment.records import FORMAT, Report
 from circuitmatch.errors import InputError, brief
 from circuitmatch.files import check_format, read_text, write_atomically
-from circuitmatch.plots import draw_all
 from circuitmatch.report.page import render_page
+from circuitmatch.report.records import FORMAT, Report
 from circuitmatch.report.tables import tables, to_csv, to_latex
 
 _DPI = 110
@@ -28,13 +27,20 @@ def read_report(path: Path) -> Report:
 
 
 def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
-    """Write `report.json`, `report.html`, `figures/` and `tables/`. Equal reports, equal bytes."""
+    """Write `report.json`, `report.html`, `hypothesis.json`, `figures/` and `tables/`.
+
+    Equal reports give equal bytes.
+    """
+    from circuitmatch.plots import draw_all  # The plots import this package's records.
+
     figures = draw_all(report)
     pictures = {name: _bytes(figure, "png") for name, figure in figures.items()}
     files = {
         folder / "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
         folder / "report.html": render_page(report, pictures).encode(),
     }
+    if report.hypothesis:
+        files[folder / "hypothesis.json"] = (report.hypothesis.model_dump_json() + "\n").encode()
     for name, figure in figures.items():
         files[folder / "figures" / f"{name}.png"] = pictures[name]
         # The PNG has settled the layout, which is most of the cost of drawing.

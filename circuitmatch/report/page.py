@@ -5,8 +5,8 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from circuitmatch.alignment.records import Report
 from circuitmatch.report import text
+from circuitmatch.report.records import Report
 
 _MOST_ROWS = 600
 

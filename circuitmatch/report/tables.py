@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
-from circuitmatch.alignment.records import Report
+from circuitmatch.report.records import Report
 
 _JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", "}
 _PAGE_ROWS = 40

@@ -5,9 +5,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from circuitmatch.alignment.records import Report
-from circuitmatch.alignment.rivals import Comparison
 from circuitmatch.report import text
+from circuitmatch.report.records import Comparison, Report
 
 _LONG_NAME = 14
 _COLOURS = {

@@ -1,7 +1,7 @@
 """Wording that the terminal and the page share."""
 
-from circuitmatch.alignment.records import Interval, Mismatch, Report, StepRecord
-from circuitmatch.alignment.settings import PASSES
+from circuitmatch.causal.metric import PASSES
+from circuitmatch.report.records import Interval, Mismatch, Report, StepRecord
 from circuitmatch.sites import joined
 
 

@@ -1,0 +1,103 @@
+"""Distributed alignment search (Geiger et al., arXiv 2303.02536) in the residual stream.
+
+A learned subspace can fit what a model does not use (Sutter et al., arXiv 2507.08802), so the map
+stays linear, each score has a placebo and an untrained model beside it, and none enters a verdict.
+TransformerLens' `fit_das` swaps one position of each input, and a step has a value at all of them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.search.candidates import first_of_best
+from circuitmatch.causal import Location, Subspace, Variable
+from circuitmatch.causal.metric import is_testable
+from circuitmatch.models.outputs import aligned
+from circuitmatch.report.records import SubspaceRecord
+
+Basis = Float[Tensor, "d rank"]
+
+RANKS = (1, 4, 16)
+_UPDATES = 40
+_BATCHES = 4
+_TOKENS_PER_UPDATE = 768
+_RATE = 0.3
+
+
+def search(selection: Experiment, test: Experiment, variable: Variable) -> list[SubspaceRecord]:
+    """The basis is learned on parts of the selection split, and the rank chosen on all of it."""
+    model, pool, steps = selection.model, selection.sample, variable.steps
+    # The last stream is the logits in all but name.
+    streams = model.sites_of("mid", "post")[:-1] or model.sites_of("post")
+    options = [Variable(steps, Location((x,), variable.location.context)) for x in streams]
+    size = max(int(_TOKENS_PER_UPDATE / pool.batch.lengths.mean()), 2)
+    parts = (
+        np.arange(k, k + 4 * size * _BATCHES, _BATCHES) % len(pool.batch) for k in range(_BATCHES)
+    )
+    samples = (pool.of(pool.batch.take(np.unique(x))) for x in parts)
+    batches = [selection.resized(size, x) for x in samples if len(x.answered)]
+    batches = [x for x in batches if x.data(options[0]).changed.any()]
+    if not batches or not all(is_testable(x.data(options[0])) for x in (selection, test)):
+        return []
+    moved = dict(zip(options, selection.outcomes(options), strict=True))
+    whole = max(options, key=lambda x: round(moved[x].recovered, 1))
+    ranks = [rank for rank in RANKS if 2 * rank <= model.cfg.d_model] or [1]
+    generator = torch.Generator().manual_seed(selection.settings.seed)
+    random = torch.randn(model.cfg.d_model, max(ranks), generator=generator).to(model.device)
+    scores = selection.iias(_learned(batches, whole, random[:, :rank], False) for rank in ranks)
+    best = first_of_best(scores)
+    rank = ranks[list(scores).index(best)]
+    (real,), (untrained,) = (
+        test.outcomes([best]),
+        test.outcomes([_learned(batches, whole, random[:, :rank], True)], True),
+    )
+    record = SubspaceRecord(
+        **test.fields(test.data(best), steps, best.location.sites, real, untrained),
+        context=list(best.location.context),
+        in_subspace=True,
+        rank=rank,
+        by_rank=dict(zip(ranks, scores.values(), strict=True)),
+        placebo=max(test.iias([_within(whole, random[:, :rank])]).values()),
+        is_answer=not np.any(
+            test.data(best).valid & (test.data(best).answers != test.data(best).moved_answers)
+        ),
+    )
+    return [record]
+
+
+def _within(variable: Variable, span: Basis) -> Variable:
+    basis = torch.linalg.qr(span).Q[None]
+    return replace(
+        variable, location=replace(variable.location, subspace=Subspace(basis, basis.mT))
+    )
+
+
+@torch.enable_grad()
+def _learned(
+    batches: list[Experiment], variable: Variable, start: Basis, control: bool
+) -> Variable:
+    free = torch.linalg.qr(start).Q.clone().requires_grad_()
+    optimizer = torch.optim.Adam([free], _RATE / len(free) ** 0.5)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, _UPDATES)
+    readout = batches[0].sample.readout
+    criterion = F.binary_cross_entropy_with_logits if readout.mode == "set" else F.cross_entropy
+    for update in range(_UPDATES):
+        batch = batches[update % len(batches)]
+        data, runner = batch.data(variable), batch.control if control else batch.runner
+        # Each stratum weighs the same, as it does in the score.
+        weights = np.sum([x / max(x.sum(), 1) for x in data.strata], axis=0)
+        wanted, weight = (
+            runner.tensor(x.astype(np.float32)) for x in (data.predictions.toarray(), weights)
+        )
+        edits = runner.patch((data.interchanges[0], _within(variable, free).location))
+        logits = aligned(readout, runner.passes.run(edits=edits).logits)
+        losses = criterion(logits, wanted, reduction="none").view(len(logits), -1).sum(1)
+        (free.grad,) = torch.autograd.grad(losses @ weight, free)
+        optimizer.step()
+        schedule.step()
+    return _within(variable, free.detach())

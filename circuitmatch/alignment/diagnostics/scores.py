@@ -1,0 +1,103 @@
+"""The IIA of each step at other sites, of each site within a set, and at other lengths."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby, permutations
+
+import numpy as np
+
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.validate.behaviour import agreement
+from circuitmatch.alignment.validate.completeness import active_sites
+from circuitmatch.alignment.variables import are_copies
+from circuitmatch.alignment.verdict import Finding
+from circuitmatch.causal import Location, Variable
+from circuitmatch.causal.metric import is_testable
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.progress import Progress, track
+from circuitmatch.report.records import LengthRecord, ScoreRecord
+from circuitmatch.sites import READS, Sites, site_set
+
+_HEADS_READ = 8
+_EXACT_SHAPLEY = 4
+_SHAPLEY_ORDERS = 8
+
+
+def score_table(
+    test: Experiment, findings: Mapping[str, Finding], progress: Progress
+) -> list[ScoreRecord]:
+    """Each variable, and each of its steps, at its own location and at every site with an effect.
+
+    The other sites are scored on fewer bases.
+    """
+    tested = {x.place: x.score for x in findings.values() if x.place and x.score}
+    few = test.resized(max(test.settings.pairs // (4 if test.settings.brief else 2), 32))
+    columns = _columns(few, list(tested)) if tested and not test.model.is_large else []
+    table = []
+    for variable in track(list(tested), "Patching the other sites", progress):
+        is_one, context = are_copies(test.sample, variable.steps), variable.location.context
+        for steps in dict.fromkeys([variable.steps, *((x,) for x in variable.steps if not is_one)]):
+            is_own = steps == variable.steps
+            sets = (x for x in columns if not is_own or x != variable.location.sites)
+            others = (Variable(steps, Location(x, context)) for x in sets)
+            rows = (
+                few.records(x for x in others if is_testable(few.data(x)))
+                + [tested[variable]] * is_own
+            )
+            labels = [[x] for x in steps] if is_one else [list(steps)]
+            table += [x.model_copy(update={"steps": label}) for label in labels for x in rows]
+    return table
+
+
+def shapley(test: Experiment, variable: Variable) -> dict[str, float]:
+    """Each site's mean gain in agreement where the output changed, over the orders of adding it."""
+    location, data, rng = variable.location, test.data(variable), test.rng("shapley")
+    if len(sites := location.sites) < 2 or location.subspace:
+        return {}
+    orders = [rng.permutation(len(sites)).tolist() for _ in range(_SHAPLEY_ORDERS)]
+    if len(sites) <= _EXACT_SHAPLEY:
+        orders = [list(x) for x in permutations(range(len(sites)))]
+    gains = np.zeros(len(sites))
+    for order in orders:
+        growing = (site_set(sites[k] for k in order[: n + 1]) for n in range(len(sites)))
+        outcomes = test.outcomes(
+            replace(variable, location=replace(location, sites=x)) for x in growing
+        )
+        gains[order] += np.diff(
+            [0, *((x.answers == data.answers)[data.changed].mean() for x in outcomes)]
+        )
+    return {str(site): float(gain / len(orders)) for site, gain in zip(sites, gains, strict=True)}
+
+
+def by_length(
+    test: Experiment,
+    bins: Mapping[tuple[int, int], Sample],
+    variables: list[Variable],
+    progress: Progress,
+) -> list[LengthRecord]:
+    """Agreement, and each variable's IIA at the location already chosen, in each bin of lengths."""
+    filled = [(span, x) for span, x in bins.items() if len(x.batch) and len(x.answered)]
+    records = []
+    for span, sample in track(filled, "Scoring by length", progress):
+        # Long sequences have many scored positions each, or cost many times more for one.
+        size = test.settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
+        own = test.resized(
+            max(size, 8),
+            sample.of(sample.batch.take(np.arange(len(sample.batch))[: max(2 * size, 96)])),
+        )
+        # A large model's steps are scored again only at the greatest lengths.
+        again = variables if span == filled[-1][0] or not test.model.is_large else []
+        scores = own.records(x for x in again if is_testable(own.data(x)))
+        measured = agreement(test.model, sample, test.settings.seed)
+        records.append(LengthRecord(lengths=span, behaviour=measured, scores=scores))
+    return records
+
+
+def _columns(experiment: Experiment, variables: list[Variable]) -> list[Sites]:
+    active = active_sites(experiment)
+    heads = [x for x in active if x.kind == "head"]
+    layers = [tuple(own) for _, own in groupby(heads, key=lambda x: x.layer)]
+    read = site_set(head for x in variables for head in x.heads)[:_HEADS_READ]
+    inputs = [x for x in experiment.model.sites_of(*READS) if x.owner in read]
+    singles = [(x,) for x in (*active, *([] if experiment.settings.brief else inputs))]
+    return list(dict.fromkeys([*singles, *layers, *(x.location.sites for x in variables)]))

@@ -1,0 +1,113 @@
+"""Programs that a user gives as rivals, set against each other where they predict otherwise."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.validate.behaviour import model_answers
+from circuitmatch.alignment.validate.specificity import edited_inputs, tally
+from circuitmatch.causal import Counterfactuals, Interchange, Variable
+from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.crasp.readout import UNDEFINED, Answers
+from circuitmatch.errors import InputError
+from circuitmatch.report import sentences
+from circuitmatch.report.records import ORDER, Comparison, Duel, Rank, Report, Test
+from circuitmatch.sites import names
+
+
+def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Comparison:
+    """By duels lost, then by verdict, then by score to one decimal, then the shorter first."""
+    duels = [_duel(a, b, analyses[a], analyses[b]) for a, b in combinations(analyses, 2)]
+    ranking = []
+    for name, report in reports.items():
+        made_up = report.counterexamples.shortest if report.counterexamples else []
+        found = {x.input: x for x in (*report.behaviour.mismatches, *made_up)}
+        ranking.append(
+            Rank(
+                program=name,
+                verdict=report.verdict,
+                score=report.behaviour.agreement * (report.alignment or 0),
+                agreement=report.behaviour.agreement,
+                alignment=report.alignment,
+                counterexamples=sorted(found.values(), key=lambda x: len(x.input.split()))[:5],
+            )
+        )
+
+    def lost(name: str) -> int:
+        return sum(name in x.programs and x.winner not in (None, name) for x in duels)
+
+    def standing(x: Rank) -> tuple[int, int, float]:
+        return lost(x.program), ORDER.index(x.verdict), -round(x.score, 1)
+
+    # Where no step is found, the answers are all that there is to go by.
+    ranking.sort(
+        key=lambda x: (standing(x), -round(x.agreement, 2), analyses[x.program].program.size)
+    )
+    won = [set(x.programs) for x in duels if x.winner]
+    for place, (above, x) in enumerate(pairwise(ranking), 2):
+        is_tie = standing(above) == standing(x) and {above.program, x.program} not in won
+        x.rank = above.rank if is_tie else place
+    return Comparison(ranking=ranking, duels=duels)
+
+
+def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
+    ours, theirs = one.test.sample, other.test.sample
+    if (ours.readout.mode, ours.batch.vocab) != (theirs.readout.mode, theirs.batch.vocab):
+        raise InputError(f"{first} and {second} must have the same vocabulary and kind of score")
+    tests = list(_on_inputs(one.test, other.test))
+    for side, (own, rival) in enumerate(((one, other), (other, one))):
+        for variable in dict.fromkeys(x.credited for x in own.findings.values() if x.is_evidence):
+            assert variable
+            tests.append(test := _intervene(variable, own, rival))
+            test.wins = (test.wins[side], test.wins[1 - side])
+            test.steps = (test.steps[side], test.steps[1 - side])
+    # A model that gives one program's answers does not run the other, whatever is inside it.
+    decisive = [x for x in tests if x.winner is not None]
+    decisive = decisive[:1] if tests[0].winner is not None else decisive
+    best = (
+        max(decisive, key=lambda x: max(x.wins)) if len({x.winner for x in decisive}) == 1 else None
+    )
+    winner = (first, second)[best.winner or 0] if best else None
+    summary = sentences.duel((first, second), best, tests)
+    return Duel(programs=(first, second), winner=winner, summary=summary, tests=tests)
+
+
+def _on_inputs(one: Experiment, other: Experiment) -> Iterator[Test]:
+    """On the inputs as they are, and with one letter changed."""
+    for kind, sample in (("answers", one.sample), ("edits", edited_inputs(one))):
+        cells = sample.answered
+        both = (x.sampler.ranges.answers(x.sample.of(sample.batch))[cells] for x in (one, other))
+        cases, *wins = tally(model_answers(one.model, sample), *both, sample.batch.sequence[cells])
+        yield Test.model_validate({"kind": kind, "sequences": cases, "wins": wins})
+
+
+def _intervene(variable: Variable, own: Analysis, rival: Analysis) -> Test:
+    """The rival gets whichever of its steps fit the location best on the selection split."""
+    placed = (x.overridden(rival.program) for x in rival.hypothesis.variables)
+    options = dict.fromkeys([(), *placed, *((x.name,) for x in rival.program.steps)])
+    (seen,), data = own.selection.outcomes([variable]), own.selection.data(variable)
+    steps = max(options, key=lambda x: np.sum(_forecast(data, x, rival.selection) == seen.answers))
+    (seen,), data = own.test.outcomes([variable]), own.test.data(variable)
+    ours = np.where(data.valid, data.answers, UNDEFINED)
+    cases, first, second = tally(seen.answers, ours, _forecast(data, steps, rival.test), data.unit)
+    return Test(
+        kind="interchange",
+        sites=names(variable.location.sites),
+        steps=(list(variable.steps), list(steps)),
+        sequences=cases,
+        wins=(first, second),
+    )
+
+
+def _forecast(data: Counterfactuals, steps: Steps, rival: Experiment) -> Answers:
+    """The rival's outputs when these of its steps are set at the same cells, from the same ones."""
+    (own,), base = data.interchanges, rival.sample.of(data.base.batch)
+    swap = Interchange(steps, rival.sample.of(own.source.batch), own.cells)
+    theirs = replace(data, base=base, ranges=rival.sampler.ranges, interchanges=(swap,))
+    answers = np.full(len(own.cells), UNDEFINED)
+    answers[base.answered] = np.where(theirs.valid, theirs.answers, UNDEFINED)
+    return answers[data.base.answered]

@@ -1,0 +1,64 @@
+"""From findings to a report's record of each step."""
+
+from collections.abc import Mapping
+
+from circuitmatch.alignment.variables import are_copies
+from circuitmatch.alignment.verdict import STEP_VERDICTS, Finding
+from circuitmatch.causal.metric import PASSES
+from circuitmatch.crasp import Program
+from circuitmatch.crasp.printer import format_step
+from circuitmatch.crasp.rewrite import whole_of
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.report import sentences
+from circuitmatch.report.records import ScoreRecord, StepRecord
+from circuitmatch.sites import Site, names, site_set
+
+
+def step_records(
+    written: Program, sample: Sample, findings: Mapping[str, Finding], scores: list[ScoreRecord]
+) -> tuple[list[StepRecord], list[StepRecord]]:
+    """The program's own steps, each answering for the counts inside it; and those counts."""
+    records = {name: _record(name, sample, x, scores) for name, x in findings.items()}
+    parts = [x for name, x in records.items() if whole_of(name) != name]
+    for step in written.steps:
+        record, inner = records[step.name], [x for x in parts if whole_of(x.name) == step.name]
+        record.definition = format_step(step)
+        if not inner or not record.sites:
+            continue
+        record.sites = names(site_set(Site.parse(y) for x in (record, *inner) for y in x.sites))
+        record.is_evidence = any(x.is_evidence for x in (record, *inner))
+        if short := [x.name for x in inner if x.verdict in ("partial", "not-found")]:
+            record.reason += f" {sentences.part_falls_short(short)}"
+            record.verdict = "partial" if record.is_evidence else "not-found"
+            record.sites = record.sites if record.is_evidence else []
+    return [records[step.name] for step in written.steps], parts
+
+
+def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecord]) -> StepRecord:
+    record = StepRecord(
+        name=name,
+        definition=format_step(sample.program.step(name)),
+        verdict=STEP_VERDICTS[finding.level],
+        reason=finding.reason,
+        is_evidence=finding.is_evidence,
+    )
+    variable, score = finding.place, finding.score
+    if variable is None or score is None:
+        return record
+    record.score, record.interval, record.pairs = score.score, score.interval, score.pairs
+    record.control, record.chance = score.control, score.chance
+    record.tested_at, record.context, record.in_subspace = (
+        score.sites,
+        score.context,
+        score.in_subspace,
+    )
+    record.sites = (
+        names(site_set([*variable.upstream, *variable.location.sites])) if finding.credited else []
+    )
+    record.indistinguishable_from = [x for x in variable.steps if x != name]
+    record.tested_with = [] if are_copies(sample, variable.steps) else record.indistinguishable_from
+    rows = (x for x in scores if {*x.steps} == {name, *record.tested_with} and x.strict >= PASSES)
+    record.carriers = [
+        x.sites[0] for x in rows if len(x.sites) == 1 and x.sites[0] not in record.sites
+    ]
+    return record

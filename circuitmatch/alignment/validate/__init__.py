@@ -1,0 +1,1 @@
+"""The five tests of a frozen hypothesis. Nothing here changes it."""

@@ -1,0 +1,96 @@
+"""The tests of completeness and minimality: is anything missing from a hypothesis, or spare?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.settings import AGREES
+from circuitmatch.alignment.validate.behaviour import summarise
+from circuitmatch.causal import Interchange, Location, Variable
+from circuitmatch.causal.hypothesis import Context
+from circuitmatch.causal.metric import Mask, Outcome
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.report.records import OtherHeads
+from circuitmatch.sites import Site, Sites, names, site_set
+
+_NOTHING = 0.002
+
+
+def completeness(experiment: Experiment, variables: Sequence[Variable]) -> OtherHeads:
+    """Resample every head outside the variables' locations. An MLP sees one position, so it can
+    re-encode what it is given and add no mechanism: MLPs are left alone.
+
+    A source shares the token, and the values of the variables located before the head, so that a
+    head which only hands those on is unharmed.
+    """
+    model, program, base = experiment.model, experiment.program, experiment.sampler.base
+    inside = site_set(head for x in variables for head in x.heads)
+    outside = tuple(x for x in model.sites_of("head") if x not in inside)
+    periodic = any(x.expr.has(s.Periodic) for x in (*program.steps, *program.outputs))
+    by_position = periodic or any("position" in x.location.context for x in variables)
+    context = ("token", *["position"] * by_position)
+
+    def agreements(*sets: Sites, given: Sequence[Variable] = variables) -> list[Mask]:
+        outcomes = resampled(experiment, sets, context, given)
+        return [x.answers == base.answers[base.answered] for x in outcomes]
+
+    intact, rest = agreements((), outside)
+    needed = bool(rest.mean() < AGREES * intact.mean())
+    alone = agreements(*((x,) for x in outside)) if needed and not model.is_large else []
+    return OtherHeads(
+        heads=names(outside),
+        needed=needed,
+        ablated=summarise(rest, base, experiment.settings.seed),
+        control=agreements(inside, given=())[0].mean(),
+        alone={str(head): right.mean() for head, right in zip(outside, alone, strict=False)},
+    )
+
+
+def spare_sites(experiment: Experiment, variable: Variable) -> Sites:
+    """Sites that add nothing to the IIA, and that the model does not need for its answers."""
+    location, tried = variable.location, list(variable.upstream)
+    if len(location.sites) > 1 and not location.subspace and not experiment.model.is_large:
+        fewer = {x: without(variable, x) for x in location.sites}
+        scores = experiment.iias([variable, *fewer.values()])
+        tried += [x for x, rest in fewer.items() if scores[rest] >= scores[variable] - _NOTHING]
+    intact, *rest = resampled(experiment, [(), *((x,) for x in tried)], ()) if tried else [None]
+    same = (np.mean(x.answers == intact.answers) for x in rest if intact)
+    return site_set(x for x, share in zip(tried, same, strict=True) if share >= 1 - _NOTHING / 4)
+
+
+def without(variable: Variable, site: Site) -> Variable:
+    sites = tuple(x for x in variable.location.sites if x != site)
+    return replace(variable, location=Location(sites, variable.location.context))
+
+
+def active_sites(experiment: Experiment) -> Sites:
+    """The heads and MLPs that have any effect on the logits, beside the one that has most."""
+    sites = experiment.model.sites_of("head", "mlp")
+    effects = [x.effect for x in resampled(experiment, [(x,) for x in sites], ())]
+    return tuple(x for x, y in zip(sites, effects, strict=True) if y > _NOTHING * max(effects))
+
+
+def resampled(
+    experiment: Experiment, sets: Sequence[Sites], context: Context, given: Sequence[Variable] = ()
+) -> list[Outcome]:
+    """For each set of sites, the pass in which they come from other cells with this context."""
+    sampler, sample, runner = experiment.sampler, experiment.sample, experiment.runner
+    batch, answered = sample.batch, sample.answers != UNDEFINED
+    last = np.maximum.reduceat(np.where(answered, batch.place, -1), batch.starts)
+    live = batch.place <= last[batch.sequence]
+    sources = {}
+    for depth in sorted({site.depth for sites in sets for site in sites}):
+        earlier = [x.steps[-1] for x in given if x.location.depth < depth]
+        values = [sample.trace[x] for x in earlier if not experiment.program.step(x).indices]
+        labels = np.unique(np.stack([answered, *values], 1), axis=0, return_inverse=True)[1]
+        cells, rng = np.full(len(sampler.own), -1), experiment.rng(f"resampling {depth}")
+        # Where no cell has all of that in common, one with less will do.
+        for shared, label in ((context, labels), (context, answered), (context[:1], answered)):
+            cells = np.where(cells < 0, sampler.match(sample, live, shared, rng, label), cells)
+        sources[depth] = Interchange((), sample, cells)
+    data = sampler.data(Interchange((), sample, np.full(len(sampler.own), -1)))
+    patches = [runner.patch(*((sources[x.depth], Location((x,))) for x in y)) for y in sets]
+    return runner.outcomes([(data, patch) for patch in patches])

@@ -1,0 +1,23 @@
+"""The test of faithfulness: do interventions on the model do what they do on the program?"""
+
+from collections.abc import Sequence
+
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.causal import Variable
+from circuitmatch.report.records import ScoreRecord
+from circuitmatch.sites import site_set
+
+
+def faithfulness(experiment: Experiment, variables: Sequence[Variable]) -> ScoreRecord:
+    """On each base, a random subset of the variables is set, each from its own source cells."""
+    if len(variables) == 1:
+        return experiment.records(variables)[0]
+    settings = [(x.overridden(experiment.program), x.location.context) for x in variables]
+    data = experiment.sampler.joint(settings, experiment.rng("faithfulness"))
+    swaps = list(zip(data.interchanges, (x.location for x in variables), strict=True))
+    (real,), (control,) = (
+        x.outcomes([(data, x.patch(*swaps))]) for x in (experiment.runner, experiment.control)
+    )
+    steps = tuple(name for x in variables for name in x.steps)
+    sites = site_set(site for x in variables for site in x.location.sites)
+    return ScoreRecord(**experiment.fields(data, steps, sites, real, control))

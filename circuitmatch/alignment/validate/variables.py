@@ -1,0 +1,120 @@
+"""Running the tests that concern one variable, for each variable of a program."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from circuitmatch.alignment import variables, verdict
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.validate import specificity
+from circuitmatch.alignment.validate.completeness import spare_sites
+from circuitmatch.alignment.verdict import Finding, Level
+from circuitmatch.causal import Hypothesis, Variable
+from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.causal.metric import is_testable
+from circuitmatch.crasp import structure
+from circuitmatch.crasp import syntax as s
+from circuitmatch.progress import Progress, track
+from circuitmatch.report.records import Contest
+from circuitmatch.sites import names
+
+
+def validate_variables(
+    experiment: Experiment, hypothesis: Hypothesis, progress: Progress
+) -> tuple[dict[str, Finding], list[Contest]]:
+    """A finding for each step, and the contests on edited inputs, which need no location."""
+    groups = [x.steps for x in hypothesis.variables]
+    for steps in variables.variables(experiment.sample):
+        groups += filter(None, [tuple(x for x in steps if not hypothesis.of(x))])
+    order = [x.name for x in experiment.program.steps]
+    groups.sort(key=lambda steps: order.index(steps[0]))
+    idle = {steps: variables.idle(experiment, steps) for steps in groups}
+    edits = list(
+        specificity.against_look_alikes(
+            experiment, tuple(x for y in groups if not idle[y] for x in y)
+        )
+    )
+    findings: dict[str, Finding] = {}
+    for steps in track(groups, "Testing the hypothesis", progress):
+        if cause := idle[steps]:
+            found = Finding(
+                cause, detail=_value(experiment, steps[-1]) if cause == "constant" else ""
+            )
+        else:
+            found = _test(experiment, steps, hypothesis, _against(experiment, steps, edits))
+            found = replace(found, is_evidence=_is_evidence(experiment, found, findings))
+        findings |= dict.fromkeys(steps, found)
+    return {name: findings[name] for name in order}, edits
+
+
+def _test(
+    experiment: Experiment, steps: Steps, hypothesis: Hypothesis, edits: list[Contest]
+) -> Finding:
+    variable, program = hypothesis.of(steps[0]), experiment.program
+    score, contests, spare = None, edits, ()
+    if variable and is_testable(experiment.data(variable)):
+        (score,) = experiment.records([variable])
+        graded = verdict.grade(score)
+        if graded in ("passes", "unreliable"):
+            tests = specificity.against_summaries, specificity.against_variants
+            contests = [*edits, *(x for test in tests for x in test(experiment, variable))]
+            spare = spare_sites(experiment, variable)
+        is_inside = _is_inside(experiment, variable, hypothesis)
+        outcome = verdict.outcome(graded, contests, bool(spare), is_inside)
+    elif any(x.outcome == "lost" for x in edits):
+        outcome = "lost"
+    elif not variable and steps[0] not in hypothesis.missed:
+        outcome = "not given"
+    elif variable or not is_testable(experiment.counterfactuals(steps)):
+        outcome = "rare"
+    else:
+        outcome = "no site"
+    if (
+        outcome in ("fails", "no site")
+        and experiment.model.is_large
+        and steps[0] in hypothesis.missed
+    ):
+        outcome = "screened"
+    kinds = (s.IsToken, s.Periodic)
+    if outcome != "passes" and not any(structure.uses(program, x, y) for x in steps for y in kinds):
+        outcome = "position"
+    return Finding(outcome, variable, score, contests, " and ".join(names(spare)))
+
+
+def _value(experiment: Experiment, name: str) -> str:
+    sample = experiment.sample
+    return str(sample.trace[name][sample.needs([name])][0]).lower()
+
+
+def _against(experiment: Experiment, steps: Steps, edits: Sequence[Contest]) -> list[Contest]:
+    """The steps' own contests, and lost ones that cut them off from the output."""
+    lost = [x for x in edits if x.outcome == "lost"]
+    cut = {name for x in lost for name in x.steps}
+    live = structure.reaching_output(experiment.program, experiment.sample.readout, cut)
+    own = [x for x in edits if not {*x.steps}.isdisjoint(steps)]
+    return own + [x for x in lost if x not in own and steps[-1] not in live]
+
+
+def _is_inside(experiment: Experiment, variable: Variable, hypothesis: Hypothesis) -> bool:
+    """Whether any model of this shape must compute the step within the MLP that gives the answer.
+
+    That is not said of an `and` or `or` of several tests, which a model may group another way.
+    """
+    program, mlps = experiment.program, experiment.model.sites_of("mlp")
+    tests = [x for x in program.step(variable.steps[0]).expr.steps if program.step(x).is_boolean]
+    earlier = filter(None, map(hypothesis.of, structure.before(program, variable.steps)))
+    start = max((x.location.depth for x in earlier), default=(0, 0))
+    return len(tests) < 2 and not any(x.depth > start for x in mlps[:-1])
+
+
+def _is_evidence(experiment: Experiment, found: Finding, earlier: dict[str, Finding]) -> bool:
+    """A step that is the answer shows the mechanism only if all that it is made from is found."""
+    if not found.credited:
+        return False
+    steps, program = found.credited.steps, experiment.program
+    inputs = (earlier[x].level for x in structure.before(program, steps) if x in earlier)
+    if all(x in (Level.IDLE, Level.IMPLEMENTED) for x in inputs):
+        return True
+    if len(program.step(steps[0]).indices) > 1:
+        return True
+    design = experiment.design(steps)
+    return design.says_more_than(design.answers)

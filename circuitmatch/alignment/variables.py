@@ -1,0 +1,116 @@
+"""Which steps make one variable, and which have nothing to test."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.crasp import Program, structure
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.rewrite import whole_of
+from circuitmatch.crasp.sample import Sample
+
+Idle = Literal["unused", "token", "constant", "no effect"]
+
+
+def idle(experiment: Experiment, steps: Steps) -> Idle | None:
+    """Why the steps play no part in the mechanism on these inputs, if they do not."""
+    sample, program, name = experiment.sample, experiment.program, steps[-1]
+    if name not in structure.reaching_output(program, sample.readout):
+        return "unused"
+    if structure.restates_token(program, name):
+        return "token"
+    if not sample.needs(steps).any():
+        return "no effect"
+    if experiment.counterfactuals(steps).differs.any():
+        return None
+    if not program.step(name).indices and not np.ptp(1 * sample.trace[name][sample.needs([name])]):
+        return "constant"
+    return "no effect"
+
+
+def variables(sample: Sample) -> list[Steps]:
+    """The steps in order, joined where they are one thing: a step and its copy, or the terms of a
+    weighted count that the program does not name."""
+    program = sample.program
+    joined = {step.name: [step.name] for step in program.steps}
+    sums = [
+        x for y in (*program.steps, *program.outputs) for x in _weighted_counts(program, y.expr)
+    ]
+    copies = [[*x.expr.steps, x.name] for x in program.steps if _is_copy(sample, x)]
+    for group in (*sums, *copies):
+        members = [x for x in joined if any(x in joined[y] for y in group)]
+        joined |= dict.fromkeys(members, members)
+    return list(dict.fromkeys(map(tuple, joined.values())))
+
+
+def given_context(sample: Sample, steps: Steps, groups: list[Steps]) -> Steps:
+    """These steps, and the counts among `groups` that they fix linearly at any one position.
+
+    No intervention there separates two counts that sum to the position. Counts that do not read
+    each other may also be related differently at each token.
+    """
+    program, batch, name = sample.program, sample.batch, steps[-1]
+
+    def fixes(one: str, other: str) -> bool:
+        cells = sample.needs([one]) & sample.needs([other])
+        tokens = batch.symbols[cells] * (other in unrelated(program, (one,)))
+        x, y = sample.trace[one][cells], sample.trace[other][cells]
+        table = np.stack([np.ones_like(x), batch.position[cells], x, y], 1).astype(float)
+
+        def rank(*columns: int) -> int:
+            return sum(np.linalg.matrix_rank(table[tokens == k][:, columns]) for k in set(tokens))
+
+        return rank(0, 1) < rank(0, 1, 2) == rank(0, 1, 3) == rank(0, 1, 2, 3)
+
+    counts = [x for x in groups if not (y := program.step(x[-1])).indices and not y.is_boolean]
+    alike = {y for x in counts if steps in counts and fixes(name, x[-1]) for y in x}
+    return tuple(x.name for x in program.steps if x.name in {*steps, *alike})
+
+
+def unrelated(program: Program, steps: Steps) -> Steps:
+    """The steps that neither feed these nor follow from them, and so may share their sites."""
+    related = structure.before(program, steps).union(steps)
+    return tuple(
+        x.name
+        for x in program.steps
+        if x.name not in related and program.ancestors[x.name].isdisjoint(steps)
+        if len(x.indices) < 2 and not structure.restates_token(program, x.name)
+    )
+
+
+def are_copies(sample: Sample, steps: Steps) -> bool:
+    """Whether the steps have the same values, so that setting one is setting all."""
+    return all(_is_copy(sample, sample.program.step(x)) for x in steps[1:])
+
+
+def _is_copy(sample: Sample, step: s.Step) -> bool:
+    """Whether it is the only reader of one step, and equal to it, as `C >= 1` is if C is 0 or 1."""
+    if len(step.expr.steps) != 1 or structure.gathers(step):
+        return False
+    source = sample.program.step(*step.expr.steps)
+    others = structure.readers(sample.program, [source.name]) != [step]
+    if others or source.name in sample.readout.steps or source.indices != step.indices:
+        return False
+    points = sample.needed[step.name]
+    return np.array_equal(*(sample.trace.step_value(x, points) for x in (source, step)))
+
+
+def _weighted_counts(program: Program, expr: s.Expr) -> Iterator[list[str]]:
+    """The unnamed counts over one range in each linear expression."""
+
+    def terms(x: s.Expr) -> list[s.Expr]:
+        is_linear = isinstance(x, s.Scale) or (isinstance(x, s.Arithmetic) and x.op in "+-")
+        return [y for child in x.children for y in terms(child)] if is_linear else [x]
+
+    for node in expr.walk():
+        sides = node.children if isinstance(node, s.Compare) else [node]
+        ranges: dict[object, list[str]] = {}
+        for term in (x for side in sides for x in terms(side)):
+            if isinstance(term, s.Ref) and whole_of(term.name) != term.name:
+                count = program.step(term.name).expr
+                assert isinstance(count, s.Count)
+                ranges.setdefault((count.near, count.far), []).append(term.name)
+        yield from ranges.values()

@@ -1,0 +1,144 @@
+"""From the outcomes of the five tests to a verdict on each step, and on the program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from circuitmatch.alignment.settings import AGREES, MARGIN, PASSES_LOW
+from circuitmatch.causal import Variable
+from circuitmatch.causal.metric import MIN_CASES, PASSES, is_clear
+from circuitmatch.report import sentences
+from circuitmatch.report.records import (
+    Behaviour,
+    Contest,
+    OtherHeads,
+    ScoreRecord,
+    StepVerdict,
+    Verdict,
+)
+
+
+class Level(IntEnum):
+    IDLE = 0
+    """There is nothing to find, so it is neither evidence nor a shortfall."""
+    UNTESTED = 1
+    NOT_FOUND = 2
+    CONFOUNDED = 3
+    """Its location passes, as it would for a rival that these inputs cannot rule out."""
+    PARTIAL = 4
+    IMPLEMENTED = 5
+
+
+STEP_VERDICTS: dict[Level, StepVerdict] = dict.fromkeys(Level, "untestable") | {
+    Level.NOT_FOUND: "not-found",
+    Level.PARTIAL: "partial",
+    Level.IMPLEMENTED: "implemented",
+}
+
+LEVELS = {
+    **dict.fromkeys(("unused", "token", "constant", "no effect", "position", "inside"), Level.IDLE),
+    **dict.fromkeys(("not given", "rare", "uncertain", "screened"), Level.UNTESTED),
+    **dict.fromkeys(("no site", "fails", "lost"), Level.NOT_FOUND),
+    "not separable": Level.CONFOUNDED,
+    **dict.fromkeys(("unreliable", "neighbour", "padded"), Level.PARTIAL),
+    "passes": Level.IMPLEMENTED,
+}
+"""Every outcome that a variable can have. `report/sentences.py` words them."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the tests showed of one variable."""
+
+    outcome: str
+    place: Variable | None = None
+    score: ScoreRecord | None = None
+    contests: Sequence[Contest] = field(default_factory=list)
+    detail: str = ""
+    """The constant value, or the spare sites."""
+    is_evidence: bool = False
+    """Whether finding it says more of the model than that it gives the right answers."""
+
+    @property
+    def level(self) -> Level:
+        return LEVELS[self.outcome]
+
+    @property
+    def credited(self) -> Variable | None:
+        return self.place if self.level >= Level.PARTIAL else None
+
+    @property
+    def reason(self) -> str:
+        return sentences.reason(self.outcome, self.detail, self.score, self.contests)
+
+
+def grade(score: ScoreRecord) -> str:
+    """The outcome of faithfulness alone."""
+    low, high = score.interval
+    if score.score >= PASSES and low >= max(PASSES_LOW, score.control + MARGIN):
+        return "passes"
+    if score.score < PASSES and low >= max(score.chance, score.control) + MARGIN:
+        return "unreliable"
+    return "uncertain" if high >= PASSES else "fails"
+
+
+def outcome(graded: str, contests: Sequence[Contest], is_padded: bool, is_inside: bool) -> str:
+    """The first row that applies. `is_inside`: no site could hold the step apart from its inputs."""
+    lost = {x.kind for x in contests if x.outcome == "lost"}
+    tied = {x.kind for x in contests if x.outcome == "not separable" and x.must_win}
+    by_edits = any(x.outcome == "lost" and x.by == "edited inputs" for x in contests)
+    rows = {
+        "lost": by_edits,
+        graded: graded in ("fails", "uncertain"),
+        "inside": graded == "passes" and "ingredients" in lost | tied and is_inside,
+    }
+    later = {
+        "lost": bool(lost - {"neighbour"}),
+        "neighbour": bool(lost),
+        "not separable": bool(tied),
+        "padded": graded == "passes" and is_padded,
+    }
+    return next((name for name, holds in (*rows.items(), *later.items()) if holds), graded)
+
+
+def decide(
+    behaviour: Behaviour,
+    findings: Mapping[str, Finding],
+    contests: Sequence[Contest],
+    joint: ScoreRecord | None,
+    others: OtherHeads | None,
+) -> tuple[Verdict, str]:
+    """The first row that applies, and its name. `contests` are those on edited inputs."""
+    miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
+    found = any(x.is_evidence for x in findings.values())
+    together, is_complete = grade(joint) if joint else "passes", not (others and others.needed)
+    lost = Level.NOT_FOUND in levels or any(x.outcome == "lost" for x in contests)
+    tied = any(x.outcome == "not separable" and x.must_win for x in contests)
+    is_open = tied or not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))
+    rows: list[tuple[bool, Verdict, str]] = [
+        (behaviour.interval[1] < AGREES, "disagrees", "other answers"),
+        (bool(behaviour.rare_failure), "disagrees", "rare answer"),
+        (bool(miss and is_clear(miss.followed, miss.sequences)), "disagrees", "near miss"),
+        (bool(miss and 2 * miss.followed > miss.sequences), "inconclusive", "near miss"),
+        (behaviour.agreement < AGREES or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
+        (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),
+        (found and together in ("fails", "unreliable"), "partly", "unfaithful"),
+        (found and not is_complete and Level.CONFOUNDED not in levels, "partly", "incomplete"),
+        (lost and Level.UNTESTED not in levels, "differs", "no step"),
+        (only_token(findings) and not is_complete, "differs", "incomplete"),
+        (is_open or together == "uncertain", "inconclusive", "untested"),
+        (found, "implements", "all"),
+        (only_token(findings), "implements", "only token"),
+        (True, "inconclusive", "only answer"),
+    ]
+    return next((verdict, row) for holds, verdict, row in rows if holds)
+
+
+def only_token(findings: Mapping[str, Finding]) -> bool:
+    return all(x.outcome in ("token", "unused") for x in findings.values())
+
+
+def alignment(findings: Mapping[str, Finding]) -> float | None:
+    scores = [x.score.score for x in findings.values() if x.is_evidence and x.score]
+    scores += [0.0 for x in findings.values() if x.level == Level.NOT_FOUND]
+    return sum(scores) / len(scores) if scores else None

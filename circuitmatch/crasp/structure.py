@@ -1,0 +1,47 @@
+"""What a program's graph says about its steps, whatever the inputs."""
+
+from collections.abc import Collection
+
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.program import Program
+from circuitmatch.crasp.readout import Readout
+
+
+def gathers(step: s.Step) -> bool:
+    """Whether it needs more than the current token and earlier steps at this position."""
+    return step.expr.has(s.Count) or step.expr.has(s.Periodic)
+
+
+def uses(program: Program, name: str, kind: type[s.Expr]) -> bool:
+    return any(step.expr.has(kind) for step in program.lineage(name))
+
+
+def restates_token(program: Program, name: str) -> bool:
+    return not any(map(gathers, program.lineage(name)))
+
+
+def reaching_output(program: Program, readout: Readout, cut: Collection[str] = ()) -> list[str]:
+    """The steps that an output depends on, other than through the steps in `cut`."""
+    live = set(readout.steps)
+    for step in reversed(program.steps):
+        if step.name in live and step.name not in cut:
+            live |= step.expr.steps
+    return [step.name for step in program.steps if step.name in live and step.name not in cut]
+
+
+def counted(program: Program, readout: Readout) -> frozenset[str]:
+    """Steps that reach an output at later positions, through the body of a count."""
+    live = [program.step(name).expr for name in reaching_output(program, readout)]
+    nodes = (node for expr in (*live, *(x.expr for x in readout.outputs)) for node in expr.walk())
+    direct = frozenset().union(*(node.steps for node in nodes if isinstance(node, s.Count)))
+    return direct.union(*(program.ancestors[name] for name in direct))
+
+
+def before(program: Program, names: Collection[str]) -> frozenset[str]:
+    """The other steps that these depend on."""
+    return frozenset().union(*(program.ancestors[name] for name in names)).difference(names)
+
+
+def readers(program: Program, names: Collection[str]) -> list[s.Step]:
+    """The other steps that name any of these."""
+    return [x for x in program.steps if x.name not in names and not x.expr.steps.isdisjoint(names)]

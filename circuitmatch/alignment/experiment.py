@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,8 @@ from circuitmatch.probes.encoder import Encoder
 from circuitmatch.report.records import ScoreRecord
 from circuitmatch.sites import Sites, names
 
+_IDLE = 1e-6
+_ROWS = 2_000
 _CLOSE = 4
 _MORE = 4
 
@@ -78,6 +81,16 @@ class Experiment:
         """The model's own, wherever the program has one in the sample."""
         return model_answers(self.model, self.sample)
 
+    @cached_property
+    def active(self) -> Sites:
+        """The heads and MLPs whose output varies at all, beside the one that varies most."""
+        sites, rows = self.model.sites_of("head", "mlp"), self.runner.tensor(self.sample.answered)
+        read = zip(sites, self.runner.activations(self.sample, sites), strict=True)
+        spreads = torch.stack(
+            [self.model.to_residual(x, y[rows[:_ROWS]]).var(0).sum() for x, y in read]
+        )
+        return tuple(compress(sites, (spreads > _IDLE * spreads.max()).tolist()))
+
     def counterfactuals(self, steps: Steps, context: Context = ()) -> Counterfactuals:
         if (steps, context) not in self._data:
             # Seeded by number, so that renaming a step changes nothing.
@@ -108,8 +121,9 @@ class Experiment:
     def refined(self, variables: Iterable[Variable]) -> dict[Variable, float]:
         """Like `iias`, with the close calls measured again on more bases of the same split."""
         scores = self.iias(variables)
-        close = [x for x in scores if 1 - _CLOSE * TIE <= scores[x] < 1 and not self.model.is_large]
-        return scores | (self._larger.iias(close) if close else {})
+        close = [x for x in scores if scores[x] >= 1 - _CLOSE * TIE and not self.model.is_large]
+        close = [x for x in close if scores[x] < 1 or self.data(x).changed.sum() < 1 / TIE]
+        return scores | (self.larger.iias(close) if close else {})
 
     def records(self, variables: Iterable[Variable]) -> list[ScoreRecord]:
         variables = list(variables)
@@ -145,10 +159,16 @@ class Experiment:
         runner, design = self.control if control else self.runner, self.design(variable.steps)
         rows = runner.tensor(design.cells)
         parts = [x[rows] for x in runner.activations(self.sample, variable.location.parts)]
-        return Encoder(design, torch.cat(parts, 1), variable.location.context)
+        each = [torch.eye(x.shape[1], device=x.device) for x in parts]
+        if any(x.is_read for x in variable.location.sites):
+            written = torch.block_diag(*each)
+        else:
+            written = torch.cat([*map(runner.model.to_residual, variable.location.parts, each)])
+        return Encoder(design, torch.cat(parts, 1), written, variable.location.context)
 
     @cached_property
-    def _larger(self) -> "Experiment":
+    def larger(self) -> "Experiment":
+        """For close calls."""
         return self.resized(_MORE * self.settings.pairs)
 
     @cached_property

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from circuitmatch.alignment.settings import AGREES, MARGIN, PASSES_LOW
 from circuitmatch.causal import Variable
-from circuitmatch.causal.metric import MIN_CASES, PASSES, is_clear
+from circuitmatch.causal.metric import MIN_CASES, PASSES, beats
 from circuitmatch.report import sentences
 from circuitmatch.report.records import (
     Behaviour,
@@ -36,10 +36,10 @@ STEP_VERDICTS: dict[Level, StepVerdict] = dict.fromkeys(Level, "untestable") | {
 }
 
 LEVELS = {
-    **dict.fromkeys(("unused", "token", "constant", "no effect", "position", "inside"), Level.IDLE),
+    **dict.fromkeys(("unused", "token", "constant", "no effect", "inside"), Level.IDLE),
     **dict.fromkeys(("not given", "rare", "uncertain", "screened"), Level.UNTESTED),
     **dict.fromkeys(("no site", "fails", "lost"), Level.NOT_FOUND),
-    "not separable": Level.CONFOUNDED,
+    **dict.fromkeys(("not separable", "position"), Level.CONFOUNDED),
     **dict.fromkeys(("unreliable", "neighbour", "padded"), Level.PARTIAL),
     "passes": Level.IMPLEMENTED,
 }
@@ -118,7 +118,11 @@ def decide(
     rows: list[tuple[bool, Verdict, str]] = [
         (behaviour.interval[1] < AGREES, "disagrees", "other answers"),
         (bool(behaviour.rare_failure), "disagrees", "rare answer"),
-        (bool(miss and is_clear(miss.followed, miss.sequences)), "disagrees", "near miss"),
+        (
+            bool(miss and beats(miss.followed, miss.sequences - miss.followed, miss.sequences)),
+            "disagrees",
+            "near miss",
+        ),
         (bool(miss and 2 * miss.followed > miss.sequences), "inconclusive", "near miss"),
         (behaviour.agreement < AGREES or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
         (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),

@@ -72,7 +72,7 @@ class Variable:
 
     @property
     def heads(self) -> set[Site]:
-        return {x.owner for x in (*self.upstream, *self.location.sites) if x.owner}
+        return {x.owner for x in self.location.sites if x.owner}
 
 
 @dataclass(frozen=True)

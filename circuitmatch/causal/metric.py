@@ -160,6 +160,9 @@ def interval(
     return float(min(low, point)), float(max(high, point))
 
 
-def is_clear(wins: int, cases: int) -> bool:
-    """Whether this is clearly most of the cases, counting those where the model follows neither."""
-    return cases > 0 and wilson(wins, cases)[0] > 0.5
+def beats(wins: int, losses: int, cases: int) -> bool:
+    """Whether one prediction is clearly followed more than another where the two differ.
+
+    A model that follows neither on nearly all the cases has settled nothing.
+    """
+    return 4 * wins >= cases > 0 and wilson(wins, wins + losses)[0] > 0.5

@@ -14,6 +14,7 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import is_narrow
 from circuitmatch.crasp.points import Points, concat
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.rewrite import BODY
 from circuitmatch.crasp.trace import Trace
 
 
@@ -94,13 +95,23 @@ class _Walk:
         for part in rest.chunks(1_000_000 // len(domain)):
             self.visit(expr.body, part.expand(name, domain))
 
+    def _naming(self, body: s.Expr) -> s.Expr:
+        """The body without the conditions that are the same for all members."""
+        if isinstance(body, s.Ref) and body.name.endswith(BODY):
+            inner = self.trace.steps[body.name].expr
+            return body if self._naming(inner) == inner else self._naming(inner)
+        if isinstance(body, s.Logic) and body.op == "and" and body.free:
+            return s.Logic("and", tuple(self._naming(x) for x in body.operands if x.free))
+        return body if body.free else s.Truth(True)
+
     def _counted(self, count: s.Count, points: Points) -> Points:
-        """Every position in range; but for a family over a long range, those that were counted."""
+        """Every position in range; but over a long range, only those where the parts of the body
+        that name a member are true."""
         if is_narrow(count):
             assert count.far is not None
             distances = range(count.near, count.far + 1)
             return concat(self.trace.look_back(points, distance) for distance in distances)
-        events = self.trace.events(count if count.free else replace(count, body=s.Truth(True)))
+        events = self.trace.events(replace(count, body=self._naming(count.body)))
         first, last = events.ranges(points)
         size = len(events.points) + 1
         covered = np.cumsum(np.bincount(first, minlength=size) - np.bincount(last, minlength=size))

@@ -11,6 +11,7 @@ from circuitmatch.crasp.program import Program
 
 OUTPUT = "predict"
 """What the parts of a predict line are named after."""
+BODY = ".body"
 
 Edit = Callable[[s.Expr], Iterator[s.Expr]]
 """The other things that one node could be."""
@@ -87,7 +88,7 @@ def body_of(step: s.Step) -> str | None:
     and values, which hold only the body, so the table itself need never be stored.
     """
     is_table = step.indices and isinstance(step.expr, s.Count) and not is_narrow(step.expr)
-    return f"{step.name}.body" if is_table else None
+    return step.name + BODY if is_table else None
 
 
 def separate_bodies(program: Program) -> Program:

@@ -20,6 +20,11 @@ def restates_token(program: Program, name: str) -> bool:
     return not any(map(gathers, program.lineage(name)))
 
 
+def counts_tokens(program: Program, step: s.Step) -> bool:
+    """Whether it has a count, and so may read earlier tokens, and does read some token."""
+    return step.expr.has(s.Count) and uses(program, step.name, s.IsToken)
+
+
 def reaching_output(program: Program, readout: Readout, cut: Collection[str] = ()) -> list[str]:
     """The steps that an output depends on, other than through the steps in `cut`."""
     live = set(readout.steps)

@@ -18,7 +18,7 @@ from circuitmatch.probes.linear import Rows, least_squares
 from circuitmatch.probes.views import Matrix
 
 # Inputs are not standardised: a direction that barely varies must not get a large weight.
-_PENALTIES = (1e-3, 1e-4, 1e-5, 1e-6)
+_PENALTIES = (1e-3, 1e-4, 1e-5)
 _FOLDS = 3
 _MOST_TOKENS = 8
 _LEAST_ROWS = 30
@@ -28,13 +28,22 @@ _FAINT = 0.02
 class Encoder:
     """Fits on the design's rows of `activations`. Shares are cross-validated over sequences.
 
-    If `context` has the token, each common token gets maps of its own.
+    If `context` has the token, each common token gets maps of its own. Probes see the activations
+    only through `written`, the map to the residual stream: what a head does not write, no later
+    layer can read.
     """
 
     def __init__(
-        self, design: Design, activations: Float[Tensor, "n d"], context: tuple[str, ...]
+        self,
+        design: Design,
+        activations: Float[Tensor, "n d"],
+        written: Float[Tensor, "d model"],
+        context: tuple[str, ...],
     ) -> None:
-        self.design, self._X, self._context = design, exact(activations), context
+        self.design, self._raw, self._written = design, exact(activations), exact(written)
+        # The same lengths and angles, in no more columns than the sites have.
+        self._written = torch.linalg.qr(self._written.T).R.T
+        self._X = self._raw @ self._written
         batch, cells = design.sample.batch, design.cells
         self._fold, self._symbols = batch.sequence[cells] % _FOLDS, batch.symbols[cells]
         symbols, times = np.unique(self._symbols, return_counts=True)
@@ -73,7 +82,7 @@ class Encoder:
         self, change: Matrix, symbols: Int[np.ndarray, "n"], others: Iterable[str], encoding: str
     ) -> Rows:
         """What this change of the encoded steps adds to the sites, while the `others` stay."""
-        total = self._X.new_zeros(len(change), self._X.shape[1])
+        total = self._X.new_zeros(len(change), self._raw.shape[1])
         served = [*(symbols == x for x in self._own), ~np.isin(symbols, self._own)]
         for rows, own in zip(self._every_map(), served, strict=True):
             some = torch.from_numpy(change * own[:, None]).to(total)
@@ -98,10 +107,10 @@ class Encoder:
         """The probe, the encoder, and the share that the probe misses."""
         design, known = self.design, self._position
         own, rest = (design.encoded(design.features(x), encoding) for x in (design.steps, others))
-        X, y, Z = self._beyond(known, rows, self._X, own, np.hstack([rest, design.tokens]))
-        read, missed = _ridge(X, y, self._fold[rows])
+        X, y, Z = self._beyond(known, rows, self._raw, own, np.hstack([rest, design.tokens]))
+        read, missed = _ridge(X @ self._written, y, self._fold[rows])
         write = least_squares(torch.cat([y, Z], 1), X, penalty=1e-6)[: y.shape[1]]
-        return read, write, _share(missed, y)
+        return self._written @ read, write, _share(missed, y)
 
     def _groups(self) -> list[Int[np.ndarray, "n"]]:
         rest = np.flatnonzero(~np.isin(self._symbols, self._own))

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from circuitmatch.causal.metric import MIN_SEQUENCES, Interval, Score, is_clear
+from circuitmatch.causal.metric import MIN_SEQUENCES, Interval, Score, beats
 from circuitmatch.probes.layers import ProbeRecord
 
 FORMAT = 1
@@ -339,9 +339,11 @@ class Test(BaseModel):
 
     @property
     def winner(self) -> int | None:
-        """It must take most of the inputs, including those where the model follows neither."""
-        enough = self.sequences >= MIN_SEQUENCES
-        return next((k for k in (0, 1) if enough and is_clear(self.wins[k], self.sequences)), None)
+        """The side that the model clearly follows more, if there are enough inputs to say."""
+        sides = (0, 1) if self.sequences >= MIN_SEQUENCES else ()
+        return next(
+            (k for k in sides if beats(self.wins[k], self.wins[1 - k], self.sequences)), None
+        )
 
 
 class Duel(BaseModel):

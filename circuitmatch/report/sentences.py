@@ -22,7 +22,8 @@ _REASONS = {
     "token": "It only restates the current token, which the embedding holds.",
     "constant": "It is constant on these inputs: always {detail}.",
     "no effect": "Setting it never changes the output on these inputs.",
-    "position": "It only restates the position, which any model is given.",
+    "position": "It counts positions alone, and no site holds it apart from the position, which any "
+    "model is given.",
     "inside": "Its inputs are found, but no site lies between them and the answer to hold it.",
     "not given": "The hypothesis gives it no sites.",
     "rare": "Setting it gives a new, defined output too seldom to score; give more pairs, or more "

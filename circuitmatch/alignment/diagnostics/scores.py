@@ -8,7 +8,6 @@ import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.validate.behaviour import agreement
-from circuitmatch.alignment.validate.completeness import active_sites
 from circuitmatch.alignment.variables import are_copies
 from circuitmatch.alignment.verdict import Finding
 from circuitmatch.causal import Location, Variable
@@ -26,7 +25,7 @@ _SHAPLEY_ORDERS = 8
 def score_table(
     test: Experiment, findings: Mapping[str, Finding], progress: Progress
 ) -> list[ScoreRecord]:
-    """Each variable, and each of its steps, at its own location and at every site with an effect.
+    """Each variable, and each of its steps, at its own location and at every site that varies.
 
     The other sites are scored on fewer bases.
     """
@@ -94,7 +93,7 @@ def by_length(
 
 
 def _columns(experiment: Experiment, variables: list[Variable]) -> list[Sites]:
-    active = active_sites(experiment)
+    active = experiment.active
     heads = [x for x in active if x.kind == "head"]
     layers = [tuple(own) for _, own in groupby(heads, key=lambda x: x.layer)]
     read = site_set(head for x in variables for head in x.heads)[:_HEADS_READ]

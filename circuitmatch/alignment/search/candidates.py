@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
+from itertools import chain
+
+import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.settings import MARGIN, TIE
-from circuitmatch.alignment.validate.completeness import active_sites
+from circuitmatch.alignment.validate.specificity import contests
 from circuitmatch.alignment.variables import unrelated
 from circuitmatch.causal import Location, Variable
 from circuitmatch.causal.hypothesis import Context, Steps
-from circuitmatch.causal.metric import is_testable
+from circuitmatch.causal.metric import PASSES, is_testable
 from circuitmatch.crasp import structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import body_of
-from circuitmatch.sites import Sites, site_set
+from circuitmatch.sites import Site, Sites, site_set
 
 Options = Iterator[Variable]
 
 _LARGEST_SET = 8
 _LEADERS = (1, 4, 8, 16)
+_EXACT = 0.05
+"""An MLP writes a step if a probe misses at most this share of it."""
 _UNREAD = 0.2
 """A subspace is tried only where a probe misses less than this share of the steps."""
 
@@ -33,6 +38,16 @@ class Candidates:
 
     def __init__(self, experiment: Experiment, placed: Mapping[Variable, bool]) -> None:
         self._experiment, self._placed, self._program = experiment, placed, experiment.program
+        self._passes: dict[Variable, bool] = {}
+
+    def passes(self, option: Variable) -> bool:
+        """Whether it is faithful and specific on the selection split."""
+        if option not in self._passes:
+            self._passes[option] = self._experiment.refined([option])[option] >= PASSES and not any(
+                x.outcome == "lost" or (x.must_win and x.outcome != "won")
+                for x in contests(self._experiment, option)
+            )
+        return self._passes[option]
 
     def free(self, steps: Steps, contexts: Sequence[Context]) -> Options:
         """Earlier layers come first, since later sites carry what earlier ones computed."""
@@ -63,45 +78,41 @@ class Candidates:
         counts = [x for x in inputs if self._program.step(x.steps[0]).expr.has(s.Count)]
         first = max((x.location.depth[0] + step.expr.has(s.Count) for x in counts), default=0)
         # What is counted must be there before the last attention reads it.
-        end = model.cfg.n_layers - (
-            step.name in structure.counted(self._program, self._experiment.sample.readout)
-        )
-        usable = [x for x in among or self._active if first <= x.layer < end]
-        heads = tuple(x for x in usable if x.kind == "head")
-        tries = partial(self._in_contexts, steps)
-        for layer in range(first, end):
-            own = tuple(x for x in heads if x.layer == layer)
-            stages = [tries(contexts, partial(self._sets, own))]
+        is_counted = step.name in structure.counted(self._program, self._experiment.sample.readout)
+        layers = range(first, model.cfg.n_layers - is_counted)
+        usable = [x for x in among or self._experiment.active if x.layer in layers]
+        heads = [tuple(x for x in usable if x.depth == Site("head", n).depth) for n in layers]
+        tries, passed = partial(self._in_contexts, steps), False
+        for layer, own in zip(layers, heads, strict=True):
+            mlp = tuple(x for x in usable if x == Site("mlp", layer) and not step.expr.has(s.Count))
+            stages = [tries(contexts, partial(self._sets, x)) for x in (own, mlp)]
             if len(step.indices) > 1:
-                stages = [
-                    tries([()], partial(self._sets, own)),
-                    self._looked_up(steps, own),
-                    *stages,
-                ]
-            for mlp in (x for x in usable if x.kind == "mlp" and x.layer == layer):
-                if not step.expr.has(s.Count):
-                    stages.append(tries(contexts, partial(self._whole_or_part, (mlp,))))
-            yield from (x for stage in stages for x in stage)
-        if len({x.layer for x in heads}) > 1:
-            yield from tries(contexts, partial(self._sets, heads, subspaces=False))
-        for layer in range(first, end) if len(step.indices) == 1 else ():
-            yield from self._looked_up(steps, tuple(x for x in heads if x.layer == layer))
-        if step.expr.has(s.Periodic) and not inputs and model.sites_of("pos") and not among:
-            yield from tries(contexts[:2], partial(self._whole_or_part, model.sites_of("pos")))
+                stages[:0] = tries([()], partial(self._sets, own)), self._looked_up(steps, own)
+            for option in chain(*stages):
+                yield option
+                passed |= self.passes(option)
+            if passed:
+                break
+        if sum(map(bool, heads)) > 1:
+            yield from tries(contexts, partial(self._sets, sum(heads, ()), subspaces=False))
+        for own in heads if len(step.indices) == 1 and not passed else ():
+            yield from self._looked_up(steps, own)
+        if step.expr.has(s.Periodic) and not (inputs or among or passed):
+            yield from tries(contexts[:2], partial(self._sets, model.sites_of("pos")))
 
     def _local(self, steps: Steps, contexts: Sequence[Context], inputs: list[Variable]) -> Options:
         """An MLP that writes the step; the sites of its inputs; then other MLPs, and heads."""
-        nearest = [
-            x
-            for x in inputs
-            if not any(x.steps[0] in structure.before(self._program, y.steps) for y in inputs)
-        ]
+        earlier = {y for x in inputs for y in self._program.ancestors[x.steps[0]]}
         near, every = (
-            site_set(x.owner or x for y in z for x in y.location.sites) for z in (nearest, inputs)
+            site_set(
+                y.owner or y for x in inputs if x.steps[0] not in skipped for y in x.location.sites
+            )
+            for skipped in (earlier, ())
         )
-        mlps = [(x,) for x in self._active if x.kind == "mlp" and x.depth >= near[-1].depth]
-        is_table = len(self._program.step(steps[0]).indices) > 1
-        exact = [x for x in mlps if is_table or self._unread(Variable(steps, Location(x))) <= TIE]
+        active = self._experiment.active
+        mlps = [(x,) for x in active if x.kind == "mlp" and x.depth >= near[-1].depth]
+        shares = {x: self._shares(Variable(steps, Location(x))) for x in mlps}
+        exact = sorted((x for x in mlps if shares[x][0] <= _EXACT), key=lambda x: -shares[x][1])
         for sites in dict.fromkeys([*exact, near, every, *mlps]):
             yield from self._in_contexts(steps, contexts, partial(self._whole_or_part, sites))
         yield from self._gathered(steps, contexts, inputs)
@@ -109,17 +120,29 @@ class Candidates:
     def _in_contexts(
         self, steps: Steps, contexts: Sequence[Context], find: Callable[[Steps, Context], Options]
     ) -> Options:
-        """With no context; then what the largest finds, with the smaller ones before it."""
-        data = partial(self._experiment.counterfactuals, steps)
-        if is_testable(data(contexts[0])):
-            yield from find(steps, contexts[0])
-        *middle, most = [x for x in contexts[1:] if is_testable(data(x))] or [None]
-        if most and (scores := self._experiment.refined(find(steps, most))):
-            best = first_of_best(scores)
-            for context in middle if scores[best] >= MARGIN else ():
-                make = self._part if best.location.subspace else self._whole
-                yield make(steps, context or (), best.location.sites)
-            yield best
+        """Sites are sought with no context and with the largest, and then tried in the others."""
+        experiment = self._experiment
+        usable = [x for x in contexts if is_testable(experiment.counterfactuals(steps, x))]
+        found = []
+        for context in dict.fromkeys(usable[:1] + usable[-1:]):
+            options = []
+            for option in find(steps, context):
+                options.append(option)
+                if not context:
+                    yield option
+            found += [first_of_best(experiment.refined(options))] if options else []
+        for best in reversed(found):
+            make = self._part if best.location.subspace else self._whole
+            larger = usable if experiment.iias([best])[best] >= MARGIN else [best.location.context]
+            for context in filter(None, larger):
+                is_known = context == best.location.context
+                yield best if is_known else make(steps, context, best.location.sites)
+        # A head that only re-encodes the token adds nothing given the token, yet may be a part.
+        for best in (x for x in found if "token" in x.location.context and not x.location.subspace):
+            sites = best.location.sites
+            if experiment.iias([best])[best] >= PASSES:
+                beside = (x for x in experiment.active if x.depth == sites[-1].depth)
+                yield from (self._whole(steps, ("token",), site_set([*sites, x])) for x in beside)
 
     def _sets(
         self, sites: Sites, steps: Steps, context: Context, subspaces: bool = True
@@ -129,30 +152,31 @@ class Candidates:
         moved = dict(zip(sites, self._experiment.outcomes(singles), strict=True))
         yield from sorted(singles, key=self._experiment.iias(singles).__getitem__)[-1:]
         most = site_set(sorted(sites, key=lambda x: -abs(moved[x].recovered))[:_LARGEST_SET])
-        if len(most) > 1:
-            yield self._dropping(partial(self._whole, steps, context), most)
-        if most and subspaces and self._is_shared(self._whole(steps, context, most)):
-            yield self._dropping(partial(self._part, steps, context), most)
+        best = self._dropping(partial(self._whole, steps, context), most) if most else None
+        if best:
+            yield best
+            # If whole sites nearly do, the other heads are not needed for a subspace either.
+            most = best.location.sites if self._experiment.iias([best])[best] >= PASSES else most
+            if subspaces and self._is_shared(self._whole(steps, context, most)):
+                yield self._dropping(partial(self._part, steps, context), most)
 
     def _dropping(self, make: Callable[[Sites], Variable], sites: Sites) -> Variable:
-        """The smallest good set on the way of backward elimination: some heads only work together."""
-        chain = [make(sites)]
+        """Backward elimination, since some heads only work together: its smallest good set."""
+        path = [make(sites)]
         while len(sites) > 1:
-            scores = self._experiment.refined(
-                make(tuple(x for x in sites if x != y)) for y in sites
-            )
-            chain.append(max(scores, key=scores.__getitem__))
-            sites = chain[-1].location.sites
-        return first_of_best(self._experiment.refined(reversed(chain)))
+            scores = self._experiment.iias(make(tuple(x for x in sites if x != y)) for y in sites)
+            path.append(max(scores, key=scores.__getitem__))
+            sites = path[-1].location.sites
+        return first_of_best(self._experiment.refined(reversed(path)))
 
     def _looked_up(self, steps: Steps, heads: Sites) -> Options:
         stored = tuple(x for x in self._experiment.model.sites_of("kv") if x.owner in heads)
-        if (body := body_of(self._program.step(steps[0]))) and stored:
-            if is_testable(self._experiment.counterfactuals((body,))):
-                yield from self._sets(stored, steps, (), subspaces=False)
+        body = body_of(self._program.step(steps[0]))
+        if body and stored and is_testable(self._experiment.counterfactuals((body,))):
+            yield from self._sets(stored, steps, (), subspaces=False)
 
     def _leaders(self, steps: Steps, context: Context) -> Options:
-        """For a large model: ever larger sets of the sites that attribution patching ranks first."""
+        """For a large model: growing sets of the sites that attribution patching ranks first."""
         experiment = self._experiment
         for kind in ("kv", "head") if body_of(self._program.step(steps[0])) else ("head",):
             sites = experiment.model.sites_of(kind)
@@ -177,19 +201,16 @@ class Candidates:
 
     def _is_shared(self, variable: Variable) -> bool:
         """Whether the sites may hold the steps beside other things."""
-        is_table = any(len(self._program.step(x).indices) > 1 for x in variable.steps)
-        is_read = variable.location.sites[0].is_read
-        return not is_table and not is_read and self._unread(variable) < _UNREAD
+        return not variable.location.sites[0].is_read and self._shares(variable)[0] < _UNREAD
 
-    def _unread(self, variable: Variable) -> float:
-        design = self._experiment.design(variable.steps)
-        constant = design.known()[:, :1]
-        return self._experiment.encoder(variable).unread(constant)
+    def _shares(self, variable: Variable) -> tuple[float, float]:
+        """What a probe misses of the steps, and roughly what they explain of the sites."""
+        if any(len(self._program.step(x).indices) > 1 for x in variable.steps):
+            return 1, 0
+        encoder = self._experiment.encoder(variable)
+        constant = np.ones((len(encoder.design.cells), 1))
+        return encoder.unread(constant), round(encoder.explained(constant, "raw"), 1)
 
     def _inputs(self, steps: Steps) -> list[Variable]:
         earlier = structure.before(self._program, steps)
         return [x for x, passes in self._placed.items() if passes and earlier & {*x.steps}]
-
-    @cached_property
-    def _active(self) -> Sites:
-        return active_sites(self._experiment)

@@ -7,11 +7,9 @@ from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.search.candidates import Candidates, first_of_best
 from circuitmatch.alignment.settings import TIE
 from circuitmatch.alignment.validate.completeness import completeness
-from circuitmatch.alignment.validate.specificity import against_summaries
 from circuitmatch.alignment.variables import given_context, idle, variables
 from circuitmatch.causal import Hypothesis, Variable
 from circuitmatch.causal.hypothesis import CONTEXTS, Steps
-from circuitmatch.causal.metric import PASSES
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.progress import Progress, silent, track
@@ -42,8 +40,8 @@ def search(
             options = (
                 x for y in tries for z in _claimed(y[0], given) for x in candidates.at(*y, *z)
             )
-        if best := _best(experiment, options):
-            found[best[0]] = best[1]
+        if best := _best(experiment, candidates, options):
+            found[best] = candidates.passes(best)
     if given is None and not experiment.model.is_large:
         found = _completed(experiment, found)
     passed = {name for x in found if found[x] for name in x.steps}
@@ -51,19 +49,17 @@ def search(
     return Hypothesis(tuple(found), tuple(missed))
 
 
-def _best(experiment: Experiment, options: Iterator[Variable]) -> tuple[Variable, bool] | None:
-    """The first option that is about as good as any, and whether it passes."""
+def _best(
+    experiment: Experiment, candidates: Candidates, options: Iterator[Variable]
+) -> Variable | None:
+    """The first option that is about as good as any that passes; if none does, as any other."""
     scores: dict[Variable, float] = {}
-    passing: dict[Variable, float] = {}
     for option in options:
         scores |= experiment.refined([option])
-        if scores[option] >= PASSES and all(
-            x.outcome == "won" for x in against_summaries(experiment, option)
-        ):
-            passing[option] = scores[option]
-            if scores[option] >= 1 - TIE:
-                break
-    return (first_of_best(passing or scores), bool(passing)) if scores else None
+        if scores[option] >= 1 - TIE and candidates.passes(option):
+            break
+    passing = {x: scores[x] for x in scores if candidates.passes(x)}
+    return first_of_best(passing or scores) if scores else None
 
 
 def _claimed(steps: Steps, given: Mapping[str, Sites]) -> Iterator[tuple[Sites, bool]]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.settings import AGREES
+from circuitmatch.alignment.settings import AGREES, TIE
 from circuitmatch.alignment.validate.behaviour import summarise
 from circuitmatch.causal import Interchange, Location, Variable
 from circuitmatch.causal.hypothesis import Context
@@ -15,8 +16,6 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.report.records import OtherHeads
 from circuitmatch.sites import Site, Sites, names, site_set
-
-_NOTHING = 0.002
 
 
 def completeness(experiment: Experiment, variables: Sequence[Variable]) -> OtherHeads:
@@ -50,27 +49,35 @@ def completeness(experiment: Experiment, variables: Sequence[Variable]) -> Other
 
 
 def spare_sites(experiment: Experiment, variable: Variable) -> Sites:
-    """Sites that add nothing to the IIA, and that the model does not need for its answers."""
-    location, tried = variable.location, list(variable.upstream)
-    if len(location.sites) > 1 and not location.subspace and not experiment.model.is_large:
-        fewer = {x: without(variable, x) for x in location.sites}
-        scores = experiment.iias([variable, *fewer.values()])
-        tried += [x for x, rest in fewer.items() if scores[rest] >= scores[variable] - _NOTHING]
-    intact, *rest = resampled(experiment, [(), *((x,) for x in tried)], ()) if tried else [None]
-    same = (np.mean(x.answers == intact.answers) for x in rest if intact)
-    return site_set(x for x, share in zip(tried, same, strict=True) if share >= 1 - _NOTHING / 4)
+    """The test of minimality: the sites that play no part in the variable's interventions, and
+    the upstream ones that the model does not need."""
+    location = variable.location
+    is_set = len(location.sites) > 1 and not location.subspace and not experiment.model.is_large
+    spare = [x for x in location.sites if is_set and not _contributes(experiment, variable, x)]
+    if variable.upstream:
+        intact, *rest = resampled(experiment, [(), *((x,) for x in variable.upstream)], ())
+        pairs = zip(variable.upstream, rest, strict=True)
+        spare += [site for site, x in pairs if np.array_equal(x.answers, intact.answers)]
+    return site_set(spare)
 
 
-def without(variable: Variable, site: Site) -> Variable:
-    sites = tuple(x for x in variable.location.sites if x != site)
-    return replace(variable, location=Location(sites, variable.location.context))
-
-
-def active_sites(experiment: Experiment) -> Sites:
-    """The heads and MLPs that have any effect on the logits, beside the one that has most."""
-    sites = experiment.model.sites_of("head", "mlp")
-    effects = [x.effect for x in resampled(experiment, [(x,) for x in sites], ())]
-    return tuple(x for x, y in zip(sites, effects, strict=True) if y > _NOTHING * max(effects))
+def _contributes(experiment: Experiment, variable: Variable, site: Site) -> bool:
+    """Whether dropping it lowers the IIA. A site whose share the others can cover, or the context
+    supplies, still counts if it moves the logits beside a few of them."""
+    location = variable.location
+    rest = tuple(x for x in location.sites if x != site)
+    fewer = replace(variable, location=replace(location, sites=rest))
+    scores = experiment.iias([variable, fewer])
+    if scores[variable] - scores[fewer] > TIE / 4:
+        return True
+    for context, some in product(
+        dict.fromkeys([location.context, ()]), [rest, (), *((x,) for x in rest)]
+    ):
+        sets = filter(None, [site_set([*some, site]), some])
+        both = experiment.outcomes(Variable(variable.steps, Location(x, context)) for x in sets)
+        if abs(both[0].recovered - (both[1].recovered if some else 0)) > TIE:
+            return True
+    return False
 
 
 def resampled(

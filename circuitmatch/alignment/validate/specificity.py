@@ -11,18 +11,20 @@ from circuitmatch.alignment.settings import HOLDS, HOLDS_SOME, READ_BETTER
 from circuitmatch.alignment.validate import rivals
 from circuitmatch.alignment.validate.behaviour import model_answers
 from circuitmatch.alignment.validate.rivals import Rival
+from circuitmatch.alignment.variables import idle
 from circuitmatch.causal import Variable, iia
 from circuitmatch.causal.hypothesis import Steps
-from circuitmatch.causal.metric import MIN_SEQUENCES, PASSES, Numbers, is_clear
+from circuitmatch.causal.metric import MIN_SEQUENCES, PASSES, Numbers, beats
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import UNDEFINED, Answers, Readout
-from circuitmatch.crasp.rewrite import by_one, neighbours, shortened, whole_of
+from circuitmatch.crasp.rewrite import by_one, neighbours, own_count, shortened, whole_of
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.report.records import Contest, NearMiss
 
 _MOST_NEAR_MISSES = 200
 _SCREENING_SEQUENCES = 32
+_DELETED = 0.25
 _EXACT = 1e-4
 
 
@@ -35,7 +37,12 @@ def tally(given: Answers, one: Answers, other: Answers, sequence: Numbers) -> tu
     return int(np.sum(total > 0)), int(np.sum(2 * first > total)), int(np.sum(2 * second > total))
 
 
-def against_summaries(experiment: Experiment, variable: Variable) -> Iterator[Contest]:
+def contests(experiment: Experiment, variable: Variable) -> Iterator[Contest]:
+    """Those that concern what the variable's location holds."""
+    return chain(_against_summaries(experiment, variable), _against_variants(experiment, variable))
+
+
+def _against_summaries(experiment: Experiment, variable: Variable) -> Iterator[Contest]:
     """Does the location hold the variable, or only something that follows from it?
 
     Where no interchange tells the two apart, a probe must read more than the rival gives.
@@ -44,7 +51,8 @@ def against_summaries(experiment: Experiment, variable: Variable) -> Iterator[Co
     if variable.overridden(program) != steps:
         # Swapping a body that is made of tokens and positions only edits the input.
         body = program.step(steps[0]).expr.children[0]
-        counts = any(structure.uses(program, x, s.Count) for x in body.steps)
+        live = (x for x in body.steps if not idle(experiment, (x,)))
+        counts = any(structure.uses(program, x, s.Count) for x in live)
         if not counts and not isinstance(body, s.IsToken):
             yield _counted(steps, rivals.GIVEN, "interventions", (0, 0, 0), must_win=True)
         return
@@ -59,10 +67,13 @@ def against_summaries(experiment: Experiment, variable: Variable) -> Iterator[Co
             yield _contest(steps, rival, "probe", result, len(values), (read, 1 - read), True)
 
 
-def against_variants(experiment: Experiment, variable: Variable) -> Iterator[Contest]:
+def _against_variants(experiment: Experiment, variable: Variable) -> Iterator[Contest]:
     """Does the location hold the variable, or one that is written a little differently?"""
-    # Sources with the same token cannot show whether a count includes the current one.
-    context = tuple(x for x in variable.location.context if x != "token")
+    # The context may supply a current token that the sites leave out of a count. It may not hide
+    # one that they put in, so a count that stops short of it also meets sources with other tokens.
+    counts = (own_count(experiment.program.step(x)) for x in variable.steps)
+    is_short = any(x and x.near == 1 for x in counts)
+    context = tuple(x for x in variable.location.context if x != "token" or not is_short)
     free = replace(variable, location=replace(variable.location, context=context))
     found: dict[Rival, Contest] = {}
     for tried in dict.fromkeys([variable, free]):
@@ -103,7 +114,7 @@ def against_look_alikes(experiment: Experiment, names: Steps) -> Iterator[Contes
         counts = tally(given, own, table.answers(edited, features), edited.batch.sequence[cells])
         # Any model has token and position, so a count that they give must be seen to be counted.
         lineage = program.lineage(table.name) if table.name else []
-        counted = any(x.name in names and x.expr.has(s.Count) for x in lineage)
+        counted = any(x.name in names and structure.counts_tokens(program, x) for x in lineage)
         must_win = (counted and table.rival.kind == rivals.GIVEN.kind) or counts[0] >= MIN_SEQUENCES
         if counts[0] or must_win:
             yield _counted(steps, table.rival, "edited inputs", counts, must_win)
@@ -140,7 +151,7 @@ def near_miss(written: Program, experiments: Sequence[Experiment]) -> NearMiss |
 
 
 def edited_inputs(experiment: Experiment) -> Sample:
-    """Inputs with one letter replaced by another that the inputs have."""
+    """Inputs with one letter replaced by another that the inputs have, or now and then deleted."""
     real, rng = experiment.sample.batch, experiment.rng("edits")
     batch = real.take(np.resize(rng.permutation(len(real)), 4 * experiment.settings.pairs))
     letters, symbols = np.unique(real.symbols[real.vocab.sigma[real.symbols]]), batch.symbols.copy()
@@ -151,7 +162,10 @@ def edited_inputs(experiment: Experiment) -> Sample:
     if len(letters) > 1:
         moved = np.searchsorted(letters, symbols[cells]) + rng.integers(1, len(letters), len(cells))
         symbols[cells] = letters[moved % len(letters)]
-    edited = experiment.sample.of(replace(batch, symbols=symbols).distinct())
+    gone = cells[(rng.random(len(cells)) < _DELETED) & (batch.lengths[batch.sequence[cells]] > 1)]
+    lengths = batch.lengths - np.bincount(batch.sequence[gone], minlength=len(batch))
+    batch = replace(batch, symbols=np.delete(symbols, gone), lengths=lengths)
+    edited = experiment.sample.of(batch.distinct())
     return edited if len(edited.answered) else experiment.sample
 
 
@@ -169,7 +183,7 @@ def _counted(
     steps: Steps, rival: Rival, by: str, counts: tuple[int, int, int], must_win: bool
 ) -> Contest:
     cases, own, other = counts
-    result = _outcome(is_clear(own, cases), is_clear(other, cases))
+    result = _outcome(beats(own, other, cases), beats(other, own, cases))
     support = own / max(cases, 1), other / max(cases, 1)
     return _contest(steps, rival, by, result, cases, support, must_win)
 

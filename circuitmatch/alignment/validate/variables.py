@@ -53,10 +53,12 @@ def _test(
     score, contests, spare = None, edits, ()
     if variable and is_testable(experiment.data(variable)):
         (score,) = experiment.records([variable])
+        if verdict.grade(score) == "uncertain" and not experiment.model.is_large:
+            experiment = experiment.larger
+            (score,) = experiment.records([variable])
         graded = verdict.grade(score)
         if graded in ("passes", "unreliable"):
-            tests = specificity.against_summaries, specificity.against_variants
-            contests = [*edits, *(x for test in tests for x in test(experiment, variable))]
+            contests = [*edits, *specificity.contests(experiment, variable)]
             spare = spare_sites(experiment, variable)
         is_inside = _is_inside(experiment, variable, hypothesis)
         outcome = verdict.outcome(graded, contests, bool(spare), is_inside)
@@ -74,8 +76,12 @@ def _test(
         and steps[0] in hypothesis.missed
     ):
         outcome = "screened"
-    kinds = (s.IsToken, s.Periodic)
-    if outcome != "passes" and not any(structure.uses(program, x, y) for x in steps for y in kinds):
+    first = program.step(steps[0])
+    if (
+        outcome != "passes"
+        and first.expr.has(s.Count)
+        and not structure.counts_tokens(program, first)
+    ):
         outcome = "position"
     return Finding(outcome, variable, score, contests, " and ".join(names(spare)))
 

@@ -25,7 +25,7 @@ from analyses.running import RESULTS, Row, run_all
 HALVES = {"calibration": 10_000, "report": 20_000}
 PAIRS = 192
 COVERAGE_EVERY = 11
-COVERAGE_FACTOR = 16
+COVERAGE_FACTOR = 8
 
 
 def run_seed(seed: int, coverage: bool = False) -> list[Row]:
@@ -99,8 +99,9 @@ def _coverage(seed: int, case: Case, scores: pd.DataFrame) -> list[Row]:
     size = COVERAGE_FACTOR * PAIRS
     settings = cm.Settings(seed=seed + 1, pairs=size, sequences=len(more) + 16, brief=True)
     exact = cm.analyze(case.model, case.program, inputs=more, settings=settings).scores
-    keys = [x for x in ("step", "site", "context", "pairing") if x in scores]
-    both = scores.merge(exact, on=keys, suffixes=("", "_exact"))
+    keys = ["step", "site", "given", "pairing"]
+    ours, theirs = (x[~x.in_subspace].assign(given=x.context.map(str)) for x in (scores, exact))
+    both = ours.merge(theirs, on=keys, suffixes=("", "_exact"))
     # Scores of 0 and 1 are always covered, and equal scores are one case.
     both = both[both.score_exact.between(0.02, 0.98)].drop_duplicates(["score", "score_exact"])
     return [

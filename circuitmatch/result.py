@@ -10,13 +10,13 @@ from pydantic import BaseModel
 
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
-from circuitmatch.alignment.given import Claim
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report import read_report, render_summary, write_folder
+from circuitmatch.report.hypotheses import Claim
 from circuitmatch.report.records import Contest, EdgeRecord, ScoreRecord, StepRecord, WritingRecord
 from circuitmatch.tasks import Task
 
@@ -141,8 +141,8 @@ def validate(
 
     Examples
     --------
-    >>> result = validate("examples/unique_copy.pt", "examples/unique_copy.crasp", {"PRED": ["L0H0"]})
-    >>> result.steps.verdict["PRED"]
+    >>> files = "examples/unique_copy.pt", "examples/unique_copy.crasp"
+    >>> validate(*files, {"PRED": ["L0H0"]}).steps.verdict["PRED"]
     'implemented'
     """
     program = program if isinstance(program, Program) else load_program(program)

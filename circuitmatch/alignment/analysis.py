@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitmatch.alignment import diagnostics, provenance, verdict
+from circuitmatch.alignment import diagnostics, verdict
 from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.given import Claim, read_hypothesis, to_record
 from circuitmatch.alignment.inputs import Inputs, prepare
 from circuitmatch.alignment.search import search
 from circuitmatch.alignment.settings import AGREES, Settings
@@ -18,13 +17,15 @@ from circuitmatch.alignment.validate.completeness import completeness
 from circuitmatch.alignment.validate.faithfulness import faithfulness
 from circuitmatch.alignment.validate.specificity import near_miss
 from circuitmatch.alignment.validate.variables import validate_variables
+from circuitmatch.alignment.variables import separated
 from circuitmatch.causal import Hypothesis
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress
-from circuitmatch.report import sentences
+from circuitmatch.report import provenance, sentences
+from circuitmatch.report.hypotheses import Claim, read_hypothesis, to_record
 from circuitmatch.report.records import Report
 from circuitmatch.tasks import Task
 from circuitmatch.versions import versions
@@ -55,17 +56,13 @@ class Analysis:
         self.inputs = inputs = prepare(self._bound, name, settings, like)
         self.program = inputs.select.program
         given = None if hypothesis is None else read_hypothesis(hypothesis, model, inputs.select)
-        self.models, is_whole = (
-            (model, model.shuffled(settings.seed)),
-            inputs.record.split == "none",
-        )
-
+        self.models = model, model.shuffled(settings.seed)
+        is_whole, self._is_saved = inputs.record.split == "none", isinstance(given, Hypothesis)
         self.selection = Experiment(self.models, inputs.select, settings, "selection", is_whole)
-        self._is_saved = isinstance(given, Hypothesis)
-        self.hypothesis = (
-            given if isinstance(given, Hypothesis) else search(self.selection, given, progress)
-        )
-
+        if isinstance(given, Hypothesis):
+            self.hypothesis = separated(given, inputs.select)
+        else:
+            self.hypothesis = search(self.selection, given, progress)
         # The test split is first touched here, when the hypothesis is frozen.
         self.test = test = Experiment(self.models, inputs.report, settings, "test", is_whole)
         self.experiments = [self.selection, test]
@@ -78,13 +75,10 @@ class Analysis:
         self._others = completeness(test, credited) if is_asked else None
 
     def report(self) -> Report:
-        inputs, settings, model, findings = (
-            self.inputs,
-            self.settings,
-            self.models[0],
-            self.findings,
-        )
-        joint, others = self._faithfulness, self._others
+        inputs, settings, findings = self.inputs, self.settings, self.findings
+        model, joint, others = self.models[0], self._faithfulness, self._others
+        sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
+        measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
         found, row = verdict.decide(self.behaviour, findings, self._edits, joint, others)
         scores = diagnostics.score_table(self.test, findings, self._progress)
         steps, parts = step_records(inputs.written, self.test.sample, findings, scores)
@@ -102,25 +96,18 @@ class Analysis:
             contests=list({id(x): x for x in contests}.values()),
             hypothesis=to_record(self.hypothesis, inputs.select.batch.vocab),
             scores=scores,
-            writing=[],
-            encoders=[],
             model=provenance.model_record(model),
             program=provenance.program_record(inputs.written, inputs.select.readout.mode),
-            inputs=inputs.record.model_copy(
-                update={
-                    "offset_agreement": self.test.offset_agreement,
-                    "sha256": provenance.inputs_hash(inputs),
-                }
-            ),
+            inputs=inputs.record.model_copy(update=measured),
             settings=asdict(settings),
             versions=versions(),
         )
         report.summary = sentences.summary(report, row)
-        if Path(path := inputs.written.name).is_file() and isinstance(
-            self._claim, str | Path | None
-        ):
-            own = [path, *(["--hypothesis", str(self._claim)] if self._claim else [])]
-            report.command = provenance.command("analyze", model, own, inputs.record, settings)
+        if Path(inputs.written.name).is_file() and isinstance(self._claim, str | Path | None):
+            own = [inputs.written.name, *["--hypothesis", str(self._claim)] * bool(self._claim)]
+            report.command = provenance.command(
+                "analyze", model, own, inputs.record, report.settings
+            )
         if not settings.brief:
             diagnostics.add(report, self.selection, self.test, inputs, findings, self._progress)
         report.notes += sentences.notes(report, AGREES)

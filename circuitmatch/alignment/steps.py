@@ -38,7 +38,7 @@ def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecor
     record = StepRecord(
         name=name,
         definition=format_step(sample.program.step(name)),
-        verdict=STEP_VERDICTS[finding.level],
+        verdict=STEP_VERDICTS.get(finding.level, "untestable"),
         reason=finding.reason,
         is_evidence=finding.is_evidence,
     )

@@ -1,34 +1,32 @@
 """Which steps make one variable, and which have nothing to test."""
 
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
 from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.alignment.verdict import Finding
+from circuitmatch.causal.hypothesis import Hypothesis, Steps
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.crasp.sample import Sample
 
-Idle = Literal["unused", "token", "constant", "no effect"]
 
-
-def idle(experiment: Experiment, steps: Steps) -> Idle | None:
+def idle(experiment: Experiment, steps: Steps) -> Finding | None:
     """Why the steps play no part in the mechanism on these inputs, if they do not."""
     sample, program, name = experiment.sample, experiment.program, steps[-1]
     if name not in structure.reaching_output(program, sample.readout):
-        return "unused"
+        return Finding("unused")
     if structure.restates_token(program, name):
-        return "token"
-    if not sample.needs(steps).any():
-        return "no effect"
+        return Finding("token")
     if experiment.counterfactuals(steps).differs.any():
         return None
-    if not program.step(name).indices and not np.ptp(1 * sample.trace[name][sample.needs([name])]):
-        return "constant"
-    return "no effect"
+    seen = () if program.step(name).indices else np.unique(sample.trace[name][sample.needs([name])])
+    return (
+        Finding("constant", detail=str(seen[0]).lower()) if len(seen) == 1 else Finding("no effect")
+    )
 
 
 def variables(sample: Sample) -> list[Steps]:
@@ -36,9 +34,7 @@ def variables(sample: Sample) -> list[Steps]:
     weighted count that the program does not name."""
     program = sample.program
     joined = {step.name: [step.name] for step in program.steps}
-    sums = [
-        x for y in (*program.steps, *program.outputs) for x in _weighted_counts(program, y.expr)
-    ]
+    sums = [x for expr in program.expressions for x in _weighted_counts(program, expr)]
     copies = [[*x.expr.steps, x.name] for x in program.steps if _is_copy(sample, x)]
     for group in (*sums, *copies):
         members = [x for x in joined if any(x in joined[y] for y in group)]
@@ -70,6 +66,18 @@ def given_context(sample: Sample, steps: Steps, groups: list[Steps]) -> Steps:
     return tuple(x.name for x in program.steps if x.name in {*steps, *alike})
 
 
+def separated(hypothesis: Hypothesis, sample: Sample) -> Hypothesis:
+    """A saved hypothesis, with its steps joined only where these inputs cannot separate them: a
+    site that held just their sum would pass for them together."""
+    found = []
+    for x in hypothesis.variables:
+        groups = [y for y in variables(sample) if not {*y}.isdisjoint(x.steps)]
+        if {*x.steps} <= {*given_context(sample, groups[0], groups)}:
+            groups = [x.steps]
+        found += [replace(x, steps=tuple(y for y in own if y in x.steps)) for own in groups]
+    return replace(hypothesis, variables=tuple(found))
+
+
 def unrelated(program: Program, steps: Steps) -> Steps:
     """The steps that neither feed these nor follow from them, and so may share their sites."""
     related = structure.before(program, steps).union(steps)
@@ -94,8 +102,8 @@ def _is_copy(sample: Sample, step: s.Step) -> bool:
     others = structure.readers(sample.program, [source.name]) != [step]
     if others or source.name in sample.readout.steps or source.indices != step.indices:
         return False
-    points = sample.needed[step.name]
-    return np.array_equal(*(sample.trace.step_value(x, points) for x in (source, step)))
+    one, other = (sample.trace.step_value(x, sample.needed[step.name]) for x in (source, step))
+    return np.array_equal(one, other)
 
 
 def _weighted_counts(program: Program, expr: s.Expr) -> Iterator[list[str]]:

@@ -1,21 +1,14 @@
 """From the outcomes of the five tests to a verdict on each step, and on the program."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 
 from circuitmatch.alignment.settings import AGREES, MARGIN, PASSES_LOW
 from circuitmatch.causal import Variable
 from circuitmatch.causal.metric import MIN_CASES, PASSES, beats
-from circuitmatch.report import sentences
-from circuitmatch.report.records import (
-    Behaviour,
-    Contest,
-    OtherHeads,
-    ScoreRecord,
-    StepVerdict,
-    Verdict,
-)
+from circuitmatch.report import records, sentences
+from circuitmatch.report.records import Contest, ScoreRecord, StepVerdict, Verdict
 
 
 class Level(IntEnum):
@@ -29,11 +22,12 @@ class Level(IntEnum):
     IMPLEMENTED = 5
 
 
-STEP_VERDICTS: dict[Level, StepVerdict] = dict.fromkeys(Level, "untestable") | {
+STEP_VERDICTS: dict[Level, StepVerdict] = {
     Level.NOT_FOUND: "not-found",
     Level.PARTIAL: "partial",
     Level.IMPLEMENTED: "implemented",
 }
+"""The other levels are `untestable`."""
 
 LEVELS = {
     **dict.fromkeys(("unused", "token", "constant", "no effect", "inside"), Level.IDLE),
@@ -53,7 +47,7 @@ class Finding:
     outcome: str
     place: Variable | None = None
     score: ScoreRecord | None = None
-    contests: Sequence[Contest] = field(default_factory=list)
+    contests: Sequence[Contest] = ()
     detail: str = ""
     """The constant value, or the spare sites."""
     is_evidence: bool = False
@@ -83,33 +77,31 @@ def grade(score: ScoreRecord) -> str:
 
 
 def outcome(graded: str, contests: Sequence[Contest], is_padded: bool, is_inside: bool) -> str:
-    """The first row that applies. `is_inside`: no site could hold the step apart from its inputs."""
+    """The first row that applies. `is_inside`: no site could hold the step but its inputs'."""
     lost = {x.kind for x in contests if x.outcome == "lost"}
     tied = {x.kind for x in contests if x.outcome == "not separable" and x.must_win}
-    by_edits = any(x.outcome == "lost" and x.by == "edited inputs" for x in contests)
-    rows = {
-        "lost": by_edits,
-        graded: graded in ("fails", "uncertain"),
-        "inside": graded == "passes" and "ingredients" in lost | tied and is_inside,
-    }
-    later = {
-        "lost": bool(lost - {"neighbour"}),
-        "neighbour": bool(lost),
-        "not separable": bool(tied),
-        "padded": graded == "passes" and is_padded,
-    }
-    return next((name for name, holds in (*rows.items(), *later.items()) if holds), graded)
+    rows = [
+        (any(x.outcome == "lost" and x.by == "edited inputs" for x in contests), "lost"),
+        (graded not in ("passes", "unreliable"), graded),
+        (graded == "passes" and "ingredients" in lost | tied and is_inside, "inside"),
+        (bool(lost - {"neighbour"}), "lost"),
+        (bool(lost), "neighbour"),
+        (bool(tied), "not separable"),
+        (graded == "passes" and is_padded, "padded"),
+    ]
+    return next((name for holds, name in rows if holds), graded)
 
 
 def decide(
-    behaviour: Behaviour,
+    behaviour: records.Behaviour,
     findings: Mapping[str, Finding],
     contests: Sequence[Contest],
     joint: ScoreRecord | None,
-    others: OtherHeads | None,
+    others: records.OtherHeads | None,
 ) -> tuple[Verdict, str]:
     """The first row that applies, and its name. `contests` are those on edited inputs."""
     miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
+    followed, cases = (miss.followed, miss.sequences) if miss else (0, 0)
     found = any(x.is_evidence for x in findings.values())
     together, is_complete = grade(joint) if joint else "passes", not (others and others.needed)
     lost = Level.NOT_FOUND in levels or any(x.outcome == "lost" for x in contests)
@@ -118,12 +110,8 @@ def decide(
     rows: list[tuple[bool, Verdict, str]] = [
         (behaviour.interval[1] < AGREES, "disagrees", "other answers"),
         (bool(behaviour.rare_failure), "disagrees", "rare answer"),
-        (
-            bool(miss and beats(miss.followed, miss.sequences - miss.followed, miss.sequences)),
-            "disagrees",
-            "near miss",
-        ),
-        (bool(miss and 2 * miss.followed > miss.sequences), "inconclusive", "near miss"),
+        (beats(followed, cases - followed, cases), "disagrees", "near miss"),
+        (2 * followed > cases, "inconclusive", "near miss"),
         (behaviour.agreement < AGREES or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
         (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),
         (found and together in ("fails", "unreliable"), "partly", "unfaithful"),

@@ -149,7 +149,7 @@ class Sampler:
 
         counts = tally(data)
         for _ in range(_REDRAWS):
-            totals = np.where([True, data.touched.any()], np.count_nonzero(counts, 1), size)
+            totals = np.where([True, bool(data.touched.any())], np.count_nonzero(counts, 1), size)
             if totals.min() >= size / 3:
                 break
             more = tally(other := draw())

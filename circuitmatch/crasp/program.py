@@ -94,11 +94,15 @@ class Program:
             found[step.name] = step.expr.steps.union(*(found[name] for name in step.expr.steps))
         return found
 
+    @property
+    def expressions(self) -> list[s.Expr]:
+        """Those of the steps, and then of the predict lines."""
+        return [x.expr for x in self.steps] + [x.expr for x in self.outputs]
+
     @cached_property
     def size(self) -> int:
         """Its nodes, with one more for each count that has a range and leaves out `i`."""
-        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
-        nodes = [node for expr in exprs for node in expr.walk()]
+        nodes = [node for expr in self.expressions for node in expr.walk()]
         return len(nodes) + sum(isinstance(x, s.Count) and 0 < x.near != x.far for x in nodes)
 
     def lineage(self, name: str) -> list[s.Step]:
@@ -107,7 +111,7 @@ class Program:
 
     def literals(self) -> Iterator[s.Symbol]:
         """Every token that the program names."""
-        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
+        exprs = self.expressions
         exprs += [self.scoring.where] if self.scoring and self.scoring.where else []
         symbols = [symbol for e in exprs for node in e.walk() for symbol in node.symbols]
         return (x for x in (*symbols, *(o.token for o in self.outputs)) if not x.is_index)
@@ -129,8 +133,7 @@ class Program:
                 )
                 raise ProgramError(cause, *symbol.at, self.name, self.source)
         indices = {step.name: step.indices for step in self.steps}
-        exprs = [x.expr for x in self.steps] + [x.expr for x in self.outputs]
-        for ref in (node for e in exprs for node in e.walk() if isinstance(node, s.Ref)):
+        for ref in (node for e in self.expressions for node in e.walk() if isinstance(node, s.Ref)):
             for symbol, index in zip(ref.member, indices[ref.name], strict=True):
                 literal = index.in_sigma and not symbol.is_index
                 if literal and not vocab.sigma[vocab.symbols[symbol.name]]:

@@ -44,14 +44,14 @@ class _Walk:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.demands: dict[str, list[Points]] = {name: [] for name in trace.steps}
-        self._counting: set[str] = set()
+        self._variables: set[str] = set()
         for step in trace.steps.values():
-            if not self._is_given(step.expr):
-                self._counting.add(step.name)
+            if not self._is_given(step.expr) or step.expr.has(s.Periodic):
+                self._variables.add(step.name)
 
     def _is_given(self, expr: s.Expr) -> bool:
-        """Whether the current token and position give it."""
-        return not expr.has(s.Count) and expr.steps.isdisjoint(self._counting)
+        """Whether the token and position give it, through no step that an intervention can set."""
+        return not expr.has(s.Count) and expr.steps.isdisjoint(self._variables)
 
     def visit(self, expr: s.Expr, points: Points) -> None:
         if not expr.steps or not len(points):

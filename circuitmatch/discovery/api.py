@@ -1,6 +1,6 @@
 """`discover`: search, test, rank by alignment, and analyse the winner on fresh inputs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,6 @@ from circuitmatch import tasks
 from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
-from circuitmatch.alignment.provenance import command
 from circuitmatch.alignment.settings import AGREES
 from circuitmatch.batch import Batch
 from circuitmatch.causal.metric import MIN_SEQUENCES
@@ -27,6 +26,7 @@ from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
+from circuitmatch.report.provenance import command
 from circuitmatch.report.records import Mismatch, Report
 from circuitmatch.report.text import where as sites_of
 from circuitmatch.result import Alignment, analyze
@@ -146,7 +146,7 @@ def discover(
     is_typed = not start or Path(start.name).is_file()
     record = result.report.inputs
     result.report.command = (
-        command("discover", loaded, words, record, settings) if is_typed else None
+        command("discover", loaded, words, record, asdict(settings)) if is_typed else None
     )
     result.report.notes += notes
     return Discovery(parse_program(text, program.name), result, summary)

@@ -1,4 +1,4 @@
-"""Interventions on a model. They know activations and cells, and no program."""
+"""Patching without a program."""
 
 from circuitmatch.patching.heads import sweep_sites
 

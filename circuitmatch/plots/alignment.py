@@ -116,8 +116,8 @@ def _caption(table: _Table, is_dense: bool) -> str:
     low, high = min(x.pairs for x in shown), max(x.pairs for x in shown)
     controls = "the table has its controls" if is_dense else "under it, chance and shuffled weights"
     return (
-        f"Score on {low}{f' to {high}' * (high > low)} held-out pairs; {controls}. "
-        "Steps in one row are swapped together. "
+        f"IIA on {low}{f' to {high}' * (high > low)} held-out bases; {controls}. "
+        "Steps in one row are one variable. "
         "Outline: implemented; dashed: partial; dotted: only a subspace of the site."
         + " † Fails where the output should not be the source's own."
         * any(map(_only_answer, shown))

@@ -52,7 +52,7 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
     ticks = [f"{x.lengths[0]}–{x.lengths[1]}\n{x.behaviour.sequences:,} inputs" for x in bins]
     ax.set_xticks(range(len(bins)), ticks)
     ax.set_xlim(-0.4, len(bins) - 0.6)
-    ax.set(xlabel=report.inputs.unit.capitalize(), ylabel="Agreement")
+    ax.set(xlabel=report.inputs.unit.capitalize(), ylabel="Agreement, or IIA")
     ax.set_title(title, loc="left")
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
     return plain(ax)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from circuitmatch.causal.metric import MIN_SEQUENCES, Interval, Score, beats
 from circuitmatch.probes.layers import ProbeRecord
@@ -30,7 +30,7 @@ class ScoreRecord(Score):
     """The score of the same intervention in the model with its weights shuffled."""
     pairing: Literal["aligned", "shifted"] = "aligned"
     """`shifted`: the sources were run at later position ids, to differ from the base in place."""
-    context: list[str] = []
+    context: list[str] = Field(default_factory=list)
     in_subspace: bool = False
 
 
@@ -315,8 +315,8 @@ class Report(BaseModel):
     counterexamples: Counterexamples | None = None
     by_length: list[LengthRecord] = []
     scores: list[ScoreRecord]
-    writing: list[WritingRecord]
-    encoders: list[EncoderRecord]
+    writing: list[WritingRecord] = []
+    encoders: list[EncoderRecord] = []
     probes: list[ProbeRecord] = []
     model: ModelRecord
     program: ProgramRecord

@@ -22,13 +22,13 @@ _REASONS = {
     "token": "It only restates the current token, which the embedding holds.",
     "constant": "It is constant on these inputs: always {detail}.",
     "no effect": "Setting it never changes the output on these inputs.",
-    "position": "It counts positions alone, and no site holds it apart from the position, which any "
-    "model is given.",
+    "position": "It counts positions alone, and no site holds it apart from the position, which "
+    "any model is given.",
     "inside": "Its inputs are found, but no site lies between them and the answer to hold it.",
     "not given": "The hypothesis gives it no sites.",
     "rare": "Setting it gives a new, defined output too seldom to score; give more pairs, or more "
     "varied inputs.",
-    "uncertain": "Its IIA cannot be told from the pass mark or from the control; more pairs may help.",
+    "uncertain": "Its IIA cannot be told from the pass mark or the control; more pairs may help.",
     "screened": "It is not at the heads that attribution patching picks out, and no others were "
     "patched.",
     "no site": "The model has no site for it between the steps before and after it.",
@@ -101,8 +101,8 @@ def summary(report: Report, row: str) -> str:
     without = f"with them resampled, agreement is {others.ablated.agreement:.1%}" if others else ""
     needed = f"heads outside the hypothesis ({joined(others.heads, 4, ', ')})" if others else ""
     claim = {
-        "all": " and implements it: every testable step is implemented, and no other head is needed.",
-        "only token": " and implements it: both read the current token alone, and no head is needed.",
+        "all": " and implements it: every testable step is found, and no other head is needed.",
+        "only token": " and implements it: both read only the token, and no head is needed.",
         "some steps": ", and some of the mechanism matches.",
         "unfaithful": ", and each testable step passes alone, but they do not pass together.",
         "incomplete": f", but it needs {needed}: {without}.",
@@ -132,7 +132,8 @@ def scope(report: Report) -> str:
     count = (
         f"all {x.report_sequences:,}" if x.split == "none" else f"{x.report_sequences:,} held-out"
     )
-    return f"On {count} sequences from {origin.get(x.source, 'the given inputs')} ({unit.format(*x.lengths)})"
+    where = origin.get(x.source, "those given")
+    return f"On {count} sequences from {where} ({unit.format(*x.lengths)})"
 
 
 def notes(report: Report, agrees: float) -> list[str]:
@@ -219,7 +220,7 @@ def _listed(steps: Sequence[StepRecord]) -> str:
 
 def _rivals(contests: Sequence[Contest]) -> list[str]:
     """A rival is listed under its worst outcome for the hypothesis."""
-    said, seen = [], set()
+    said, seen = [], set[str]()
     labels = {
         "lost": "Rivals that win",
         "not separable": "Rivals that could not be separated",

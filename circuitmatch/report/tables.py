@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from circuitmatch.report.records import Report
 
-_JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", "}
+_JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", ", "context": ", "}
 _PAGE_ROWS = 40
 _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -39,11 +39,14 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
     ]
     return {
         "steps": _flat(
-            [*report.steps, *report.parts], ["name", "verdict", "sites", "tested_with", *scored]
+            [*report.steps, *report.parts],
+            ["name", "verdict", "sites", "tested_with", *scored, "context"],
         ),
         "scores": _flat(
-            report.scores, ["steps", "sites", *scored, "changed", "unchanged", "distinct"]
+            report.scores,
+            ["steps", "sites", *scored, "changed", "unchanged", "distinct", "context"],
         ),
+        "contests": _flat(report.contests, ["steps", "rival", "by", "outcome", "cases"]),
         "probes": _flat(report.probes, probed),
         "wiring": _flat(report.wiring, ["source", "target", "verdict", "through", "score"]),
     }

@@ -22,7 +22,7 @@ def summary(report: Report) -> Group:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     is_long = any(len(step.name) > _LONG_NAME for step in report.steps)
     folded = ("Step", "Sites") if is_long else ("Sites",)
-    for title in ("Step", "Verdict", "Sites", "Score", "95%", "Chance", "Control", "Pairs"):
+    for title in ("Step", "Verdict", "Sites", "IIA", "95%", "Chance", "Control", "Pairs"):
         table.add_column(title, overflow="fold", no_wrap=title not in folded)
     remarks = Table.grid(padding=(0, 2))
     for step in (*report.steps, *report.parts):
@@ -43,7 +43,8 @@ def summary(report: Report) -> Group:
     facts = [
         text.answers(report),
         *[f"By length: {lengths}."] * bool(lengths),
-        text.other_heads(report),
+        text.faithfulness(report),
+        text.completeness(report),
     ]
     facts += [
         f"{x.source} -> {x.target}: {x.verdict}"

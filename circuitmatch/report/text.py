@@ -4,6 +4,17 @@ from circuitmatch.causal.metric import PASSES
 from circuitmatch.report.records import Interval, Mismatch, Report, StepRecord
 from circuitmatch.sites import joined
 
+_METHOD = (
+    "Each intervention set a random subset of the steps at a random subset of positions, each "
+    "from its own source position. The hypothesis also had to be complete (other heads were "
+    "resampled), minimal, and to beat rival accounts where they predicted otherwise."
+)
+_FORMER_METHOD = (
+    "Each step was swapped at every position from one source sequence, and steps that share their "
+    "sites were swapped as a group."
+)
+"""That of a report which has no hypothesis."""
+
 
 def number(value: float | None) -> str:
     return "–" if value is None else f"{value:.2f}".replace("-0.00", "0.00")
@@ -18,11 +29,13 @@ def where(step: StepRecord, most: int = 8) -> str:
     listed = joined(sites, most)
     if step.in_subspace:
         listed += " (a subspace)"
+    if step.context:
+        listed += f", given {' and '.join(step.context)}"
     return listed if step.sites else f"(closest: {listed})" if sites else "–"
 
 
 def company(step: StepRecord) -> str:
-    """A step's score may be that of its group."""
+    """A step's score may be that of a variable of several steps."""
     return f", with {joined(step.tested_with, 2, ', ')}" if step.tested_with else ""
 
 
@@ -41,9 +54,9 @@ def featured(report: Report) -> str:
 def remarks(step: StepRecord) -> str:
     parts = [step.reason]
     if step.tested_with:
-        parts.append(f"Swapped together with {', '.join(step.tested_with)}.")
-    if step.indistinguishable_from:
-        parts.append(f"Interchange cannot tell it from {', '.join(step.indistinguishable_from)}.")
+        parts.append(f"It is one variable with {', '.join(step.tested_with)}.")
+    if others := [x for x in step.indistinguishable_from if x not in step.tested_with]:
+        parts.append(f"No intervention tells it from {', '.join(others)}.")
     if step.shapley:
         shares = ", ".join(f"{site} {number(share)}" for site, share in step.shapley.items())
         parts.append(f"Shares: {shares}.")
@@ -58,9 +71,10 @@ def inputs(report: Report) -> str:
     x = report.inputs
     origin = {"task": f"the task {x.name}", "file": x.name, "random": "random strings"}
     unit = "lengths {} to {}" if x.source == "task" else "{} to {} tokens"
+    tested = "the same ones" if x.split == "none" else f"{x.report_sequences:,} others"
     return (
-        f"Inputs: {origin.get(x.source, 'a given batch')}, {unit.format(*x.lengths)}. Sites were "
-        f"chosen on {x.select_sequences:,} sequences and scored on {x.report_sequences:,} others "
+        f"Inputs: {origin.get(x.source, 'a given batch')}, {unit.format(*x.lengths)}. The "
+        f"hypothesis was fitted on {x.select_sequences:,} sequences and tested on {tested} "
         f"(seed {report.settings['seed']})."
     )
 
@@ -68,23 +82,34 @@ def inputs(report: Report) -> str:
 def answers(report: Report) -> str:
     x = report.behaviour
     left_out = f" {x.left_out:,} positions with no single prediction are left out."
+    whole = "" if x.exact_match is None else f" ({x.exact_match:.3f} of whole sequences)"
     return (
-        f"Same answers: {x.agreement:.3f} [{x.interval[0]:.3f}, {x.interval[1]:.3f}]; shuffled "
+        f"Behaviour: the same answers at {x.agreement:.3f} [{x.interval[0]:.3f}, "
+        f"{x.interval[1]:.3f}] of positions{whole}; shuffled "
         f"weights {x.control:.3f}, commonest answer {x.constant:.3f}." + left_out * bool(x.left_out)
     )
 
 
-def other_heads(report: Report) -> str:
+def faithfulness(report: Report) -> str:
+    if (x := report.faithfulness) is None:
+        return "Faithfulness: no steps were tested together."
+    return (
+        f"Faithfulness: IIA {number(x.score)} {span(x.interval)} for {joined(x.steps, 8, ', ')}; "
+        f"chance {number(x.chance)}, shuffled weights {number(x.control)}; {x.pairs:,} bases."
+    )
+
+
+def completeness(report: Report) -> str:
     x = report.other_heads
     if x is None:
-        return "Other heads: not tested, since no step was placed."
+        return "Completeness: not tested, since no step was placed."
     if not x.heads:
-        return f"Other heads: there are none. Ablating the credited ones leaves {x.control:.3f}."
+        return f"Completeness: there is no other head. Without the credited ones, agreement is {x.control:.3f}."
     heads = ", ".join(x.heads) if len(x.heads) <= 8 else f"{len(x.heads)} heads"
     worst = sorted(x.alone, key=x.alone.__getitem__)[:4]
     alone = ", ".join(f"{head} {x.alone[head]:.3f}" for head in worst)
     return (
-        f"Other heads ({heads}): {'needed' if x.needed else 'not needed'}. Agreement is "
+        f"Completeness: other heads ({heads}) are {'' if x.needed else 'not '}needed. Agreement is "
         f"{x.ablated.agreement:.3f} without them and {x.control:.3f} without the credited ones, "
         f"on {x.ablated.positions:,} positions." + (f" Without one: {alone}." if alone else "")
     )
@@ -104,6 +129,7 @@ def methods(report: Report) -> str:
         offsets = (
             f" Starting the position ids elsewhere kept {used.offset_agreement:.1%} of the answers."
         )
+    how = _FORMER_METHOD if report.hypothesis is None else _METHOD
     return (
         f"We compared a transformer (layers: {model.layers}; heads per layer: {model.heads}; "
         f"width {model.d_model}) with a C-RASP program (Huang et al., arXiv 2410.02140) using "
@@ -111,10 +137,9 @@ def methods(report: Report) -> str:
         f"{parity} (device: {model.device}), and its output was read as a {report.program.score}. "
         f"{inputs(report)} Model and program agreed at {answers.agreement:.1%} of "
         f"{answers.positions:,} positions.{offsets} Steps were tested by interchange "
-        f"interventions (Geiger et al., 2021) on up to {pairs} held-out pairs of inputs. A score "
-        "is the lower of the agreement between patched model and patched program where the "
-        "program's output changed and where it did not, with a 95% Bayesian bootstrap interval "
-        "over sequences. Steps that share their sites are swapped, and scored, as a group. "
-        f"A step counts as implemented from {PASSES}, if that is clearly above "
-        f"chance and a model with shuffled weights. The verdict was: {report.verdict}."
+        f"interventions (Geiger et al., 2021) on up to {pairs} base sequences. Interchange "
+        "intervention accuracy (IIA) is the lower of the agreement between patched model and "
+        "patched program where the program's output changed and where it did not, with a 95% "
+        f"Bayesian bootstrap interval over sequences. A step passes from {PASSES}, if that is "
+        f"clearly above a model with shuffled weights. {how} The verdict was: {report.verdict}."
     )

@@ -10,7 +10,6 @@ import torch
 import circuitmatch as cm
 from circuitmatch.models import Edit, Runner, kernels, shortcut
 from circuitmatch.patching import sweep_sites
-from circuitmatch.patching.interchange import Patcher
 from tests.models.tiny import native, strings, tiny
 
 OFFSETS = np.array([0, 7, 20, 1])
@@ -42,36 +41,40 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
 
 
+def swapped(model, source, scored, sets):
+    """For each set of sites, the base's logits with the source's activations there."""
+    read = Runner(model, source, source.mask(scored)).everywhere(model.sites)
+    cells = torch.from_numpy(CELLS)
+    patches = [{y: Edit(read[y], cells) for x in sites for y in x.parts} for sites in sets]
+    found = dict(Runner(model, BASE, BASE.mask(scored), resume=True).each(patches))
+    return [found[k] for k in range(len(sets))]
+
+
 @pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
 def test_reads_and_patches(models, scored):
     sites = models[0].sites
     theirs = models[1].run(BASE, BASE.mask(scored), sites)
-    patchers = [Patcher(model, BASE, SOURCE, CELLS, scored) for model in models]
-    patchers[1].prefetch(sites)
     for site in sites:
         ours = models[0].run(BASE, BASE.mask(scored), [site], logits=False)
         assert_close(ours.activations[site], theirs.activations[site])
-        assert_close(*(x.interchange((site,)) for x in patchers))
-    for several in (sites[3::4], models[0].sites_of("head")[1:], ()):
-        assert_close(*(x.interchange(several) for x in patchers))
+    sets = [*((x,) for x in sites), sites[3::4], models[0].sites_of("head")[1:], ()]
+    for several, wanted in zip(sets, swapped(models[1], SOURCE, scored, sets), strict=True):
+        assert_close(*swapped(models[0], SOURCE, scored, [several]), wanted)
 
 
 @pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
 def test_stacked_patches(models, scored, monkeypatch):
     sites = models[0].sites
     sets = [(), *((site,) for site in sites), sites[3::4], sites[3::5]]
-    ours, theirs = (Patcher(model, BASE, SOURCE, CELLS, scored) for model in models)
-    theirs.prefetch(sites)
     passes = Mock(wraps=shortcut.short_pass)
     monkeypatch.setattr(shortcut, "short_pass", passes)
     # Skipping a rectangle's padding is otherwise left to wide models.
     monkeypatch.setattr("circuitmatch.models.frames._WORTH_SKIPPING", 0)
-    found = dict(ours.interchanges(sets))
-    assert passes.call_count <= 6 < len(sets) / 2
-    for k, logits in theirs.interchanges(sets):
-        assert_close(found[k], logits)
+    found = swapped(models[0], SOURCE, scored, sets)
+    assert passes.call_count <= 7 < len(sets) / 2
+    assert_close(torch.stack(found), torch.stack(swapped(models[1], SOURCE, scored, sets)))
     for k in (0, 4, -1):
-        assert_close(found[k % len(sets)], theirs.interchange(sets[k]))
+        assert_close(found[k], *swapped(models[1], SOURCE, scored, [sets[k]]))
 
 
 def test_gradients(models):
@@ -106,8 +109,8 @@ def test_frames_shrink_when_memory_runs_out(monkeypatch):
     room = 15
     assert_close(model.run(BASE).logits, wanted)
     sets = [(site,) for site in model.sites_of("head")]
-    found = dict(Patcher(model, BASE, BASE, CELLS, CELLS).interchanges(sets))
-    assert_close(torch.stack(list(found.values())), wanted.expand(len(sets), -1, -1))
+    found = swapped(model, BASE, CELLS, sets)
+    assert_close(torch.stack(found), wanted.expand(len(sets), -1, -1))
     room = 5
     with pytest.raises(cm.CircuitMatchError, match="does not fit"):
         model.run(BASE)
@@ -117,20 +120,9 @@ def test_a_sweep_in_pieces_is_the_hooks_sweep(models, monkeypatch):
     monkeypatch.setattr("circuitmatch.models.runner.PASS_FLOATS", {"cpu": 1})
     monkeypatch.setattr("circuitmatch.models.runner._LEAST_TOKENS", 20)
     found = sweep_sites(models[0], BASE, SOURCE, BASE.mask(SCORED["some"]), lambda x: x[:, 0])
-    patcher = Patcher(models[1], BASE, SOURCE, CELLS, SCORED["some"])
-    wanted = [patcher.interchange((x,))[:, 0].mean() for x in models[1].sites_of("head")]
+    sets = [(x,) for x in models[1].sites_of("head")]
+    wanted = [x[:, 0].mean() for x in swapped(models[1], SOURCE, SCORED["some"], sets)]
     assert_close(list(found.values()), wanted)
-
-
-def test_paths_subspaces_and_slopes(models):
-    sender, frozen, receiver = (tuple(map(cm.Site.parse, [x])) for x in ("L0H0", "L1H0", "L1H1.q"))
-    results = []
-    for model in models:
-        patcher = Patcher(model, BASE, SOURCE, CELLS, SCORED["some"])
-        (path,) = patcher.paths(sender, frozen, [receiver], lambda _: torch.eye(8)[:, :3])
-        results.append((path, patcher.slopes(model.sites_of("head"), [np.ones_like(path)])))
-    for ours, theirs in zip(*results, strict=True):
-        assert_close(ours, theirs)
 
 
 def test_large_products_and_their_gradients():

@@ -8,7 +8,7 @@ import pytest
 import circuitmatch as cm
 from circuitmatch.crasp import fragment
 from circuitmatch.crasp.readout import Readout
-from circuitmatch.probes.sample import Sample
+from circuitmatch.crasp.sample import Sample
 
 
 @pytest.mark.parametrize("name", cm.tasks.names())

@@ -40,8 +40,8 @@ def add(
     report.by_length = by_length(test, inputs.bins, list(tested), progress)
     named = (Site.parse(y) for x in report.scores for y in x.sites)
     sites = site_set([*model.sites_of("embed", "post"), *(x for x in named if x.kind == "head")])
-    probed = *for_probes(inputs), inputs.longer, settings.seed, progress
-    report.probes = probe_all(*test.models, *probed, sites if model.is_large else None)
+    (fit, held), some = for_probes(inputs), sites if model.is_large else None
+    report.probes = probe_all(*test.models, fit, held, inputs.longer, settings.seed, progress, some)
     if model.is_large:
         return
     for variable in track(credited, "Writing steps", progress):

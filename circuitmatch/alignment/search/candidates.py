@@ -6,9 +6,11 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
+import torch
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.settings import MARGIN, TIE
+from circuitmatch.alignment.validate.completeness import contributes
 from circuitmatch.alignment.validate.specificity import contests
 from circuitmatch.alignment.variables import unrelated
 from circuitmatch.causal import Location, Variable
@@ -43,9 +45,12 @@ class Candidates:
     def passes(self, option: Variable) -> bool:
         """Whether it is faithful and specific on the selection split."""
         if option not in self._passes:
-            self._passes[option] = self._experiment.refined([option])[option] >= PASSES and not any(
+            score = self._experiment.refined([option])[option]
+            # A rival may show only in a few errors, so those are looked at on more bases.
+            is_close = score != self._experiment.iias([option])[option]
+            self._passes[option] = score >= PASSES and not any(
                 x.outcome == "lost" or (x.must_win and x.outcome != "won")
-                for x in contests(self._experiment, option)
+                for x in contests(self._experiment.larger if is_close else self._experiment, option)
             )
         return self._passes[option]
 
@@ -137,12 +142,21 @@ class Candidates:
             for context in filter(None, larger):
                 is_known = context == best.location.context
                 yield best if is_known else make(steps, context, best.location.sites)
-        # A head that only re-encodes the token adds nothing given the token, yet may be a part.
-        for best in (x for x in found if "token" in x.location.context and not x.location.subspace):
-            sites = best.location.sites
-            if experiment.iias([best])[best] >= PASSES:
-                beside = (x for x in experiment.active if x.depth == sites[-1].depth)
-                yield from (self._whole(steps, ("token",), site_set([*sites, x])) for x in beside)
+        # Given the token, a head that corrects for the current one adds no IIA, yet is a part.
+        for best in (x for x in found[-1:] if experiment.iias([x])[x] >= PASSES):
+            yield from [] if best.location.subspace else [self._widened(best)]
+
+    def _widened(self, variable: Variable) -> Variable:
+        """With each head of its layer that contributes to it and does no harm."""
+        experiment, sites = self._experiment, variable.location.sites
+        make = partial(self._whole, variable.steps, variable.location.context)
+        beside = (x for x in experiment.active if x.depth == sites[-1].depth and x not in sites)
+        wider = {x: make(site_set([*sites, x])) for x in beside}
+        scores = experiment.iias([variable, *wider.values()])
+        harmless = (x for x in wider if scores[wider[x]] >= scores[variable] - TIE / 4)
+        return make(
+            site_set([*sites, *(x for x in harmless if contributes(experiment, wider[x], x))])
+        )
 
     def _sets(
         self, sites: Sites, steps: Steps, context: Context, subspaces: bool = True
@@ -189,7 +203,12 @@ class Candidates:
     def _whole_or_part(self, sites: Sites, steps: Steps, context: Context) -> Options:
         yield (whole := self._whole(steps, context, sites))
         if self._is_shared(whole):
-            yield self._part(steps, context, sites)
+            yield (part := self._part(steps, context, sites))
+            # The sites may hold things that the program does not name, which bias the encoder.
+            assert part.location.subspace
+            read = part.location.subspace.read
+            upright = replace(part.location.subspace, write=torch.linalg.pinv(read))
+            yield Variable(steps, Location(sites, context, upright))
 
     def _whole(self, steps: Steps, context: Context, sites: Sites) -> Variable:
         return Variable(steps, Location(sites, context))

@@ -28,7 +28,7 @@ def completeness(experiment: Experiment, variables: Sequence[Variable]) -> Other
     model, program, base = experiment.model, experiment.program, experiment.sampler.base
     inside = site_set(head for x in variables for head in x.heads)
     outside = tuple(x for x in model.sites_of("head") if x not in inside)
-    periodic = any(x.expr.has(s.Periodic) for x in (*program.steps, *program.outputs))
+    periodic = any(x.has(s.Periodic) for x in program.expressions)
     by_position = periodic or any("position" in x.location.context for x in variables)
     context = ("token", *["position"] * by_position)
 
@@ -53,7 +53,7 @@ def spare_sites(experiment: Experiment, variable: Variable) -> Sites:
     the upstream ones that the model does not need."""
     location = variable.location
     is_set = len(location.sites) > 1 and not location.subspace and not experiment.model.is_large
-    spare = [x for x in location.sites if is_set and not _contributes(experiment, variable, x)]
+    spare = [x for x in location.sites if is_set and not contributes(experiment, variable, x)]
     if variable.upstream:
         intact, *rest = resampled(experiment, [(), *((x,) for x in variable.upstream)], ())
         pairs = zip(variable.upstream, rest, strict=True)
@@ -61,7 +61,7 @@ def spare_sites(experiment: Experiment, variable: Variable) -> Sites:
     return site_set(spare)
 
 
-def _contributes(experiment: Experiment, variable: Variable, site: Site) -> bool:
+def contributes(experiment: Experiment, variable: Variable, site: Site) -> bool:
     """Whether dropping it lowers the IIA. A site whose share the others can cover, or the context
     supplies, still counts if it moves the logits beside a few of them."""
     location = variable.location

@@ -8,7 +8,7 @@ from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.validate import specificity
 from circuitmatch.alignment.validate.completeness import spare_sites
 from circuitmatch.alignment.verdict import Finding, Level
-from circuitmatch.causal import Hypothesis, Variable
+from circuitmatch.causal import Hypothesis
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.causal.metric import is_testable
 from circuitmatch.crasp import structure
@@ -28,67 +28,45 @@ def validate_variables(
     order = [x.name for x in experiment.program.steps]
     groups.sort(key=lambda steps: order.index(steps[0]))
     idle = {steps: variables.idle(experiment, steps) for steps in groups}
-    edits = list(
-        specificity.against_look_alikes(
-            experiment, tuple(x for y in groups if not idle[y] for x in y)
-        )
-    )
-    findings: dict[str, Finding] = {}
+    live = tuple(name for steps in groups if not idle[steps] for name in steps)
+    edits, findings = list(specificity.against_look_alikes(experiment, live)), dict[str, Finding]()
     for steps in track(groups, "Testing the hypothesis", progress):
-        if cause := idle[steps]:
-            found = Finding(
-                cause, detail=_value(experiment, steps[-1]) if cause == "constant" else ""
-            )
-        else:
-            found = _test(experiment, steps, hypothesis, _against(experiment, steps, edits))
-            found = replace(found, is_evidence=_is_evidence(experiment, found, findings))
+        found = idle[steps] or _test(
+            experiment, steps, hypothesis, _against(experiment, steps, edits)
+        )
+        found = replace(found, is_evidence=_is_evidence(experiment, found, findings))
         findings |= dict.fromkeys(steps, found)
     return {name: findings[name] for name in order}, edits
 
 
 def _test(
-    experiment: Experiment, steps: Steps, hypothesis: Hypothesis, edits: list[Contest]
+    experiment: Experiment, steps: Steps, hypothesis: Hypothesis, contests: list[Contest]
 ) -> Finding:
-    variable, program = hypothesis.of(steps[0]), experiment.program
-    score, contests, spare = None, edits, ()
+    variable, score, spare = hypothesis.of(steps[0]), None, ""
+    is_missed, is_large = steps[0] in hypothesis.missed, experiment.model.is_large
+    if variable and not is_large:
+        scores = experiment.records([variable] * is_testable(experiment.data(variable)))
+        is_open = not scores or verdict.grade(*scores) == "uncertain"
+        experiment = experiment.larger if is_open else experiment
     if variable and is_testable(experiment.data(variable)):
         (score,) = experiment.records([variable])
-        if verdict.grade(score) == "uncertain" and not experiment.model.is_large:
-            experiment = experiment.larger
-            (score,) = experiment.records([variable])
-        graded = verdict.grade(score)
-        if graded in ("passes", "unreliable"):
-            contests = [*edits, *specificity.contests(experiment, variable)]
-            spare = spare_sites(experiment, variable)
-        is_inside = _is_inside(experiment, variable, hypothesis)
-        outcome = verdict.outcome(graded, contests, bool(spare), is_inside)
-    elif any(x.outcome == "lost" for x in edits):
-        outcome = "lost"
-    elif not variable and steps[0] not in hypothesis.missed:
-        outcome = "not given"
-    elif variable or not is_testable(experiment.counterfactuals(steps)):
-        outcome = "rare"
+        if (graded := verdict.grade(score)) in ("passes", "unreliable"):
+            contests = [*contests, *specificity.contests(experiment, variable)]
+            spare = " and ".join(names(spare_sites(experiment, variable)))
+    elif variable or is_missed:
+        is_rare = variable or not is_testable(experiment.counterfactuals(steps))
+        graded = "rare" if is_rare else "no site"
     else:
-        outcome = "no site"
-    if (
-        outcome in ("fails", "no site")
-        and experiment.model.is_large
-        and steps[0] in hypothesis.missed
-    ):
-        outcome = "screened"
-    first = program.step(steps[0])
-    if (
-        outcome != "passes"
-        and first.expr.has(s.Count)
-        and not structure.counts_tokens(program, first)
-    ):
-        outcome = "position"
-    return Finding(outcome, variable, score, contests, " and ".join(names(spare)))
-
-
-def _value(experiment: Experiment, name: str) -> str:
-    sample = experiment.sample
-    return str(sample.trace[name][sample.needs([name])][0]).lower()
+        graded = "not given"
+    if graded in ("fails", "no site") and is_large and is_missed:
+        graded = "screened"
+    outcome = verdict.outcome(
+        graded, contests, bool(spare), _is_inside(experiment, steps, hypothesis)
+    )
+    first = experiment.program.step(steps[0])
+    if score and outcome != "passes" and first.expr.has(s.Count):
+        outcome = outcome if structure.counts_tokens(experiment.program, first) else "position"
+    return Finding(outcome, variable, score, contests, spare)
 
 
 def _against(experiment: Experiment, steps: Steps, edits: Sequence[Contest]) -> list[Contest]:
@@ -100,14 +78,14 @@ def _against(experiment: Experiment, steps: Steps, edits: Sequence[Contest]) -> 
     return own + [x for x in lost if x not in own and steps[-1] not in live]
 
 
-def _is_inside(experiment: Experiment, variable: Variable, hypothesis: Hypothesis) -> bool:
+def _is_inside(experiment: Experiment, steps: Steps, hypothesis: Hypothesis) -> bool:
     """Whether any model of this shape must compute the step within the MLP that gives the answer.
 
     That is not said of an `and` or `or` of several tests, which a model may group another way.
     """
     program, mlps = experiment.program, experiment.model.sites_of("mlp")
-    tests = [x for x in program.step(variable.steps[0]).expr.steps if program.step(x).is_boolean]
-    earlier = filter(None, map(hypothesis.of, structure.before(program, variable.steps)))
+    tests = [x for x in program.step(steps[0]).expr.steps if program.step(x).is_boolean]
+    earlier = filter(None, map(hypothesis.of, structure.before(program, steps)))
     start = max((x.location.depth for x in earlier), default=(0, 0))
     return len(tests) < 2 and not any(x.depth > start for x in mlps[:-1])
 
@@ -118,9 +96,8 @@ def _is_evidence(experiment: Experiment, found: Finding, earlier: dict[str, Find
         return False
     steps, program = found.credited.steps, experiment.program
     inputs = (earlier[x].level for x in structure.before(program, steps) if x in earlier)
-    if all(x in (Level.IDLE, Level.IMPLEMENTED) for x in inputs):
-        return True
-    if len(program.step(steps[0]).indices) > 1:
+    is_table = len(program.step(steps[0]).indices) > 1
+    if is_table or all(x in (Level.IDLE, Level.IMPLEMENTED) for x in inputs):
         return True
     design = experiment.design(steps)
     return design.says_more_than(design.answers)

@@ -2,11 +2,12 @@
 
 import hashlib
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from circuitmatch.alignment.inputs import Inputs
-from circuitmatch.alignment.settings import Settings
+from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, parse_program
 from circuitmatch.models import Model
 from circuitmatch.report.records import InputsRecord, ModelRecord, ProgramRecord
@@ -43,13 +44,12 @@ def program_record(program: Program, score: str) -> ProgramRecord:
     )
 
 
-def inputs_hash(inputs: Inputs) -> str:
-    used = inputs.select.batch + inputs.report.batch
+def inputs_hash(used: Batch) -> str:
     return hashlib.sha256(used.symbols.tobytes() + used.lengths.tobytes()).hexdigest()
 
 
 def command(
-    verb: str, model: Model, own: list[str], record: InputsRecord, settings: Settings
+    verb: str, model: Model, own: list[str], record: InputsRecord, settings: Mapping[str, Any]
 ) -> str | None:
     """`own` are the verb's other arguments. None if the model or the inputs came from memory."""
     if not model.origin or record.source == "batch":
@@ -57,9 +57,9 @@ def command(
     words = ["circuitmatch", verb, model.origin[0], *own, *model.origin[1:]]
     flag = {"task": "--task", "file": "--inputs"}.get(record.source)
     words += [flag, record.name] if flag else []
-    words += ["--lengths", "{}..{}".format(*settings.lengths)] if settings.lengths else []
+    words += ["--lengths", "{}..{}".format(*settings["lengths"])] if settings["lengths"] else []
     for name in ("seed", "pairs", "sequences"):
-        words += [f"--{name}", str(getattr(settings, name))]
+        words += [f"--{name}", str(settings[name])]
     return shlex.join(
-        [*words, *["--brief"] * settings.brief, *["--no-add-bos"] * (not settings.add_bos)]
+        [*words, *["--brief"] * settings["brief"], *["--no-add-bos"] * (not settings["add_bos"])]
     )

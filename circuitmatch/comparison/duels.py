@@ -80,8 +80,8 @@ def _on_inputs(one: Experiment, other: Experiment) -> Iterator[Test]:
     """On the inputs as they are, and with one letter changed."""
     for kind, sample in (("answers", one.sample), ("edits", edited_inputs(one))):
         cells = sample.answered
-        both = (x.sampler.ranges.answers(x.sample.of(sample.batch))[cells] for x in (one, other))
-        cases, *wins = tally(model_answers(one.model, sample), *both, sample.batch.sequence[cells])
+        a, b = (x.sampler.ranges.answers(x.sample.of(sample.batch))[cells] for x in (one, other))
+        cases, *wins = tally(model_answers(one.model, sample), a, b, sample.batch.sequence[cells])
         yield Test.model_validate({"kind": kind, "sequences": cases, "wins": wins})
 
 

@@ -9,14 +9,14 @@ import pandas as pd
 
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
-from circuitmatch.alignment.duels import rank
-from circuitmatch.alignment.given import Claim, fits
+from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.files import write_atomically
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
+from circuitmatch.report.hypotheses import Claim, fits
 from circuitmatch.report.records import Comparison
 from circuitmatch.result import Alignment
 from circuitmatch.tasks import Task

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from circuitmatch.alignment.variables import given_context, variables
 from circuitmatch.causal import Hypothesis, Location, Subspace, Variable
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.rewrite import separate_counts
@@ -38,7 +37,7 @@ def read_hypothesis(claim: Claim, model: Model, sample: Sample) -> Hypothesis | 
     if twice := [name for name in listed if listed.count(name) > 1]:
         raise InputError(f"the hypothesis names {twice[0]} twice; list all its sites together")
     if isinstance(given, HypothesisRecord):
-        found = (y for x in given.variables for y in _apart(_variable(x, model, sample), sample))
+        found = (_variable(x, model, sample) for x in given.variables)
         order = list(program.ancestors)
         return Hypothesis(
             tuple(sorted(found, key=lambda x: order.index(x.steps[0]))), tuple(given.missed)
@@ -157,15 +156,3 @@ def _variable(record: VariableRecord, model: Model, sample: Sample) -> Variable:
             )
         location = replace(location, subspace=subspace)
     return Variable(steps, location, _sites(record.upstream, label, model))
-
-
-def _apart(variable: Variable, sample: Sample) -> Iterator[Variable]:
-    """Steps stay one variable only if these inputs cannot separate them: a site that held just
-    their sum would pass for them together."""
-    groups = [x for x in variables(sample) if not {*x}.isdisjoint(variable.steps)]
-    if {*variable.steps} <= {*given_context(sample, groups[0], groups)}:
-        yield variable
-    else:
-        yield from (
-            replace(variable, steps=tuple(y for y in x if y in variable.steps)) for x in groups
-        )

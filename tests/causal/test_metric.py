@@ -1,6 +1,6 @@
 import numpy as np
 
-from circuitmatch.alignment.statistics import interval
+from circuitmatch.causal.metric import interval
 
 
 def test_intervals_cover_when_positions_of_a_sequence_fail_together():

@@ -74,5 +74,6 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     weights = {x.shape for x in model.bridge.parameters()}
     tables = [x for x in copies if x.is_floating_point() and x.ndim == 2 and x.shape not in weights]
     assert tables and max(map(len, tables)) < 20
-    # Three benches each fetch once, however many sites they patch.
-    assert len(set(counts["Patching queries, keys, values"].values())) <= 3
+    # The model and its control each fetch answers and figures once a row, whatever its sites.
+    stage = counts["Patching the other sites"]
+    assert 0 < max(stage.values()) - min(stage.values()) < len(found.scores)

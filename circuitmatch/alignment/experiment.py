@@ -1,7 +1,6 @@
 """Interventions on one split of the inputs. An experiment has no way to reach another split."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -44,13 +43,13 @@ class Experiment:
         settings: Settings,
         name: str,
         is_whole: bool = False,
+        pairs: int = 0,
     ) -> None:
         self.models, self.model = models, models[0]
         self.sample, self.program = sample, sample.program
         self.settings, self._name, self._is_whole = settings, name, is_whole
-        self.sampler = Sampler(
-            sample, settings.pairs, self.rng("bases"), lambda: self._shifted, is_whole
-        )
+        pairs, rng = pairs or settings.pairs, self.rng("bases")
+        self.sampler = Sampler(sample, pairs, rng, lambda: self._shifted, is_whole)
         self.offset_agreement: float | None = None
         """The share of answers that stay at later position ids, once that has been measured."""
         self._data: dict[tuple[Steps, Context], Counterfactuals] = {}
@@ -60,8 +59,8 @@ class Experiment:
 
     def resized(self, pairs: int, part: Sample | None = None) -> "Experiment":
         """A new experiment with this many bases, from the same inputs or from `part`."""
-        settings, name = replace(self.settings, pairs=pairs), f"{self._name} {pairs}"
-        other = Experiment(self.models, part or self.sample, settings, name, self._is_whole)
+        sample, name = part or self.sample, f"{self._name} {pairs}"
+        other = Experiment(self.models, sample, self.settings, name, self._is_whole, pairs)
         other._read = self._read
         return other
 

@@ -40,7 +40,8 @@ def test_a_periodic_step_needs_shifted_pairs_and_a_constant_is_untestable(traine
     result = cm.analyze(trained("aastar"), example("aastar"))
     assert result.steps.verdict[["EVEN", "C_other"]].tolist() == ["implemented", "untestable"]
     assert "always 0" in result.steps.reason["C_other"]
-    assert set(result.scores.pairing) == {"shifted"}
+    assert result.steps.sites["EVEN"] and "position" in result.steps.context["EVEN"]
+    assert result.report.faithfulness.pairing == "shifted"
 
 
 def test_a_detour_that_the_model_does_not_take_is_not_credited(trained, small):

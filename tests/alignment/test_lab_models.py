@@ -27,11 +27,15 @@ def test_one_head_of_aastar_holds_parity(analyse):
     assert analyse("aastar", lengths=None).steps.sites["EVEN"] == ["L0H1"]
 
 
-def test_an_mlp_with_the_answer_is_not_a_depth_counter(analyse):
-    result = analyse("d2", lengths=(1, 30))
-    assert result.report.behaviour.agreement >= 0.99
-    assert result.scores.query("step == 'DEPTH' and site == 'L0MLP'").changed.item() > 0.9
-    assert result.verdict != "implements"
+def test_d2_counts_brackets_relative_to_the_token_and_uses_no_parity(shared, example, small):
+    programs, settings = [example("d2_parity"), example("d2")], replace(small, lengths=(1, 30))
+    found = cm.compare(shared / "data/models/d2", programs, settings=settings)
+    assert found.table[["program", "verdict", "rank"]].to_numpy().tolist() == [
+        ["d2.crasp", "implements", 1],
+        ["d2_parity.crasp", "differs", 2],
+    ]
+    depth = found.results["d2.crasp"].steps.loc["DEPTH"]
+    assert depth.sites == ["L0H0"] and "token" in depth.context
 
 
 def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
@@ -46,7 +50,7 @@ def test_a_search_finds_inputs_that_the_sampler_never_draws(analyse):
     assert found.counterexamples.shortest[0].input.endswith("2 2 2 2 2")
 
 
-def test_two_heads_with_half_the_depth_each_are_not_the_two_counts(analyse):
+def test_two_heads_of_d4_hold_the_depth_between_them(analyse):
     result = analyse("d4", lengths=(30, 50), pairs=96, sequences=200)
-    assert result.verdict == "partly"
-    assert "implemented" not in result.steps.verdict[["OPEN", "CLOSE"]].tolist()
+    assert result.verdict == "implements"
+    assert result.steps.sites["DEPTH"] == ["L0H0", "L0H1"]

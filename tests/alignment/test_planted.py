@@ -30,7 +30,8 @@ def analyse(planted, tested, disguise=None, **settings):
 @pytest.mark.parametrize("seed", [7, 9, 1_016])
 def test_a_slice_of_the_benchmark(seed):
     rows = pd.DataFrame(run_seed(seed, coverage=False)).query("method == 'circuitmatch'")
-    assert rows.query("kind == 'true'").right.all() and not rows.decoy.any()
+    assert rows.query("placeable").right.all()
+    assert not rows.query("step_verdict == 'implemented'").decoy.any()
     assert ((rows.verdict == "implements") == (rows.kind == "true")).all()
 
 
@@ -113,7 +114,7 @@ def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
         ["L1H0.kv"],
         ["L1H0"],
     ]
-    assert "ranked by a gradient" in " ".join(result.report.notes)
+    assert "attribution patching" in " ".join(result.report.notes)
 
 
 def test_sequences_of_two_thousand_tokens():

@@ -116,8 +116,10 @@ def test_needed_positions_of_copying(example):
     run = program.run("<bos> 5 6 7 <sep> 5 6 7 <eos>")
     found = needed(run, Readout.of(program, 154), np.array([5, 6, 7]))
     assert found["PRED"].cells.tolist() == [2, 3, 4]
-    assert found["EXISTS"].cells.tolist() == [5, 6, 7]
-    assert found["EXISTS"].bound["a"].tolist() == [5, 6, 7]
+    # At each symbol: the bigram that it began, and the one that would end the copy.
+    exists, sep = found["EXISTS"], program.vocab.symbols["<sep>"]
+    bigrams = zip(exists.cells, exists.bound["a"], exists.bound["b"], strict=True)
+    assert set(bigrams) == {(5, 5, 6), (5, 5, sep), (6, 6, 7), (6, 6, sep), (7, 7, sep)}
 
 
 def test_a_step_masked_by_a_token_test_is_not_needed(example):

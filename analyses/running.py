@@ -44,6 +44,8 @@ def _once(work: Callable[[int], list[Row]], folder: Path, seed: int) -> list[Row
     import torch
 
     torch.set_num_threads(1)
+    # Sharp attention gives denormal numbers, which are slow on some processors.
+    torch.set_flush_denormal(True)
     path = folder / f"{seed}.json"
     if not path.exists():
         aside = path.with_suffix(".tmp")

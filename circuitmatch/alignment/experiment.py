@@ -26,7 +26,7 @@ from circuitmatch.sites import Sites, names
 
 _IDLE = 1e-6
 _ROWS = 2_000
-_CLOSE = 4
+_CLOSE = metric.PASSES - 4 * TIE
 _MORE = 4
 
 
@@ -120,7 +120,7 @@ class Experiment:
     def refined(self, variables: Iterable[Variable]) -> dict[Variable, float]:
         """Like `iias`, with the close calls measured again on more bases of the same split."""
         scores = self.iias(variables)
-        close = [x for x in scores if scores[x] >= 1 - _CLOSE * TIE and not self.model.is_large]
+        close = [x for x in scores if scores[x] >= _CLOSE and not self.model.is_large]
         close = [x for x in close if scores[x] < 1 or self.data(x).changed.sum() < 1 / TIE]
         return scores | (self.larger.iias(close) if close else {})
 

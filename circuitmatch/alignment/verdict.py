@@ -76,6 +76,11 @@ def grade(score: ScoreRecord) -> str:
     return "uncertain" if high >= PASSES else "fails"
 
 
+def is_close(score: ScoreRecord) -> bool:
+    """Whether more bases could change its grade."""
+    return grade(score) == "uncertain" or score.interval[0] < PASSES <= score.interval[1]
+
+
 def outcome(graded: str, contests: Sequence[Contest], is_padded: bool, is_inside: bool) -> str:
     """The first row that applies. `is_inside`: no site could hold the step but its inputs'."""
     lost = {x.kind for x in contests if x.outcome == "lost"}
@@ -103,7 +108,10 @@ def decide(
     miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
     followed, cases = (miss.followed, miss.sequences) if miss else (0, 0)
     found = any(x.is_evidence for x in findings.values())
-    together, is_complete = grade(joint) if joint else "passes", not (others and others.needed)
+    is_complete, together = (
+        not (others and others.needed),
+        joint is None or grade(joint) == "passes",
+    )
     lost = Level.NOT_FOUND in levels or any(x.outcome == "lost" for x in contests)
     tied = any(x.outcome == "not separable" and x.must_win for x in contests)
     is_open = tied or not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))
@@ -114,11 +122,11 @@ def decide(
         (2 * followed > cases, "inconclusive", "near miss"),
         (behaviour.agreement < AGREES or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
         (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),
-        (found and together in ("fails", "unreliable"), "partly", "unfaithful"),
+        (found and not together and not (joint and is_close(joint)), "partly", "unfaithful"),
         (found and not is_complete and Level.CONFOUNDED not in levels, "partly", "incomplete"),
         (lost and Level.UNTESTED not in levels, "differs", "no step"),
         (only_token(findings) and not is_complete, "differs", "incomplete"),
-        (is_open or together == "uncertain", "inconclusive", "untested"),
+        (is_open or not together, "inconclusive", "untested"),
         (found, "implements", "all"),
         (only_token(findings), "implements", "only token"),
         (True, "inconclusive", "only answer"),

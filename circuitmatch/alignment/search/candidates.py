@@ -87,7 +87,7 @@ class Candidates:
         layers = range(first, model.cfg.n_layers - is_counted)
         usable = [x for x in among or self._experiment.active if x.layer in layers]
         heads = [tuple(x for x in usable if x.depth == Site("head", n).depth) for n in layers]
-        tries, passed = partial(self._in_contexts, steps), False
+        tries, passed = partial(self._in_contexts, steps), list[Variable]()
         for layer, own in zip(layers, heads, strict=True):
             mlp = tuple(x for x in usable if x == Site("mlp", layer) and not step.expr.has(s.Count))
             stages = [tries(contexts, partial(self._sets, x)) for x in (own, mlp)]
@@ -95,10 +95,12 @@ class Candidates:
                 stages[:0] = tries([()], partial(self._sets, own)), self._looked_up(steps, own)
             for option in chain(*stages):
                 yield option
-                passed |= self.passes(option)
+                passed += [option] * self.passes(option)
             if passed:
                 break
-        if sum(map(bool, heads)) > 1:
+        # With enough layers swapped, anything passes: they only replace a narrow pass.
+        is_clear = any(x >= (1 + PASSES) / 2 for x in self._experiment.refined(passed).values())
+        if sum(map(bool, heads)) > 1 and not is_clear:
             yield from tries(contexts, partial(self._sets, sum(heads, ()), subspaces=False))
         for own in heads if len(step.indices) == 1 and not passed else ():
             yield from self._looked_up(steps, own)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from circuitmatch.alignment.experiment import Experiment
+from circuitmatch.alignment.verdict import is_close
 from circuitmatch.causal import Variable
 from circuitmatch.report.records import ScoreRecord
 from circuitmatch.sites import site_set
@@ -10,6 +11,12 @@ from circuitmatch.sites import site_set
 
 def faithfulness(experiment: Experiment, variables: Sequence[Variable]) -> ScoreRecord:
     """On each base, a random subset of the variables is set, each from its own source cells."""
+    score = _jointly(experiment, variables)
+    is_open = is_close(score) and not experiment.model.is_large
+    return _jointly(experiment.larger, variables) if is_open else score
+
+
+def _jointly(experiment: Experiment, variables: Sequence[Variable]) -> ScoreRecord:
     if len(variables) == 1:
         return experiment.records(variables)[0]
     settings = [(x.overridden(experiment.program), x.location.context) for x in variables]

@@ -46,8 +46,7 @@ def _test(
     is_missed, is_large = steps[0] in hypothesis.missed, experiment.model.is_large
     if variable and not is_large:
         scores = experiment.records([variable] * is_testable(experiment.data(variable)))
-        is_open = not scores or verdict.grade(*scores) == "uncertain"
-        experiment = experiment.larger if is_open else experiment
+        experiment = experiment.larger if all(map(verdict.is_close, scores)) else experiment
     if variable and is_testable(experiment.data(variable)):
         (score,) = experiment.records([variable])
         if (graded := verdict.grade(score)) in ("passes", "unreliable"):

@@ -35,5 +35,6 @@ figures: $(READY)
 results: $(READY)
 	$(BIN)/python -m analyses.study
 	$(BIN)/python -m analyses.inference
-	$(BIN)/python -m analyses.planted --half report
+	$(BIN)/python -m analyses.planted --methods baselines --half calibration --seeds 108
+	$(BIN)/python -m analyses.planted --half report --coverage
 	$(BIN)/python -m analyses.discovery compiled

@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from scipy.stats import binomtest
 
 import circuitmatch as cm
-from analyses import planted, study
+from analyses import planted, planted_summary, study
 from analyses.running import RESULTS
 from circuitmatch.plots.style import COLOURS, GREY, MARKERS, tidy
 
@@ -244,16 +244,14 @@ def convergence_and_errors() -> Figure:
         "The fitting model of least R" + f" (none fits {never})" * bool(never), loc="left"
     )
     left.legend(loc="lower right")
-    found = planted.summarise(pd.read_csv(RESULTS / "planted_report.csv")).set_index(
-        ["method", "figure"]
-    )
+    found = planted_summary.summarise(planted.results("report")).set_index(["method", "figure"])
     errors = {
-        "step not at\nits true sites": ("testable steps at true sites", True),
+        "step not at\nits true sites": ("steps placed", True),
         "decoy\ncredited": ("cases with a decoy credited", False),
-        "wrongly\n'implements'": ("negative cases called implements", False),
-        "true program not\n'implements'": ("true cases called implements", True),
+        "wrongly\n'implements'": ("wrong programs called implements", False),
+        "true program not\n'implements'": ("true programs called implements", True),
     }
-    for k, method in enumerate(planted.METHODS):
+    for k, method in enumerate(planted_summary.METHODS):
         counts = [
             (*found.to_dict("index")[method, name].values(), flip) for name, flip in errors.values()
         ]
@@ -261,13 +259,13 @@ def convergence_and_errors() -> Figure:
         rates = np.array([count / of for count, of in counts])
         spans = np.abs(np.array([wilson(*x) for x in counts]).T - rates)
         right.bar(
-            np.arange(4) + (k - 1) * 0.27, rates, 0.25, yerr=spans, color=COLOURS[k], label=method
+            np.arange(4) + (k - 2) * 0.17, rates, 0.16, yerr=spans, color=COLOURS[k], label=method
         )
     tidy(right)
     right.set_xticks(
         range(4), [f"{name}\nn = {of}" for name, (_, of) in zip(errors, counts, strict=True)]
     )
-    right.set(ylim=(0, 0.65), ylabel="Error rate (95%)")
+    right.set(ylim=(0, 1), ylabel="Error rate (95%)")
     right.set_title("The planted benchmark", loc="left")
     right.legend(ncols=3, loc="upper right")
     return figure

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, product
 
 import numpy as np
 
@@ -60,8 +60,7 @@ def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
         raise InputError(f"{first} and {second} must have the same vocabulary and kind of score")
     tests = list(_on_inputs(one.test, other.test))
     for side, (own, rival) in enumerate(((one, other), (other, one))):
-        for variable in dict.fromkeys(x.credited for x in own.findings.values() if x.is_evidence):
-            assert variable
+        for variable in _contested(own, rival):
             tests.append(test := _intervene(variable, own, rival))
             test.wins = (test.wins[side], test.wins[1 - side])
             test.steps = (test.steps[side], test.steps[1 - side])
@@ -74,6 +73,19 @@ def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
     winner = (first, second)[best.winner or 0] if best else None
     summary = sentences.duel((first, second), best, tests)
     return Duel(programs=(first, second), winner=winner, summary=summary, tests=tests)
+
+
+def _contested(own: Analysis, rival: Analysis) -> Iterator[Variable]:
+    """The variables that are evidence. One that needs more context than the rival's at the same
+    sites is also tested in the rival's, since its own context hides their difference."""
+    ours, theirs = (
+        dict.fromkeys(x.credited for x in y.findings.values() if x.credited and x.is_evidence)
+        for y in (own, rival)
+    )
+    yield from ours
+    for x, y in product(ours, theirs):
+        if x.location.sites == y.location.sites and {*y.location.context} < {*x.location.context}:
+            yield replace(x, location=replace(x.location, context=y.location.context))
 
 
 def _on_inputs(one: Experiment, other: Experiment) -> Iterator[Test]:

@@ -104,7 +104,10 @@ def completeness(report: Report) -> str:
     if x is None:
         return "Completeness: not tested, since no step was placed."
     if not x.heads:
-        return f"Completeness: there is no other head. Without the credited ones, agreement is {x.control:.3f}."
+        return (
+            "Completeness: there is no other head. Without the credited ones, agreement is "
+            f"{x.control:.3f}."
+        )
     heads = ", ".join(x.heads) if len(x.heads) <= 8 else f"{len(x.heads)} heads"
     worst = sorted(x.alone, key=x.alone.__getitem__)[:4]
     alone = ", ".join(f"{head} {x.alone[head]:.3f}" for head in worst)

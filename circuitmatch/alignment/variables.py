@@ -23,10 +23,9 @@ def idle(experiment: Experiment, steps: Steps) -> Finding | None:
         return Finding("token")
     if experiment.counterfactuals(steps).differs.any():
         return None
-    seen = [] if program.step(name).indices else np.unique(sample.trace[name][sample.needs([name])])
-    return (
-        Finding("constant", detail=str(seen[0]).lower()) if len(seen) == 1 else Finding("no effect")
-    )
+    if program.step(name).indices or len(seen := {*sample.trace[name][sample.needs([name])]}) != 1:
+        return Finding("no effect")
+    return Finding("constant", detail=str(seen.pop()).lower())
 
 
 def variables(sample: Sample) -> list[Steps]:

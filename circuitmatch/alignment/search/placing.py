@@ -58,8 +58,12 @@ def _best(
         scores |= experiment.refined([option])
         if scores[option] >= 1 - TIE and candidates.passes(option):
             break
-    passing = {x: scores[x] for x in scores if candidates.passes(x)}
-    return first_of_best(passing or scores) if scores else None
+    if passing := {x: scores[x] for x in scores if candidates.passes(x)}:
+        return first_of_best(passing)
+    # Misses were measured on few bases, so any within the best one's interval is as good.
+    for best in experiment.records(sorted(scores, key=scores.__getitem__)[-1:]):
+        return next(x for x in scores if scores[x] >= min(best.interval[0], max(scores.values())))
+    return None
 
 
 def _claimed(steps: Steps, given: Mapping[str, Sites]) -> Iterator[tuple[Sites, bool]]:

@@ -25,6 +25,8 @@ class Checkpoint(BaseModel):
     weights: dict[str, torch.Tensor]
     vocab: list[str]
     """The tokens in id order."""
+    classes: str | None = None
+    """The names of the logits, as a `classes` line gives them, if they are not the tokens."""
     task: str | None = None
     train_lengths: tuple[int, int] | None = None
     labels: list[str] = []
@@ -33,9 +35,12 @@ class Checkpoint(BaseModel):
     """A record of how it was trained. Nothing depends on it."""
 
     def save(self, path: str | Path) -> None:
+        write_atomically({Path(path): self.to_bytes()})
+
+    def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
         torch.save({_FORMAT_KEY: FORMAT, **dict(self)}, buffer)
-        write_atomically({Path(path): buffer.getvalue()})
+        return buffer.getvalue()
 
     @classmethod
     def load(cls, path: str | Path) -> "Checkpoint":

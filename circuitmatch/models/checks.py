@@ -1,11 +1,17 @@
 """Checks that a loaded model is the model that was meant."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 
 from circuitmatch.errors import ModelError
 
 PARITY = 1e-4
 """The largest logit difference accepted, as a share of the largest logit if that is above 1."""
+MAX_LAYERS = 256
+_UNSTORED_BYTES = 500_000_000
+"""Masks and tables of positions that a file need not hold."""
 
 
 def difference(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, bool]:
@@ -22,3 +28,26 @@ def check_finite(module: torch.nn.Module, name: str) -> None:
                 f"{name} has NaN or infinite weights, in {key}; its training diverged, so use an "
                 "earlier checkpoint"
             )
+
+
+def check_layers(layers: Any, name: str) -> None:
+    if isinstance(layers, int) and layers > MAX_LAYERS:
+        raise ModelError(f"{name} claims {layers:,} layers, and the limit is {MAX_LAYERS}")
+
+
+def check_claims(build: Callable[[], torch.nn.Module], stored: int | None, name: str) -> None:
+    """Refuse a config that asks for far more than the `stored` bytes, before any is allocated."""
+    with torch.device("meta"):
+        empty = build()
+    needed = sum(x.numel() * x.element_size() for x in (*empty.parameters(), *empty.buffers()))
+    if stored is not None and needed > 8 * stored + _UNSTORED_BYTES:
+        raise ModelError(
+            f"the config of {name} claims a model of {needed / 1e9:,.1f} GB, but its weights have "
+            f"{stored / 1e6:,.2f} MB; check its context, width and vocabulary"
+        )
+
+
+def stored_bytes(*weights: Mapping[str, torch.Tensor]) -> int:
+    """A tensor can claim any shape over one number, so this goes by what lies behind them."""
+    storages = (x.untyped_storage() for own in weights for x in own.values())
+    return sum({x.data_ptr(): x.nbytes() for x in storages}.values())

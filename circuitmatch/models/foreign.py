@@ -1,4 +1,4 @@
-"""Checkpoints that other code saved: finding the weights and config in them, and the layout."""
+"""Checkpoints that other code saved: their family, and the config that their weights imply."""
 
 import math
 import re
@@ -11,31 +11,22 @@ from torch import Tensor
 
 from circuitmatch.errors import ModelError
 from circuitmatch.models import huggingface
-from circuitmatch.models.files import Inert
+from circuitmatch.models.layouts import as_hooked
 from circuitmatch.models.model import Model
-from circuitmatch.models.native import Weights, native_model
-from circuitmatch.models.options import ACTIVATION, HEADS, LAYERS, WIDTH, Config, Hints, Options
+from circuitmatch.models.native import MODEL_TYPE, native_model
+from circuitmatch.models.options import (
+    ACTIVATION,
+    CONTEXT,
+    EPSILON,
+    HEADS,
+    LAYERS,
+    WIDTH,
+    Config,
+    Hints,
+    Options,
+)
+from circuitmatch.models.stored import BUFFERS, Weights, add_neighbours, config_in, weights_in
 
-_WEIGHT_KEYS = (
-    "model",
-    "state_dict",
-    "model_state_dict",
-    "model_state",
-    "net",
-    "weights",
-    "module",
-)
-_CONFIG_KEYS = (
-    "model_args",
-    "model_config",
-    "cfg",
-    "config",
-    "hyper_parameters",
-    "hparams",
-    "args",
-)
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_original_component)\.")
-_BUFFERS = (".attn.bias", ".masked_bias", ".attention.bias", "inv_freq")
 _EMBEDDINGS = {
     "hooked": "embed.W_E",
     "gpt2": "wte.weight",
@@ -43,110 +34,69 @@ _EMBEDDINGS = {
     "gpt_neox": "embed_in.weight",
 }
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|score|classifier|head)\.(weight|bias)")
-_DEPTH = 3
+_MINGPT_HEADS = {"gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16}
+"""minGPT's config may give only the name of a size."""
 
 
 def from_foreign(stored: Any, path: Path, hints: Hints) -> Model:
-    name = str(path)
-    options = Options(name, hints.sources() | {"the file": _config(stored)})
-    weights = {_WRAPPERS.sub("", key): x for key, x in _weights(stored, options).items()}
+    options = Options(str(path), hints.sources() | {"the file": config_in(stored)})
+    try:
+        model = _from_weights(weights_in(stored, options), path, options)
+    except (KeyError, IndexError) as error:
+        raise ModelError(f"{path} lacks the weight {error}, or has it in another shape") from None
+    return replace(model, notes=(*options.notes, *model.notes))
+
+
+def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
+    name = options.name
+    numbered = (re.search(r"(?:^|\.)(?:blocks|h|layers)\.(\d+)\.", key) for key in weights)
+    layers = len({x[1] for x in numbered if x})
+    add_neighbours(options, path, {n for x in weights.values() for n in x.shape}, layers)
+    weights, family = as_hooked(weights, options), options.merged.get("model_type")
     found = [
         (kind, key)
         for kind, end in _EMBEDDINGS.items()
         for key in weights
         if f".{key}".endswith(f".{end}")
     ]
+    if family not in (None, *_EMBEDDINGS, MODEL_TYPE, *_MINGPT_HEADS) and "hooked" not in dict(
+        found
+    ):
+        huggingface.check_architecture(family, name)
+        config = options.merged
+        return huggingface.from_parts(
+            config, *_split(weights, huggingface.prefix(config), options), name
+        )
     if len(found) != 1:
-        cause = "several models" if found else "an architecture that circuitmatch does not know"
+        cause = "several models" if found else "an architecture that its weights do not show"
         raise ModelError(
-            f"{name} holds {cause} (its weights start with {', '.join(list(weights)[:3])}); "
-            "it reads HookedTransformer, GPT-2, nanoGPT, Llama and GPT-NeoX, one to a file"
+            f"{name} holds {cause} (they start with {', '.join(list(weights)[:3])}). For your own "
+            "nn.Module, give --module FILE.py:NAME; for a Hugging Face model, --config config.json"
         )
     ((kind, key),) = found
-    prefix = key.removesuffix(_EMBEDDINGS[kind])
-    body = {
-        k.removeprefix(prefix): x
-        for k, x in weights.items()
-        if k.startswith(prefix) and not _HEAD.fullmatch(k)
-    }
+    prefix, width = key.removesuffix(_EMBEDDINGS[kind]), weights[key].shape[1]
+    options.get(WIDTH, "the width", width)
+    options.get(LAYERS, "the number of layers", layers)
+    if kind == "hooked":
+        body = {k.removeprefix(prefix): x for k, x in weights.items()}
+        return native_model(_hooked(body, layers, options), body, name)
+    body, head = _split(weights, prefix, options)
+    config = _gpt2(body, options) if kind == "gpt2" else _rotary(kind, body, options)
+    config |= {"model_type": kind, "num_hidden_layers": layers, "hidden_size": width}
+    config |= {"vocab_size": len(weights[key])} | options.chosen(["is_causal"])
+    return huggingface.from_parts(config, body, head, name)
+
+
+def _split(weights: Weights, prefix: str, options: Options) -> tuple[Weights, Weights | None]:
+    """The transformer's weights, which start with `prefix` if any do, and the output layer's."""
     head = {k: x for k, x in weights.items() if _HEAD.fullmatch(k)}
+    prefix = next((k[: k.index(prefix)] + prefix for k in weights if prefix in k), "")
     if rest := [k for k in weights if not k.startswith(prefix) and k not in head]:
         raise ModelError(
-            f"{name} has weights outside the transformer, which would be lost: {rest[:4]}"
+            f"{options.name} has weights outside the transformer, which would be lost: {rest[:4]}"
         )
-    layers = len({x[1] for k in body if (x := re.match(r"(?:blocks|h|layers)\.(\d+)\.", k))})
-    try:
-        width = weights[key].shape[1]
-        options.add_neighbour(path, width, layers)
-        options.get(WIDTH, "the width", width)
-        options.get(LAYERS, "the number of layers", layers)
-        if kind == "hooked":
-            model = native_model(_hooked(body, layers, options), body | head, name)
-        else:
-            huggingface.check_architecture(options.merged.get("model_type", kind), name)
-            body = {k: x for k, x in body.items() if not k.endswith(_BUFFERS)}
-            config = _gpt2(body, options) if kind == "gpt2" else _rotary(kind, body, options)
-            config |= {"model_type": kind, "num_hidden_layers": layers, "hidden_size": width}
-            config["vocab_size"] = len(weights[key])
-            model = huggingface.from_parts(config, body, _head(head, options), name)
-    except (KeyError, IndexError) as error:
-        raise ModelError(f"{name} lacks the weight {error}, or has it in another shape") from None
-    return replace(model, notes=tuple(options.notes))
-
-
-def _entries(value: Any) -> dict[Any, Any]:
-    return vars(value) if isinstance(value, Inert) else value if isinstance(value, dict) else {}
-
-
-def _weights(stored: Any, options: Options, depth: int = _DEPTH) -> Weights:
-    """A state dict, a whole pickled module, or either under a usual key of a training state."""
-    entries = _entries(stored)
-    if "_modules" in entries:
-        return _module_state(stored, "", 20)
-    tensors = {str(key): x for key, x in entries.items() if isinstance(x, Tensor)}
-    if any("." in key for key in tensors):
-        return tensors
-    inner = {}
-    for key, value in entries.items() if depth else ():
-        if found := _weights(value, options, depth - 1):
-            inner[key] = found
-    usual = [key for key in _WEIGHT_KEYS if key in inner]
-    if len(inner) > 1 and not usual:
-        raise ModelError(f"{options.name} holds several models ({list(inner)[:4]}); save one alone")
-    if not inner and depth == _DEPTH:
-        raise ModelError(f"{options.name} holds no model's weights; is it the right file?")
-    chosen = next(iter(usual or inner), None)
-    if len(inner) > 1:
-        options.notes.append(
-            f"The file has weights under {list(inner)}; those of {chosen!r} were used."
-        )
-    return inner.get(chosen, {})
-
-
-def _module_state(module: Any, prefix: str, depth: int) -> Weights:
-    entries = _entries(module)
-    own = _entries(entries.get("_parameters")) | _entries(entries.get("_buffers"))
-    state = {prefix + key: x.detach() for key, x in own.items() if isinstance(x, Tensor)}
-    for key, child in _entries(entries.get("_modules")).items() if depth else ():
-        state |= _module_state(child, f"{prefix}{key}.", depth - 1)
-    return state
-
-
-def _config(stored: Any, depth: int = _DEPTH) -> Config:
-    """The plain values of every config in the file. Where they overlap, the model's own wins."""
-    entries = _entries(stored)
-    config = {k: x for k, x in entries.items() if isinstance(k, str) and _is_plain(x)}
-    if depth == _DEPTH or "_modules" in entries:
-        config = {k: x for k, x in config.items() if k in (*HEADS, *ACTIVATION)}
-    inner = [*_entries(entries.get("_modules")).values(), entries.get("model")]
-    for value in [*inner, *(entries.get(key) for key in reversed(_CONFIG_KEYS))] if depth else []:
-        config |= _config(value, depth - 1)
-    return config
-
-
-def _is_plain(value: Any) -> bool:
-    inner = value.values() if isinstance(value, dict) else [value]
-    return all(isinstance(x, str | int | float | None) for x in inner)
+    own = (k for k in weights if k not in head and not k.endswith(BUFFERS))
+    return {k.removeprefix(prefix): weights[k] for k in own}, _head(head, options)
 
 
 def _head(head: Weights, options: Options) -> Weights | None:
@@ -181,10 +131,21 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
     if "use_attn_scale" not in config:
         options.notes.append(
             "The file has no full config, so HookedTransformer's defaults were assumed for what "
-            "weights cannot show: causal attention, scaled by 1/sqrt(d_head). --config sets them."
+            "weights cannot show: causal attention, not bidirectional; scores scaled by "
+            "1/sqrt(d_head); positions in the residual stream, not a shortformer's; an epsilon of "
+            "1e-5; and attention before the MLP, not in parallel. --config sets them."
         )
     if "pos_embed.W_pos" in body:
         return config | {"n_ctx": len(body["pos_embed.W_pos"])}
+    if (
+        "blocks.0.attn.rotary_sin" not in body
+        and config.get("positional_embedding_type") == "rotary"
+    ):
+        return config | {
+            "n_ctx": options.assume(CONTEXT, "the context", 1_024),
+            "rotary_base": options.assume(("rotary_base",), "the rotary base", 10_000),
+            "rotary_dim": options.assume(("rotary_dim",), "the rotary width", d_head),
+        }
     if "blocks.0.attn.rotary_sin" not in body:
         raise ModelError(f"{options.name} has neither learned nor rotary positions (is it alibi?)")
     return _rotation(body["blocks.0.attn.rotary_sin"].double()) | config
@@ -207,20 +168,30 @@ def _rotation(sines: Tensor) -> Config:
 def _gpt2(body: Weights, options: Options) -> Config:
     """Changes `body` to Hugging Face's layout, if it has nanoGPT's."""
     width = body["wte.weight"].shape[1]
-    config = {key: x for key, x in options.merged.items() if key in _GPT2_OPTIONS}
+    config, size = options.chosen(_GPT2_OPTIONS), options.merged.get("model_type")
+    config["layer_norm_epsilon"] = options.get(EPSILON, "the epsilon") or 1e-5
+    if size in _MINGPT_HEADS:
+        options.sources[f"minGPT's {size}"] = {HEADS[0]: _MINGPT_HEADS[size]}
     config["num_attention_heads"] = options.heads(width)
     is_nano = body["h.0.attn.c_attn.weight"].shape == (3 * width, width)
     for key in [key for key in body if key.endswith(".weight") and not key.startswith("w")]:
         body[key] = body[key].T if is_nano and body[key].ndim == 2 else body[key]
         if is_nano:
             body.setdefault(key.replace(".weight", ".bias"), torch.zeros(body[key].shape[-1]))
-    default = "gelu" if is_nano else "gelu_new"
+    is_mingpt = size in _MINGPT_HEADS or "attn_pdrop" in options.merged
+    default = "gelu" if is_nano and not is_mingpt else "gelu_new"
+    if "scale_attn_weights" not in config:
+        options.notes.append(
+            "The file has no full config, so GPT-2's defaults were assumed for what weights cannot "
+            f"show: causal attention; a LayerNorm epsilon of {config['layer_norm_epsilon']}; and "
+            "scores scaled by 1/sqrt(d_head), with no scaling by layer. --config sets them."
+        )
     config["activation_function"] = options.assume(
         ACTIVATION, "the activation", default, "--activation"
     )
     if "wpe.weight" not in body:
-        size = options.get(("n_positions", "n_ctx", "block_size"), "the context") or 1_024
-        body["wpe.weight"] = torch.zeros(size, width)
+        size = options.get(CONTEXT, "the context") or 1_024
+        body["wpe.weight"] = torch.zeros(width).expand(size, width)
         options.notes.append(huggingface.NO_POSITIONS)
     config["n_inner"] = body["h.0.mlp.c_fc.weight"].shape[1]
     return config | {"max_position_embeddings": len(body["wpe.weight"])}
@@ -228,14 +199,15 @@ def _gpt2(body: Weights, options: Options) -> Config:
 
 def _rotary(kind: str, body: Weights, options: Options) -> Config:
     """Llama and GPT-NeoX, most of whose options leave no trace in the weights."""
-    config = {key: x for key, x in options.merged.items() if key in _ROTARY_OPTIONS}
+    config = options.chosen(_ROTARY_OPTIONS)
     config["hidden_act"] = options.assume(
         ACTIVATION, "the activation", "silu" if kind == "llama" else "gelu", "--activation"
     )
     if "max_position_embeddings" not in config:
         options.notes.append(
-            f"The file has no full config, so Hugging Face's defaults for {kind} were assumed for "
-            "the rotary positions, the norms and the context. --config sets them."
+            f"The file has no full config, so it was assumed to be a causal {kind} model with "
+            "Hugging Face's defaults for the rotary base and width, the norms' epsilon and the "
+            "context. " + _LOOK_ALIKES[kind] + " --config config.json sets them."
         )
     if kind == "gpt_neox":
         config["num_attention_heads"] = options.heads(body["embed_in.weight"].shape[1])
@@ -253,7 +225,12 @@ def _rotary(kind: str, body: Weights, options: Options) -> Config:
     }
 
 
-_GPT2_OPTIONS = ("layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
+_GPT2_OPTIONS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention")
+_LOOK_ALIKES = {
+    "llama": "Gemma, which scales its embeddings and norms, and Mistral, with its sliding window, "
+    "have the same weights.",
+    "gpt_neox": "Attention and MLP were assumed to run in parallel.",
+}
 _ROTARY_OPTIONS = (
     *("max_position_embeddings", "rms_norm_eps", "layer_norm_eps", "use_parallel_residual"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rotary_pct", "rotary_emb_base"),

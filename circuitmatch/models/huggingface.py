@@ -9,46 +9,81 @@ from typing import Any
 
 import torch
 import transformers
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 from transformers.utils import logging
 
 from circuitmatch.errors import ModelError, brief
-from circuitmatch.models.checks import check_finite, difference
+from circuitmatch.models.checks import (
+    check_claims,
+    check_finite,
+    check_layers,
+    difference,
+    stored_bytes,
+)
 from circuitmatch.models.files import check_real
 from circuitmatch.models.model import Model
-from circuitmatch.models.native import Weights
-from circuitmatch.models.options import ACTIVATION, Config, Hints, Options
+from circuitmatch.models.options import ACTIVATION, HEADS, LAYERS, Config, Hints, Options
+from circuitmatch.models.stored import BUFFERS, Weights
 from circuitmatch.vocab import BOS, EOS, PAD, SEP
 
-ARCHITECTURES = ("gpt2", "gpt_neox", "llama")
 NO_POSITIONS = "The model has no position embeddings, so it is run without them (NoPE)."
 
 _GPT2_POSITIONS = "transformer.wpe.weight"
 _CLASSIFIERS = ("SequenceClassification", "TokenClassification")
+_CHECKED_TOKENS = 128
+
+
+class Unbridged(ModelError):
+    """TransformerLens has no faithful bridge for the model."""
 
 
 def check_architecture(kind: object, name: str) -> None:
-    if kind not in ARCHITECTURES:
-        raise ModelError(
-            f"{name} has the architecture {kind}, which circuitmatch cannot run faithfully; it "
-            f"runs {', '.join(ARCHITECTURES)} and HookedTransformer weights"
+    """Any decoder that both libraries know will do. Its logits are checked afterwards."""
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(kind))
+    if stock not in SUPPORTED_ARCHITECTURES or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise Unbridged(
+            f"{name} has the architecture {kind}, which is not a decoder that TransformerLens "
+            "bridges; if it is your own nn.Module, give --module FILE.py:NAME"
         )
+
+
+def prefix(config: Config) -> str:
+    """What the names of a language model's weights start with, outside its output layer."""
+    stock = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]])
+    return f"{stock.base_model_prefix}."
 
 
 def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -> Model:
     """`head` has a `weight` and maybe a `bias`, of any number of logits. None ties it."""
     check_architecture(config.get("model_type"), name)
+    rotary = config.get("rope_parameters") or config.get("rope_scaling")
+    if isinstance(rotary, dict) and any(isinstance(x, list) for x in rotary.values()):
+        raise ModelError(
+            f"{name} has lists in its rope_parameters, as models do whose rotary frequencies "
+            "change with the input's length; circuitmatch cannot run it faithfully"
+        )
     try:
         options: Config = config | {"tie_word_embeddings": head is None}
         options |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-        with torch.random.fork_rng():
-            hf = AutoModelForCausalLM.from_config(AutoConfig.for_model(**options)).float()
+        build = partial(AutoModelForCausalLM.from_config, _config(options, name))
+        check_claims(build, stored_bytes(body, head or {}), name)
+        with torch.random.fork_rng(devices=[]):
+            hf = build().float()
             if head:
-                layer = torch.nn.Linear(hf.config.hidden_size, len(head["weight"]), "bias" in head)
+                layer = torch.nn.Linear(
+                    head["weight"].shape[1], len(head["weight"]), "bias" in head
+                )
                 layer.load_state_dict(head)
                 hf.set_output_embeddings(layer)
         hf.base_model.load_state_dict(body)
+    except ModelError:
+        raise
     except Exception as error:  # Each architecture rejects a bad config in its own way.
         raise ModelError(f"the weights in {name} do not fit its config: {brief(error)}") from None
     return _bridged(hf, name)
@@ -57,52 +92,69 @@ def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -
 def from_live(hf: Any, name: str) -> Model:
     """The model is taken over, so give a copy of one that is to be kept."""
     check_architecture(hf.config.model_type, name)
+    notes = [NO_POSITIONS] * _fill_positions(hf)
     if hf.get_output_embeddings() is not None:
-        return _bridged(hf, name)
+        return replace(_bridged(hf, name), notes=tuple(notes))
     head = getattr(hf, "score", None) or getattr(hf, "classifier", None)
     if not isinstance(head, torch.nn.Linear):
-        raise ModelError(
-            f"{name} has no linear output layer; give a language model or a classifier"
-        )
+        raise Unbridged(f"{name} has no linear output layer; give a language model or a classifier")
     model = from_parts(hf.config.to_dict(), hf.base_model.state_dict(), head.state_dict(), name)
-    ids = torch.arange(min(8, hf.config.max_position_embeddings))[None] % hf.config.vocab_size
+    ids = torch.arange(min(8, model.cfg.n_ctx))[None] % model.cfg.d_vocab
     hf.config.pad_token_id = None
     with torch.no_grad():
         wanted = hf.float().cpu().eval()(ids).logits.view(-1, head.out_features)[-1]
         if not difference(model.bridge(ids)[0, -1], wanted)[1]:
-            raise ModelError(f"{name} does not classify by a linear layer on its last position")
-    return model
+            raise Unbridged(f"{name} does not classify by a linear layer on its last position")
+    return replace(model, notes=tuple(notes))
 
 
 def from_pretrained(name: str, hints: Hints) -> Model:
-    for path in (x for end in ("safetensors", "bin") for x in Path(name).glob(f"*.{end}")):
+    files = [x for end in ("safetensors", "bin") for x in Path(name).glob(f"*.{end}")]
+    for path in files:
         check_real(path)
     with _quiet(name):
-        config = PretrainedConfig.get_config_dict(name)[0]
-    check_architecture(config.get("model_type"), name)
-    options, gpt2 = (
-        Options(name, hints.sources() | {"its config": config}),
-        config["model_type"] == "gpt2",
-    )
+        stated = PretrainedConfig.get_config_dict(name)[0]
+    check_architecture(stated.get("model_type"), name)
+    options = Options(name, hints.sources() | {"its config": stated})
+    config = _config(stated | options.sources["--config"], name)
     # A config that omits these gets the library's defaults without a word.
-    given = {"num_attention_heads": options.heads(config.get("n_embd", 0))}
-    default = {"gpt2": "gelu_new", "llama": "silu", "gpt_neox": "gelu"}[config["model_type"]]
-    activation = options.assume(ACTIVATION, "the activation", default, "--activation")
-    given["activation_function" if gpt2 else "hidden_act"] = activation
-    named = str((config.get("architectures") or [""])[0])
-    kind = next((x for x in _CLASSIFIERS if named.endswith(x)), "CausalLM")
+    own = config.get_text_config()
+    if own is config and hasattr(config, "num_attention_heads"):
+        is_stated = config.attribute_map.get("num_attention_heads") in stated.keys() - set(HEADS)
+        config.num_attention_heads = config.num_attention_heads if is_stated else options.heads(0)
+    for key in (
+        x for x in ACTIVATION if own is config and isinstance(getattr(config, x, None), str)
+    ):
+        setattr(
+            config,
+            key,
+            options.assume(ACTIVATION, "the activation", getattr(config, key), "--activation"),
+        )
+    named = str((stated.get("architectures") or [""])[0])
+    kind = getattr(
+        transformers,
+        f"AutoModelFor{next((x for x in _CLASSIFIERS if named.endswith(x)), 'CausalLM')}",
+    )
     with _quiet(name):
-        hf, info = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        stored = sum(x.stat().st_size for x in files) if files else None
+        check_claims(partial(kind.from_config, config), stored, name)
+        hf, info = kind.from_pretrained(
             name,
+            config=config,
             dtype=torch.float32,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
             trust_remote_code=False,
             weights_only=True,
-            **given,
         )
     if named and not hasattr(transformers, named):
         options.notes.append(
-            f"The model names its own class, {named}; it was run as {type(hf).__name__}."
+            f"The model names its own class, {named}; it was assumed to be a {type(hf).__name__}."
+        )
+    for key, theirs, wanted in sorted(info["mismatched_keys"]):
+        raise ModelError(
+            f"the weights in {name} do not fit its config: {key} has the shape {list(theirs)}, and "
+            f"the config's sizes make it {list(wanted)}"
         )
     missing, unused = set(info["missing_keys"]), set(info["unexpected_keys"])
     # Hugging Face fills missing weights at random, and says nothing.
@@ -112,13 +164,34 @@ def from_pretrained(name: str, hints: Hints) -> Model:
     elif missing:
         raise ModelError(f"{name} lacks weights that its config needs: {sorted(missing)[:4]}")
     # Older releases stored the causal mask among the weights.
-    if unused := {key for key in unused if not key.endswith((".attn.bias", ".masked_bias"))}:
+    if unused := {key for key in unused if not key.endswith(BUFFERS)}:
         raise ModelError(f"{name} has weights that its config does not use: {sorted(unused)[:4]}")
     # Asked for a tokenizer that a folder lacks, the library makes up an empty one.
-    files = ("tokenizer.json", "vocab.json", "tokenizer.model")
-    has_tokenizer = not Path(name).is_dir() or any(Path(name, x).is_file() for x in files)
+    tokenizers = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    has_tokenizer = not Path(name).is_dir() or any(Path(name, x).is_file() for x in tokenizers)
     lookup = partial(_pretrained_id, name) if has_tokenizer else None
     return replace(from_live(hf, name), notes=tuple(options.notes), token_id=lookup)
+
+
+def _config(options: Config, name: str) -> Any:
+    # Some configs make a list with an entry for each layer.
+    for key in LAYERS:
+        check_layers(options.get(key), name)
+    try:
+        return AutoConfig.for_model(**options)
+    except Exception as error:  # Each architecture rejects a bad config in its own way.
+        raise ModelError(f"the config of {name} is not valid: {brief(error)}") from None
+
+
+def _fill_positions(hf: Any) -> bool:
+    """Huang et al. remove GPT-2's positions by a module that returns 0; a table replaces it."""
+    table, size = getattr(hf.base_model, "wpe", None), getattr(hf.config, "n_positions", 0)
+    if table is None or isinstance(table, torch.nn.Embedding):
+        return False
+    with torch.no_grad():
+        values = torch.zeros(1, size, hf.config.n_embd) + table(torch.arange(size)[None])
+    hf.base_model.wpe = torch.nn.Embedding.from_pretrained(values[0], freeze=False)
+    return not values.any()
 
 
 def token_id(tokenizer: Any, token: str) -> int | None:
@@ -146,6 +219,8 @@ def _quiet(name: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:  # The library has no one type for a bad file or a failed download.
         kind = "folder (is a file missing or truncated?)"
         if not Path(name).is_dir():
@@ -161,20 +236,28 @@ def _bridged(hf: Any, name: str) -> Model:
     """Wrap the model, which is rewired in place, and compare logits before and after."""
     hf = hf.float().cpu().eval()
     check_finite(hf, name)
-    generator = torch.Generator().manual_seed(0)
-    n_ctx = hf.config.max_position_embeddings
-    length = min(n_ctx, 32)
-    ids = torch.randint(hf.config.vocab_size, (4, length), generator=generator)
-    offsets = torch.randint(n_ctx - length + 1, (4, 1), generator=generator)
-    inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": ids >= 0}
-    wanted = getattr(hf(ids, **inputs), "logits", None)
-    if wanted is None or wanted.ndim != 3:
-        raise ModelError(f"{name} does not give logits at every position")
-    stock = next(c.__name__ for c in type(hf).__mro__ if c.__module__.startswith("transformers."))
-    bridge = build_bridge_from_module(hf, stock, hf_config=hf.config).eval()
-    gap, close = difference(bridge(ids, **inputs), wanted)
-    if not close:
+    config = hf.config.get_text_config()
+    if getattr(config, "is_causal", True) is False:
         raise ModelError(
+            f"{name} has bidirectional attention (is_causal), and C-RASP only looks back"
+        )
+    generator = torch.Generator().manual_seed(0)
+    n_ctx = getattr(config, "max_position_embeddings", None) or _CHECKED_TOKENS
+    length = min(n_ctx, _CHECKED_TOKENS)
+    ids = torch.randint(hf.get_input_embeddings().num_embeddings, (2, length), generator=generator)
+    offsets = torch.randint(n_ctx - length + 1, (2, 1), generator=generator)
+    inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": (ids >= 0).long()}
+    try:
+        wanted = hf(ids, **inputs).logits
+        # A fused kernel has no attention pattern to read.
+        hf.set_attn_implementation("eager")
+        stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf.config.model_type]
+        bridge = build_bridge_from_module(hf, stock, hf_config=hf.config).eval()
+        gap, close = difference(bridge(ids, **inputs), wanted)
+    except Exception as error:  # An option that an adapter does not expect fails in any way.
+        raise Unbridged(f"TransformerLens cannot run {name}: {brief(error)}") from None
+    if not close:
+        raise Unbridged(
             f"TransformerLens does not reproduce {name}: its logits differ by {gap:.2g}, "
             "so the config has an option that the bridge ignores (such as scale_attn_weights)"
         )

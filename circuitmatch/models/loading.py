@@ -5,25 +5,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from circuitmatch.batch import Batch
-from circuitmatch.errors import ModelError
+from circuitmatch.errors import ModelError, suggest
 from circuitmatch.files import MODEL_SUFFIXES
-from circuitmatch.models import files, huggingface
+from circuitmatch.models import files, huggingface, modules
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.models.checks import check_finite, difference
-from circuitmatch.models.devices import pick_device
+from circuitmatch.models.checks import check_finite
+from circuitmatch.models.devices import pick_device, precision_notes
 from circuitmatch.models.foreign import from_foreign
 from circuitmatch.models.model import Model
 from circuitmatch.models.native import MODEL_TYPE, native_model
 from circuitmatch.models.options import ACTIVATION, HEADS, Config, Hints, Options, read_config
+from circuitmatch.models.stored import weights_in
+from circuitmatch.models.verifying import verified
 from circuitmatch.vocab import Vocab
 
-Source = str | Path | Model | Checkpoint | TransformerBridge | PreTrainedModel
+Source = str | Path | Model | Checkpoint | nn.Module
 
 
 def load_model(
@@ -34,41 +35,98 @@ def load_model(
     activation: str | None = None,
     config: str | Path | Config | None = None,
     bf16: bool = False,
+    module: str | None = None,
 ) -> Model:
     """Load a checkpoint, a Hugging Face folder or hub name, or a copy of a live model.
 
-    No code from a file is ever run. `n_heads`, `activation` and `config` (a dict or a JSON file)
-    supply what a file of weights does not say; `Model.notes` lists what was still assumed.
+    Parameters
+    ----------
+    source
+        A path or a hub name; or a `TransformerBridge`, a Hugging Face model, or any `nn.Module`
+        that maps token ids to logits and is a causal transformer. No code from a file is run.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    n_heads, activation, config
+        What a file of weights does not say. `config` is a dict, or a file of JSON or a pickle.
+    bf16
+        Run the model in bfloat16.
+    module
+        `FILE.py:NAME`, a function or class that builds the model with no arguments. That file is
+        run, and `source` then holds the weights.
+
+    Returns
+    -------
+    Model
+        `notes` lists what had to be assumed, and `parity` how far its logits are from the source's.
+
+    Examples
+    --------
+    >>> load_model("examples/aastar.pt").cfg.n_heads
+    2
     """
     if isinstance(source, Model):
         return source
-    where = pick_device(device)
-    model = _loaded(source, Hints(n_heads, activation, config))
-    model.bridge.to(where, print_details=False)
-    flags = {"--n-heads": n_heads, "--activation": activation, "--config": config}
+    where, hints = pick_device(device), Hints(n_heads, activation, config)
+    model = _built(source, module) if module else _loaded(source, hints)
+    if module or isinstance(source, nn.Module):
+        own = {HEADS[0]: model.cfg.n_heads, ACTIVATION[0]: model.cfg.act_fn}
+        own |= getattr(model.bridge.original_model, "config", PretrainedConfig()).to_dict()
+        _agreed(Options(model.name, hints.sources() | {"the model": own}))
+    flags = {
+        "--n-heads": n_heads,
+        "--activation": activation,
+        "--config": config,
+        "--module": module,
+    }
     words = [source, *(x for flag in flags.items() if flag[1] for x in flag), *["--bf16"] * bf16]
     typed = all(isinstance(x, str | Path | int) for x in words)
-    model = _checked(replace(model, origin=tuple(map(str, words)) if typed else ()))
+    # On the CPU, where no setting of a GPU's precision blurs the comparison.
+    model.bridge.to("cpu", print_details=False)
+    model = verified(model)
+    model.bridge.to(where, print_details=False)
+    notes = [*model.notes, *precision_notes(where)]
     if bf16:
         model.bridge.to(torch.bfloat16, print_details=False)
-        note = "The model was run in bfloat16, so its logits differ a little from the file's."
-        return replace(model, notes=(*model.notes, note))
-    return model
+        notes.append(
+            "The model was run in bfloat16, so its logits differ a little from the file's."
+        )
+    return replace(model, notes=tuple(notes), origin=tuple(map(str, words)) if typed else ())
 
 
-def _loaded(source: Source, hints: Hints) -> Model:
+def _built(source: Source, reference: str) -> Model:
+    if not isinstance(source, str | Path) or not Path(source).expanduser().is_file():
+        raise ModelError(f"with --module, the model is a file of its weights, and {source} is none")
+    options = Options(str(source), {})
+    weights = weights_in(files.read(Path(source).expanduser()), options)
+    model = _from_live(modules.build(reference, weights, str(source)), str(source))
+    return replace(model, notes=(*options.notes, *model.notes))
+
+
+def _from_live(source: nn.Module, name: str) -> Model:
     if isinstance(source, TransformerBridge):
         check_finite(source, "the bridge")
         lookup = partial(huggingface.token_id, source.tokenizer) if source.tokenizer else None
-        return Model(copy.deepcopy(source).float().eval(), "a TransformerBridge", token_id=lookup)
+        return Model(copy.deepcopy(source).float().eval(), name, token_id=lookup)
     if isinstance(source, PreTrainedModel):
-        return huggingface.from_live(copy.deepcopy(source), type(source).__name__)
+        try:
+            return huggingface.from_live(modules.private_copy(source, name), name)
+        except huggingface.Unbridged as error:
+            # A class or an option of the user's own may still compute a plain transformer.
+            try:
+                return modules.from_module(source, name)
+            except ModelError as other:
+                raise ModelError(f"{error}. As a plain module: {other}") from None
+    return modules.from_module(source, name)
+
+
+def _loaded(source: Source, hints: Hints) -> Model:
+    if isinstance(source, nn.Module):
+        is_bridge = isinstance(source, TransformerBridge)
+        return _from_live(source, "a TransformerBridge" if is_bridge else type(source).__name__)
     if isinstance(source, Checkpoint):
         return _from_checkpoint(source, "a checkpoint", hints)
     if not isinstance(source, str | Path):
-        raise ModelError(
-            f"a {type(source).__name__} is not a path, a TransformerBridge or a Hugging Face model"
-        )
+        raise ModelError(f"a {type(source).__name__} is neither a path nor an nn.Module")
     path = Path(source).expanduser()
     if path.is_dir():
         config = path / "config.json"
@@ -88,23 +146,17 @@ def _loaded(source: Source, hints: Hints) -> Model:
         return from_foreign(stored, path, hints)
     if _is_hub_name(source):
         return huggingface.from_pretrained(str(source), hints)
+    if path.parent.is_dir() and len(path.parts) > 1:
+        near = suggest(path.name, (x.name for x in path.parent.iterdir()))
+        raise ModelError(
+            f"there is no model at {source}: no such file or folder in {path.parent}{near}"
+        )
     raise ModelError(f"there is no model at {source}; a hub name is written owner/name")
 
 
-def _checked(model: Model) -> Model:
-    """Refuse a model that looks ahead, and use the bridge's own pass if ours differs from it."""
-    rng, cfg = np.random.default_rng(0), model.cfg
-    vocab = Vocab.of(map(str, range(min(cfg.d_vocab, 1_000))))
-    batch = Batch.from_symbols(vocab, list(rng.integers(len(vocab), size=(4, min(cfg.n_ctx, 32)))))
-    batch = batch.with_offsets(rng.integers(cfg.n_ctx - batch.lengths + 1))
-    hooked = replace(model, shortcuts=False)
-    wanted = hooked.run(batch).logits
-    if model.network and difference(model.run(batch).logits, wanted)[1]:
-        return model
-    early = batch.place < batch.lengths[0] // 2
-    if early.any() and not difference(hooked.run(batch, early).logits, wanted[early])[1]:
-        raise ModelError(f"{model.name} has bidirectional attention, and C-RASP only looks back")
-    return hooked
+def _agreed(options: Options) -> None:
+    options.get(HEADS, "the number of heads")
+    options.get(ACTIVATION, "the activation")
 
 
 def _is_hub_name(source: str | Path) -> bool:
@@ -116,9 +168,7 @@ def _is_hub_name(source: str | Path) -> bool:
 
 
 def _from_checkpoint(stored: Checkpoint, name: str, hints: Hints) -> Model:
-    options = Options(name, hints.sources() | {"the file": stored.config})
-    options.get(HEADS, "the number of heads")
-    options.get(ACTIVATION, "the activation")
+    _agreed(Options(name, hints.sources() | {"the file": stored.config}))
     if stored.config.get("model_type") == MODEL_TYPE:
         model = native_model(stored.config, stored.weights, name)
     else:
@@ -137,6 +187,7 @@ def _from_checkpoint(stored: Checkpoint, name: str, hints: Hints) -> Model:
     return replace(
         model,
         vocab=Vocab.of(stored.vocab),
+        classes=Vocab.parse(stored.classes) if stored.classes else None,
         task=stored.task,
         train_lengths=stored.train_lengths,
         training=stored.training,

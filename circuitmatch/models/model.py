@@ -19,11 +19,11 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.inputs import Sequences, read_inputs
-from circuitmatch.models.frames import Patch, frame
+from circuitmatch.models.frames import Edit, Patch, frame
 from circuitmatch.models.hooks import attention, hook_name
 from circuitmatch.models.network import Network, network_of
 from circuitmatch.models.outputs import choices
-from circuitmatch.models.passes import Run
+from circuitmatch.models.passes import BySite, Run
 from circuitmatch.models.runner import Runner
 from circuitmatch.sites import READS, Site, Sites
 from circuitmatch.vocab import Vocab
@@ -57,6 +57,10 @@ class Model:
     """If set, the model is seen through these of its tokens alone, numbered from 0."""
     shortcuts: bool = True
     """If false, every pass goes through the bridge's hooks, and so meets any that were added."""
+    unhooked: frozenset[Site] = field(default=frozenset(), repr=False)
+    """Sites whose hooks the bridge has, but which failed their check at load."""
+    classes: Vocab | None = None
+    """The names of the logits, if the file gives any."""
 
     @cached_property
     def network(self) -> Network | None:
@@ -105,15 +109,41 @@ class Model:
     def sites(self) -> Sites:
         """Every site that this architecture has, in the order of computation."""
         found = [Site("pos"), Site("embed")]
-        # Where heads share keys and values, no one head's can be patched.
-        shared = (self.cfg.n_key_value_heads or self.cfg.n_heads) != self.cfg.n_heads
         for layer in range(self.cfg.n_layers):
-            for kind in ("q", "head") if shared else (*READS, "head"):
+            for kind in ("q", "head") if self._shares_keys else (*READS, "head"):
                 found += [Site(kind, layer, head) for head in range(self.cfg.n_heads)]
             kinds = ("post",) if self.cfg.attn_only else ("mid", "mlp", "post")
             found += [Site(kind, layer) for kind in kinds]
         hooks = self.bridge.hook_dict
-        return tuple(sorted(s for s in found if all(hook_name(p) in hooks for p in s.parts)))
+        usable = {x for x in found if x.kind != "kv" and hook_name(x) in hooks} - self.unhooked
+        return tuple(sorted(x for x in found if usable.issuperset(x.parts)))
+
+    def site(self, name: Site | str) -> Site:
+        """The site of that name, or an error that says why this model has none."""
+        site, cfg = Site.parse(name), self.cfg
+        if site in self.sites:
+            return site
+        has_mlp = Site("mlp", site.layer) in self.sites
+        causes = {
+            f"it has {cfg.n_layers} layers of {cfg.n_heads} heads, counted from 0": (
+                site.layer >= cfg.n_layers or site.head >= cfg.n_heads
+            ),
+            "its heads share their keys and values (grouped queries), so no one head's can be "
+            "patched": site.is_read and site.kind != "q" and self._shares_keys,
+            "it adds no position embedding to the residual stream": site.kind == "pos",
+            f"that block has no MLP; L{site.layer}.post follows its attention": (
+                site.kind in ("mid", "mlp") and not has_mlp
+            ),
+            "attention and MLP run in parallel, so there is no such point between them": (
+                site.kind == "mid" and site not in self.unhooked
+            ),
+            "TransformerLens has no working hook for it in this architecture": True,
+        }
+        raise InputError(f"the model has no site {site}: {next(x for x in causes if causes[x])}")
+
+    @property
+    def _shares_keys(self) -> bool:
+        return bool((self.cfg.n_key_value_heads or self.cfg.n_heads) != self.cfg.n_heads)
 
     def sites_of(self, *kinds: str) -> Sites:
         return tuple(site for site in self.sites if site.kind in kinds)
@@ -143,6 +173,15 @@ class Model:
                     )
         return vocab
 
+    def with_classes(self, program: Program) -> Program:
+        """The program with our classes, if it has none. Where both have some, they must agree."""
+        if self.classes and program.classes not in (None, self.classes):
+            raise ModelError(
+                f"the program's classes are {str(program.classes)[:80]}, but {self.name} has "
+                f"{str(self.classes)[:80]}"
+            )
+        return replace(program, classes=self.classes) if self.classes else program
+
     def _tokenized(self, vocab: Vocab) -> Vocab:
         assert self.token_id
         words: dict[int, str] = {}
@@ -160,7 +199,7 @@ class Model:
     def bound(self, program: Program, inputs: Sequences) -> tuple[Program, Readout, Batch]:
         """The program and the inputs in the vocabulary to run with, and how the output is read."""
         vocab = self.vocab_for(program.vocab, inputs.vocab if isinstance(inputs, Batch) else None)
-        program = program.with_vocab(vocab)
+        program = self.with_classes(program).with_vocab(vocab)
         return program, Readout.of(program, self.n_logits), read_inputs(inputs, vocab)
 
     def check(self, batch: Batch) -> None:
@@ -180,9 +219,8 @@ class Model:
 
     def hook_name(self, site: Site | str) -> str:
         """The bridge's hook for a site. For a head it has every head's, on its third axis."""
-        found = Site.parse(site)
-        if found not in self.sites or found.kind == "kv":
-            raise InputError(f"the model has no one hook for {site}")
+        if (found := self.site(site)).kind == "kv":
+            raise InputError(f"the model has no one hook for {site}; it has one for .k and for .v")
         return hook_name(found)
 
     def width(self, part: Site) -> int:
@@ -192,12 +230,18 @@ class Model:
         self,
         batch: Batch,
         at: Bool[np.ndarray, "cell"] | None = None,
-        read: Iterable[Site] = (),
-        edits: Patch | None = None,
+        read: Iterable[Site | str] = (),
+        edits: Mapping[Any, Edit] | None = None,
         logits: bool = True,
     ) -> Run:
-        """Run on the batch, and keep results at the cells of `at` (by default, all)."""
-        return Runner(self, batch, at).run(read, edits, logits)
+        """Run on the batch, and keep results at the cells of `at` (by default, all).
+
+        Sites may be given by name, and `activations` takes a site or its name.
+        """
+        sites = map(self.site, [read] if isinstance(read, str | Site) else read)
+        patch = {self.site(site): edit for site, edit in (edits or {}).items()}
+        run = Runner(self, batch, at).run(sites, patch, logits)
+        return Run(run.logits, BySite(run.activations))
 
     def predict(self, program: Program, batch: Sequences) -> Int[np.ndarray, "n"]:
         """The output, read how and where the program says, in the form of `Program.predict`."""
@@ -220,14 +264,14 @@ class Model:
 
     @torch.no_grad()
     def attention(
-        self, batch: Batch, heads: list[Site]
+        self, batch: Batch, heads: Iterable[Site | str]
     ) -> dict[Site, Float[Tensor, "seq query key"]]:
         """The heads' attention patterns, padded to the longest sequence."""
         self.check(batch)
         whole = frame(
             batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device, self.ids
         )
-        return attention(self.bridge, whole, heads)
+        return BySite(attention(self.bridge, whole, [*map(self.site, heads)]))
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """What the activation of a head or an MLP adds to the residual stream."""

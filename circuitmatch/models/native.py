@@ -8,20 +8,20 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformer_lens import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources.native.model import NativeModel
 from transformer_lens.utilities.tl_checkpoint_conversion import convert_tl_checkpoint
 
 from circuitmatch.errors import ModelError, brief
-from circuitmatch.models.checks import check_finite
+from circuitmatch.models.checks import check_claims, check_finite, check_layers, stored_bytes
 from circuitmatch.models.model import Model
+from circuitmatch.models.stored import Weights
 
 MODEL_TYPE = "hooked_transformer"
 ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu", "solu", "solu_ln")
 
-Weights = dict[str, Tensor]
-
+_MASK = 4_096
 _PASSED_ON = (
     *("d_model", "d_head", "n_heads", "n_layers", "n_ctx", "d_vocab", "d_vocab_out", "d_mlp"),
     *("act_fn", "eps", "attn_only", "final_rms", "n_key_value_heads", "rotary_dim", "rotary_base"),
@@ -34,24 +34,35 @@ _REFUSED = (
 
 
 def native_model(config: dict[str, Any], weights: Weights, name: str) -> Model:
-    _check(config, name)
+    _check(config, weights, name)
     options = {key: config[key] for key in _PASSED_ON if config.get(key) is not None}
     try:
         options["normalization_type"] = config.get("normalization_type", "LN")
         cfg = TransformerBridgeConfig(**options)
-        with torch.random.fork_rng():
+        check_layers(cfg.n_layers, name)
+        check_claims(lambda: NativeModel(cfg), stored_bytes(weights), name)
+        with torch.random.fork_rng(devices=[]):
             bridge = TransformerBridge.boot_native(cfg).eval()
         converted = convert_tl_checkpoint(_folded(config, weights), cfg)
         bridge.load_state_dict(converted, strict=True)
+    except ModelError:
+        raise
     except Exception as error:  # A misfit surfaces in the converter, the model or the loader.
         raise ModelError(f"the weights in {name} do not fit its config: {brief(error)}") from None
     check_finite(bridge, name)
     return Model(bridge, name)
 
 
-def _check(config: dict[str, Any], name: str) -> None:
+def _check(config: dict[str, Any], weights: Weights, name: str) -> None:
     found = [option for option in _REFUSED if config.get(option)]
-    if config.get("attention_dir", "causal") != "causal":
+    masks = [
+        x[:_MASK, :_MASK] != 0
+        for k, x in weights.items()
+        if k.endswith("attn.mask") and x.ndim == 2
+    ]
+    if any(not x.equal(x | torch.ones_like(x).tril()) for x in masks):
+        found.append("local attention (its attn.mask shows a window)")
+    if config.get("attention_dir", "causal") != "causal" or any(x.triu(1).any() for x in masks):
         found.append("bidirectional attention")
     if config.get("positional_embedding_type") == "alibi":
         found.append("alibi positions")

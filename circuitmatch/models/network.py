@@ -48,21 +48,26 @@ class Block:
     v: Linear
     o: Linear
     scale: float
+    rotate: Callable[[Heads, Positions], Heads] | None
     mlp: Map | None
     """With its norm."""
+    parallel: bool
+    """Whether the MLP reads the block's input, not what attention made of it."""
+    after_attention: Map
+    after_mlp: Map
+    """Norms on the residual stream, in a model that has them there."""
 
 
 @dataclass(frozen=True)
 class Network:
     tokens: Map
     positions: Map | None
-    rotate: Callable[[Heads, Positions], Heads] | None
+    after_embedding: Map
     blocks: tuple[Block, ...]
     before_output: Map
     output: Linear
+    after_output: Map
     d_head: int
-    parallel: bool
-    """Whether the MLP reads the block's input, not what attention made of it."""
 
 
 def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Network | None:
@@ -72,21 +77,30 @@ def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Netw
     family = str(cfg.architecture).partition("For")[0].removesuffix("LMHeadModel")
     if family not in _FAMILIES or capped or cfg.positional_embedding_type == "shortformer":
         return None
+    # A user's module may attend to an earlier block's input.
+    blocks = [x.original_component for x in bridge.blocks]
+    if any(getattr(x, "memory", None) is not None for x in blocks):
+        return None
     return Network(
         tokens=_own(bridge, "embed"),
         positions=_own(bridge, "pos_embed"),
-        rotate=_rotation(bridge),
-        blocks=tuple(_block(block, cfg) for block in bridge.blocks),
+        after_embedding=_extra(bridge.original_model, "after_embedding"),
+        blocks=tuple(_block(block, cfg, _rotation(bridge)) for block in bridge.blocks),
         before_output=_own(bridge, "ln_final"),
         output=_output(_own(bridge, "unembed"), columns),
+        after_output=_extra(bridge.original_model, "after_output"),
         d_head=cfg.d_head,
-        parallel=bool(cfg.parallel_attn_mlp),
     )
 
 
 def _own(parent: Any, name: str) -> Any:
     """The module that a part of the bridge wraps, which has no hooks to pay for."""
     return getattr(getattr(parent, name, None), "original_component", None)
+
+
+def _extra(module: Any, name: str) -> Map:
+    """A part that only the copy of a user's module can have."""
+    return getattr(module, name, None) or (lambda x: x)
 
 
 def _output(module: Any, columns: Int[Tensor, "logit"] | None) -> Linear:
@@ -96,11 +110,19 @@ def _output(module: Any, columns: Int[Tensor, "logit"] | None) -> Linear:
     return Linear(SimpleNamespace(weight=module.weight[columns], bias=bias))
 
 
-def _block(block: Any, cfg: Any) -> Block:
+def _block(block: Any, cfg: Any, rotate: Any) -> Block:
     attention = _own(block, "attn")
     scale = getattr(attention, "scaling", None) or 1 / attention.scale
     q, k, v, o = (Linear(_own(block.attn, name)) for name in "qkvo")
-    return Block(_own(block, "ln1"), q, k, v, o, scale, None if cfg.attn_only else _mlp(block, cfg))
+    own = block.original_component
+    return Block(
+        *(_own(block, "ln1"), q, k, v, o, scale),
+        rotate=getattr(attention, "rotation", rotate),
+        mlp=_mlp(block, cfg) if _own(block, "mlp") else None,
+        parallel=bool(getattr(own, "is_parallel", cfg.parallel_attn_mlp)),
+        after_attention=_extra(own, "after_attention"),
+        after_mlp=_extra(own, "after_mlp"),
+    )
 
 
 def _mlp(block: Any, cfg: Any) -> Map:

@@ -1,6 +1,7 @@
 """What a file of weights does not say, gathered from wherever it was said, or assumed aloud."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,19 @@ HEADS = ("n_head", "n_heads", "num_attention_heads", "num_heads", "nhead", "head
 ACTIVATION = ("activation_function", "act_fn", "hidden_act", "activation")
 WIDTH = ("n_embd", "d_model", "hidden_size")
 LAYERS = ("n_layer", "n_layers", "num_hidden_layers", "num_layers")
+EPSILON = ("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps", "eps")
+CONTEXT = ("n_positions", "max_position_embeddings", "n_ctx", "block_size")
+
+_SYNONYMS = (HEADS, ACTIVATION, WIDTH, LAYERS, EPSILON)
+_UNCHECKED = {
+    "transformers_version",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "device",
+}
+_MAY_BE_NONE = {"normalization_type", "sliding_window"}
 
 Config = dict[str, Any]
 
@@ -25,10 +39,12 @@ class Hints:
     config: str | Path | Config | None = None
 
     def sources(self) -> dict[str, Config]:
+        from circuitmatch.models.stored import config_file
+
         if self.n_heads is not None and self.n_heads < 1:
             raise ModelError(f"--n-heads must be at least 1, not {self.n_heads}")
         given = (
-            self.config if isinstance(self.config, dict | None) else read_config(Path(self.config))
+            self.config if isinstance(self.config, dict | None) else config_file(Path(self.config))
         )
         return {
             "--n-heads": {HEADS[0]: self.n_heads},
@@ -45,18 +61,33 @@ class Options:
     sources: dict[str, Config]
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        for key in _flat(self.sources.get("--config", {})).keys() - _UNCHECKED:
+            self.get(next((x for x in _SYNONYMS if key in x), (key,)), f"the option {key}")
+
     @property
     def merged(self) -> Config:
-        return {key: x for config in reversed(self.sources.values()) for key, x in config.items()}
+        own = reversed(self.sources.values())
+        return {key: _typed(x) for config in own for key, x in config.items() if x is not None} | {
+            key: None
+            for config in self.sources.values()
+            for key in _MAY_BE_NONE & config.keys()
+            if config[key] is None
+        }
+
+    def chosen(self, keys: Iterable[str]) -> Config:
+        """Those of these options that any source gives."""
+        for key in keys:
+            self.get((key,), f"the option {key}")
+        return {key: x for key, x in self.merged.items() if key in keys}
 
     def get(self, keys: tuple[str, ...], what: str, known: Any = None) -> Any:
         """`known` is what the weights themselves show."""
         said = {} if known is None else {"the weights": known}
         for source, config in self.sources.items():
-            if values := [
-                config[key] for key in keys if isinstance(config.get(key), str | int | float)
-            ]:
-                said[source] = int(values[0]) if str(values[0]).isdecimal() else values[0]
+            given = map(_flat(config).get, keys)
+            if values := [x for x in given if isinstance(x, str | int | float)]:
+                said[source] = _typed(values[0])
         if len(set(said.values())) > 1:
             listed = ", but ".join(f"{x} by {source}" for source, x in said.items())
             raise ModelError(f"{what} of {self.name} is {listed}; drop the one that is wrong")
@@ -83,18 +114,19 @@ class Options:
             raise ModelError(f"a width of {width} does not divide into {heads} heads (--n-heads)")
         return heads
 
-    def add_neighbour(self, path: Path, width: int, layers: int) -> None:
-        """A `config.json` beside the file, unless it plainly describes another model."""
-        beside = path.with_name("config.json")
-        if not beside.is_file() or self.sources["--config"]:
-            return
-        config = read_config(beside)
-        sizes = (*((key, width) for key in WIDTH), *((key, layers) for key in LAYERS))
-        if any(config.get(key, size) != size for key, size in sizes):
-            self.notes.append(f"{beside} describes a model of another size, so it was not used.")
-        else:
-            self.sources[str(beside)] = config
-            self.notes.append(f"{beside} was taken to describe this model.")
+
+def _flat(config: Config) -> Config:
+    """With the rotary options at the top, where older configs have them."""
+    inner = config.get("rope_parameters")
+    return config | inner if isinstance(inner, dict) else config
+
+
+def _typed(value: Any) -> Any:
+    """The metadata of a safetensors file is all text."""
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except (TypeError, ValueError):
+        return value
 
 
 def read_config(path: Path) -> Config:

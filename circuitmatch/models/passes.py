@@ -26,6 +26,15 @@ class Request:
         return frame.every if self.everywhere and not is_late else frame.wanted
 
 
+class BySite(dict[Site, Tensor]):
+    """A site's name will do as the key."""
+
+    def __missing__(self, key: Site | str) -> Tensor:
+        if not isinstance(key, str):
+            raise KeyError(key)
+        return self[Site.parse(key)]
+
+
 @dataclass(frozen=True)
 class Run:
     """Logits and activations at the chosen cells, in the order of the cells."""

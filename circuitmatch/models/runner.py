@@ -125,12 +125,9 @@ class Runner:
         logits: bool,
         everywhere: bool,
     ) -> Request:
-        read, edits, cfg = list(read), edits or {}, self._model.cfg
+        read, edits = list(read), edits or {}
         for site in {*read, *edits}.difference(self._model.sites):
-            raise InputError(
-                f"the model has no site {site}: it has {cfg.n_layers} layers of "
-                f"{cfg.n_heads} heads, counted from 0"
-            )
+            self._model.site(site)
         parts = tuple(dict.fromkeys(part for site in read for part in site.parts))
         return Request(parts, edits, logits, everywhere)
 
@@ -189,7 +186,12 @@ class Runner:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                # MPS has no class of error for it.
+                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(
+                    error
+                ):
+                    raise
                 if self.tokens <= 1:
                     raise InputError(
                         f"one sequence does not fit in the memory of {self._model.device}"

@@ -77,7 +77,8 @@ class _Pass:
             x = self._rest(layer, x, heads, rows)
             if self._done:
                 return Run(x.new_zeros(len(frame.wanted.flat), 0), self.found)
-        return Run(network.output(network.before_output(frame.wanted.pick(x))), self.found)
+        logits = network.output(network.before_output(frame.wanted.pick(x)))
+        return Run(network.after_output(logits), self.found)
 
     def _recall(self, saved: Saved) -> Run:
         for layer, (_, heads) in enumerate(saved.attended):
@@ -98,7 +99,7 @@ class _Pass:
         x = network.tokens(self.frame.ids)
         if network.positions:
             x = x + self._tap("pos", 0, network.positions(every.positions), every)
-        return self._tap("embed", 0, x, every)
+        return self._tap("embed", 0, network.after_embedding(x), every)
 
     def _attended(self, layer: int, x: Stream, rows: Rows) -> tuple[Stream, Heads]:
         """`x` has every place, and the results have those of `rows`."""
@@ -113,10 +114,11 @@ class _Pass:
         block, heads = self.network.blocks[layer], self._tap("head", layer, heads, rows)
         if self._done:
             return before
-        x = self._tap("mid", layer, rows.apply(block.o, heads.flatten(2)) + before, rows)
+        x = block.after_attention(rows.apply(block.o, heads.flatten(2)) + before)
+        x = self._tap("mid", layer, x, rows)
         if block.mlp:
-            written = rows.apply(block.mlp, before if self.network.parallel else x)
-            x = x + self._tap("mlp", layer, written, rows)
+            written = rows.apply(block.mlp, before if block.parallel else x)
+            x = block.after_mlp(x + self._tap("mlp", layer, written, rows))
         return self._tap("post", layer, x, rows)
 
     def _attend(self, layer: int, x: Stream, rows: Rows) -> Heads:
@@ -129,12 +131,12 @@ class _Pass:
             visible = (torch.arange(x.shape[1], device=x.device) <= rows.places[..., None])[:, None]
             untouched = self.sites.keys().isdisjoint([("k", layer), ("v", layer)])
             few = 4 * q.shape[1] < network.d_head and 2 * q.shape[1] < x.shape[1]
-            if few and untouched and not network.rotate:
+            if few and untouched and not block.rotate:
                 return _attend_folded(block, q, x, visible)
         k = self._tap("k", layer, every.apply(block.k, x).unflatten(-1, split), every)
         v = self._tap("v", layer, every.apply(block.v, x).unflatten(-1, split), every)
-        if network.rotate:
-            q, k = network.rotate(q, rows.positions), network.rotate(k, every.positions)
+        if block.rotate:
+            q, k = block.rotate(q, rows.positions), block.rotate(k, every.positions)
         return attend(q, k, v, visible, block.scale)
 
     def _tap(self, kind: str, layer: int, x: Tensor, rows: Rows) -> Tensor:

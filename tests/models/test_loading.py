@@ -51,9 +51,55 @@ def test_other_missing_weights_are_refused(tmp_path):
         cm.load_model(tmp_path)
 
 
-def test_an_option_that_the_bridge_ignores_fails_the_parity_check():
+def test_an_option_that_the_bridge_ignores_fails_the_parity_check(tmp_path):
+    tiny(scale_attn_weights=False).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="does not reproduce"):
-        cm.load_model(tiny(scale_attn_weights=False))
+        cm.load_model(tmp_path)
+
+
+DECODERS = {
+    "qwen2": {"num_key_value_heads": 1},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 8},
+    "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 4},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 8, "do_layer_norm_before": False},
+    "bloom": {},
+}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_any_decoder_that_has_a_bridge_runs_through_its_hooks(kind, tmp_path):
+    hf, batch = tiny(kind, **DECODERS[kind]), strings(0)
+    hf.save_pretrained(tmp_path / "folder")
+    torch.save(hf.state_dict(), tmp_path / "m.pt")
+    config = tmp_path / "folder" / "config.json"
+    for model in (
+        cm.load_model(tmp_path / "folder"),
+        cm.load_model(tmp_path / "m.pt", config=config),
+    ):
+        run = model.run(batch, read=["L1H1"])
+        torch.testing.assert_close(run.logits, plain_logits(hf, batch), atol=1e-4, rtol=0)
+        assert run.activations["L1H1"].shape == (35, 8)
+        assert model.attention(batch, ["L0H0"])["L0H0"][0, 3].sum() == pytest.approx(1)
+
+
+def test_a_model_with_layers_that_cannot_be_patched_is_refused():
+    with pytest.raises(ModelError, match="cannot patch an attention head in every layer"):
+        cm.load_model(tiny("mamba"))
+
+
+@pytest.mark.parametrize(
+    ("hf", "site", "cause"),
+    [
+        (lambda: tiny("llama", num_key_value_heads=1), "L0H1.k", "share their keys"),
+        (lambda: tiny("gpt_neox"), "L0.mid", "in parallel"),
+        (lambda: tiny("llama"), "embed.pos", "no position embedding"),
+        (tiny, "L2H0", "2 layers of 2 heads"),
+    ],
+)
+def test_a_missing_site_is_explained(hf, site, cause):
+    with pytest.raises(cm.CircuitMatchError, match=cause):
+        cm.load_model(hf()).run(strings(0), read=[site])
 
 
 def test_nan_weights_are_refused():

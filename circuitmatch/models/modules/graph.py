@@ -1,0 +1,207 @@
+"""What a module computes from its token ids, as a graph of tensor operations that can be rerun.
+
+Any node can be given a value and any later one read, so a part is known by its behaviour, however
+its tensors are named and laid out.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.weak import WeakTensorKeyDictionary
+
+Rows = Float[Tensor, "cell width"]
+
+_VIEWS = ("view", "_unsafe_view")
+_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2)}
+
+
+class Unmapped(Exception):
+    """A part of a module that has no place in a transformer as we know it."""
+
+    def __init__(self, node: "Node", fault: str) -> None:
+        super().__init__(f"{node.part} {fault}")
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor that depends on the ids. All other tensors are constants among its `arguments`."""
+
+    number: int
+    shape: torch.Size
+    dtype: torch.dtype
+    part: str
+    """The submodule that computed it, for messages."""
+    operation: Any = None
+    arguments: list[Any] = field(default_factory=list)
+    layout: Any = None
+    output: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.operation.overloadpacket.__name__ if self.operation else "ids"
+
+    @property
+    def parents(self) -> list["Node"]:
+        return [x for x in self.arguments if isinstance(x, Node)]
+
+    @property
+    def factors(self) -> list[Any]:
+        """The two sides of a matrix product, or nothing."""
+        return [self.arguments[k] for k in _PRODUCTS.get(self.name, ())]
+
+    @cached_property
+    def _precise(self) -> list[Any]:
+        return [*map(_widened, self.arguments)]
+
+    def compute(self, values: Mapping["Node", Tensor]) -> Tensor:
+        """In double precision, so that a part's form can be told from a near one."""
+        given = [values[x] if isinstance(x, Node) else x for x in self._precise]
+        args, kwargs = tree_unflatten(given, self.layout)
+        if self.name.endswith("_"):
+            # Some of PyTorch's own functions, such as one_hot, still work in place.
+            args = (args[0].clone(), *args[1:])
+        # A value that is given need not have the strides of the one that was recorded.
+        is_view = self.name in _VIEWS and isinstance(args[1], list)
+        result = (torch.reshape if is_view else self.operation)(*args, **kwargs)
+        return result if isinstance(result, Tensor) else tree_leaves(result)[self.output]
+
+
+class Graph:
+    """One pass over one sequence. `call` runs `module` on a row of ids."""
+
+    def __init__(
+        self, module: nn.Module, call: Callable[[Tensor], Tensor], ids: Int[Tensor, "pos"]
+    ) -> None:
+        recorder = _Recorder(module, ids)
+        with recorder:
+            # Operations in place, and through views, become pure ones.
+            logits = torch.func.functionalize(call)(ids)
+        self.nodes, self.ids, self.length = recorder.nodes, ids, len(ids)
+        self.input, self.output = self.nodes[0], recorder.known.get(logits, self.nodes[0])
+        self._axes: dict[Node, int | None] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def between(self, given: Collection[Node], wanted: Sequence[Node]) -> list[Node]:
+        """The nodes that are computed on the way from `given` to `wanted`, in order."""
+        found, rest = set(), list(wanted)
+        while rest:
+            if (node := rest.pop()) not in found and node not in given and node.operation:
+                found.add(node)
+                rest += node.parents
+        return sorted(found, key=lambda x: x.number)
+
+    def run(self, given: Mapping[Node, Tensor], wanted: Sequence[Node]) -> list[Tensor]:
+        values = {self.input: self.ids, **given}
+        for node in self.between(given, wanted):
+            values[node] = node.compute(values)
+        return [values[x] for x in wanted]
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float64)
+
+    def is_affine(self, sources: Collection[Node], target: Node) -> bool:
+        if not all(x.dtype.is_floating_point for x in sources):
+            return False
+        one, other = ({x: self.random(*x.shape) for x in sources} for _ in range(2))
+        middle = {x: (one[x] + other[x]) / 2 for x in sources}
+        a, b, between = (self.run(x, [target])[0] for x in (one, other, middle))
+        return a.dtype != torch.bool and close(between, (a + b) / 2)
+
+    def axis(self, node: Node) -> int | None:
+        """That of the positions. None if the node has the last position alone."""
+        if node not in self._axes:
+            axes = [k for k, size in enumerate(node.shape) if size == self.length]
+            if len(axes) > 1:
+                # A change of the last token changes the last position, and no other.
+                ids = torch.cat([self.ids[:-1], self.ids[-1:].sub(1).abs()])
+                old, new = (self.run({self.input: x}, [node])[0] for x in (self.ids, ids))
+                axes.sort(key=lambda k: float((new - old).movedim(k, 0)[:-1].abs().sum()))
+            self._axes[node] = axes[0] if axes else None
+        return self._axes[node]
+
+    def width(self, node: Node) -> int:
+        return node.shape.numel() // (1 if self.axis(node) is None else self.length)
+
+    def at_positions(self, given: Mapping[Node, Rows], wanted: Sequence[Node]) -> Rows:
+        """Like `run`, with one row a position, and the wanted nodes side by side."""
+        values = self.run({x: self._laid_out(x, rows) for x, rows in given.items()}, wanted)
+        found = [
+            x.reshape(1, -1) if (k := self.axis(node)) is None else x.movedim(k, 0)
+            for node, x in zip(wanted, values, strict=True)
+        ]
+        return torch.cat([x.reshape(len(x), -1) for x in found], 1)
+
+    def like(self, other: "Graph", nodes: Sequence[Node]) -> list[Node]:
+        """Our nodes that stand where these do in a pass of the same module at another length."""
+        ours, theirs = (x.between((), [x.output]) for x in (self, other))
+        for one, two in zip(ours, theirs, strict=False):
+            if one.name != two.name:
+                raise Unmapped(one, "computes in other ways at different lengths")
+        found = [ours[theirs.index(x)] for x in nodes]
+        self._axes |= {x: other.axis(y) for x, y in zip(found, nodes, strict=True)}
+        return found
+
+    def _laid_out(self, node: Node, rows: Tensor) -> Tensor:
+        if (axis := self.axis(node)) is None:
+            return rows[-1].reshape(node.shape)
+        rest = [size for k, size in enumerate(node.shape) if k != axis]
+        return rows.expand(self.length, -1).reshape(self.length, *rest).movedim(0, axis)
+
+
+def close(a: Tensor, b: Tensor) -> bool:
+    """Constants of the module are in single precision, so equal parts agree to about that."""
+    return a.shape == b.shape and bool((a - b).abs().max() <= 2e-6 * b.abs().max() + 1e-12)
+
+
+def _widened(x: Any) -> Any:
+    dtype = x.dtype if isinstance(x, Tensor) else x
+    if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
+        return x
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    return x.to(wide) if isinstance(x, Tensor) else wide
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, module: nn.Module, ids: Tensor) -> None:
+        super().__init__()
+        self._parts = [f"the forward method of {type(module).__name__}"]
+        self.nodes = [Node(0, ids.shape, ids.dtype, self._parts[0])]
+        self.known = WeakTensorKeyDictionary({ids: self.nodes[0]})
+        for name, part in module.named_modules():
+            if name and not isinstance(part, torch.jit.ScriptModule):
+                part.register_forward_pre_hook(partial(self._enter, name))
+                part.register_forward_hook(self._leave)
+
+    def _enter(self, name: str, part: nn.Module, _: object) -> None:
+        self._parts.append(f"{name} ({type(part).__name__})")
+
+    def _leave(self, *_: object) -> None:
+        self._parts.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.baddbmm.default:
+            # Scores and their mask, kept apart.
+            with self:
+                scales = {"beta": 1, "alpha": 1} | (kwargs or {})
+                product = scales["alpha"] * args[1].bmm(args[2])
+                return product + scales["beta"] * args[0] if scales["beta"] else product
+        leaves, layout = tree_flatten((args, kwargs or {}))
+        leaves = [self.known.get(x, x) if isinstance(x, Tensor) else x for x in leaves]
+        if (name := func.overloadpacket.__name__).endswith("_") and isinstance(leaves[0], Tensor):
+            leaves[0] = leaves[0].clone()
+        result = func(*args, **(kwargs or {}))
+        takes_shape = name.endswith("_like") or name.startswith("new_")
+        if any(isinstance(x, Node) for x in leaves) and not takes_shape:
+            for k, x in enumerate(tree_leaves(result)):
+                if isinstance(x, Tensor):
+                    about = len(self.nodes), x.shape, x.dtype, self._parts[-1]
+                    self.nodes.append(Node(*about, func, leaves, layout, k))
+                    self.known[x] = self.nodes[-1]
+        return result

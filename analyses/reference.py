@@ -82,7 +82,9 @@ def analyse(runs: list[Run], number: int) -> list[Row]:
 def describe(table: pd.DataFrame) -> str:
     """Each case's first run, and every other run whose verdicts or sites are not the same."""
     lines = []
-    for (model, program), case in table.astype(object).fillna("").groupby(["model", "program"], sort=False):
+    for (model, program), case in (
+        table.astype(object).fillna("").groupby(["model", "program"], sort=False)
+    ):
         runs = [x for _, x in case.groupby(["inputs", "seed"], sort=False)]
         found = [x[["verdict", "step_verdict", "sites"]].to_numpy().tolist() for x in runs]
         lines.append(f"{model}, {program}: {found.count(found[0])} of {len(runs)} runs alike")

@@ -34,6 +34,10 @@ class InputError(CircuitMatchError):
     """Sequences, names or settings that cannot be used."""
 
 
+class Notice(UserWarning):
+    """Something was done that the user should know of. The command line prints it as a note."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message about an unknown word, or nothing."""
     by_case = {name.lower(): name for name in known}
@@ -41,6 +45,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {by_case[close[0]]}?" if close else ""
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """Another library's message, on one line."""
     return " ".join(str(error).split())[:240]

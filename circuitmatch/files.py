@@ -3,6 +3,7 @@
 import codecs
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from circuitmatch.errors import InputError
@@ -55,14 +56,20 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
 
 
-def write_atomically(contents: dict[Path, bytes]) -> None:
-    """Write every file aside first, so that a failure leaves the earlier ones whole."""
+def write_atomically(
+    contents: Mapping[Path, bytes], before: Callable[[Path], None] = lambda path: None
+) -> None:
+    """Write every file aside first, so that a failure leaves the earlier ones whole.
+
+    `before` is called on each path just before it is replaced.
+    """
     aside = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
     try:
         for path, data in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             aside[path].write_bytes(data)
         for path, temporary in aside.items():
+            before(path)
             temporary.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,84 +1,93 @@
-"""Input sequences: text, JSON Lines, CSV and arrays of ids, in files or in memory."""
+"""Input sequences, from files or memory. Every source is a table, and one rule reads it.
 
-import csv
-import io
-import json
+A sequence is one column of a row, or its cells together. A table with one such reading in the
+vocabulary is read, and one with several is refused.
+"""
+
 import re
-from collections.abc import Collection, Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from circuitmatch import tables
 from circuitmatch.batch import Batch, encode
-from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_size, read_text
+from circuitmatch.errors import InputError, Notice, suggest
+from circuitmatch.files import check_size
+from circuitmatch.tables import IDS, PIECE, SEQUENCE, Table
 from circuitmatch.vocab import BOS, PAD, Vocab, is_special
 
 MAX_BYTES = 64_000_000
 
 Lines = dict[str, list[str]]
 """The tokens of each sequence, by where in the file it stands."""
-
 Written = str | Path | Iterable[Any]
-"""A file, or sequences in memory: strings, or rows of tokens or of ids."""
+"""A file, or sequences in memory: strings, rows of tokens or of ids, or a table of them."""
 Sequences = Batch | Written
 
-_ID_KEYS = ("input_ids", "ids", "token_ids")
-_KEYS = (*_ID_KEYS, "tokens", "sequence", "sequences", "input", "inputs", "text", "string", "word")
-_OTHER_COLUMNS = ("", "id", "index", "label", "target", "length")
-_PIECE = re.compile(r"<[^\s<>]+>|.")
+_MASK, _SHOWN = "attention_mask", 24
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(\.0)?")
+_OTHER = re.compile(rf"id|index|idx|unnamed: 0|labels?|targets?|class|y|length|{_MASK}")
 
 
-def read_inputs(source: Sequences, vocab: Vocab) -> Batch:
-    """The sequences as they stand in a file, or in a list of strings or of rows of tokens or ids.
+def read_inputs(
+    source: Sequences, vocab: Vocab, column: str | None = None, keep_empty: bool = False
+) -> Batch:
+    """The sequences as they stand in a file, a list or a table; see `docs/inputs.md`.
 
-    `docs/language.md` lists the formats.
+    `column` settles a table with several readings. `keep_empty` reads an empty row as `<bos>`.
     """
     if isinstance(source, Batch):
         return source.with_vocab(vocab)
-    return encode(vocab, read_lines(source, vocab))
+    lines, notes = read_lines(source, vocab, (), column, keep_empty)
+    for note in (x for x in notes if "--keep-empty" in x):
+        warnings.warn(note, Notice, stacklevel=2)
+    return encode(vocab, lines)
 
 
-def read_lines(source: Written, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
-    """With no vocabulary, `named` are the tokens that the program names."""
-    is_file = isinstance(source, str | Path)
-    lines = (
-        _from_file(Path(source), vocab, named)
-        if isinstance(source, str | Path)
-        else _from_memory(source, vocab)
-    )
-    lines = {origin: tokens for origin, tokens in lines.items() if tokens}
-    if not lines:
-        what = f"the inputs file {source}" if is_file else "the list of inputs"
-        raise InputError(f"{what} has no sequences")
-    return spaced(lines, vocab, named)
-
-
-def _from_memory(source: Iterable[Any], vocab: Vocab | None) -> Lines:
-    are_ids = hasattr(source, "shape")
-    if isinstance(source, Mapping):
-        source, key = _field(source, "the inputs")
-        are_ids = key in _ID_KEYS
-    if not isinstance(source, Iterable):
+def read_lines(
+    source: Written,
+    vocab: Vocab | None,
+    named: Collection[str] = (),
+    column: str | None = None,
+    keep_empty: bool = False,
+) -> tuple[Lines, list[str]]:
+    """Also notes on how it was read. With no vocabulary, `named` are the program's tokens."""
+    what, column = "the list of inputs", str(column or "").strip().casefold()
+    if is_file := isinstance(source, str | Path):
+        what, path = f"the inputs file {source}", Path(str(source))
+        check_size(path, "inputs file", MAX_BYTES)
+        table = tables.from_file(path, vocab.symbols if vocab else named, bool(vocab), column)
+    else:
+        table = tables.from_data(source)
+    choices = _choices(table, column, vocab, named)
+    readings = {x: _read(table, own, vocab, named) for x, own in choices.items()}
+    # One mistyped token must be an error, and not a reason to read another column.
+    fitting = {
+        x: own
+        for x, own in readings.items()
+        if 2 * _strays(own, vocab) <= sum(map(bool, own.values())) > 0
+    }
+    if any(x != y for x, y in pairwise(fitting.values())):
+        shown = (f"--column {x} gives {_first(own)[1]}" for x, own in fitting.items())
         raise InputError(
-            f"inputs are a file or a list, and these have the type {type(source).__name__}"
+            f"{what} has several readings, so which is the sequence? {'; '.join(shown)}"
         )
-    rows = (x.tolist() if hasattr(x, "tolist") else x for x in source)
-    return _from_values({f"sequence {n}": x for n, x in enumerate(rows, 1)}, vocab, are_ids)
-
-
-def _from_file(path: Path, vocab: Vocab | None, named: Collection[str]) -> Lines:
-    check_size(path, "inputs file", MAX_BYTES)
-    if path.suffix.lower() in (".npy", ".npz", ".pt", ".pth"):
-        rows = {f"{path}, row {n}": row for n, row in enumerate(_array_rows(path), 1)}
-        return _from_numbers(rows, vocab, are_ids=True)
-    text, suffix = read_text(path, "inputs file"), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return _from_csv(text, path, vocab)
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{"|\[("|\d+,))', text):
-        return _from_json(text, path, vocab)
-    return _from_text(text, path, vocab.symbols if vocab else named)
+    lines = next(iter((fitting or readings).values()), {})
+    if not any(lines.values()):
+        raise InputError(f"{what} has no sequences")
+    notes = [*table.notes, "The first input ({}) was read as {}".format(*_first(lines))] * is_file
+    if (empty := [x for x in lines if not lines[x]]) and not keep_empty:
+        notes.append(
+            f"Empty lines were skipped: {len(empty):,}, the first at {empty[0]}. --keep-empty "
+            "reads each as the empty string."
+        )
+    elif empty and vocab and BOS not in vocab:
+        raise InputError(f"{empty[0]}: the empty string is {BOS} alone, which the vocabulary lacks")
+    return {x: own or [BOS] for x, own in lines.items() if own or keep_empty}, notes
 
 
 def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
@@ -92,7 +101,7 @@ def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Li
     def pieces(word: str) -> list[str]:
         if word in known:
             return [word]
-        cut = _PIECE.findall(word)
+        cut = PIECE.findall(word)
         return cut if not vocab or all(x in vocab for x in cut) else [word]
 
     return {origin: [x for word in words for x in pieces(word)] for origin, words in lines.items()}
@@ -119,147 +128,93 @@ def with_bos(batch: Batch) -> Batch:
     return Batch(batch.vocab, symbols, batch.lengths + lacking, batch.offsets)
 
 
-def _from_text(text: str, path: Path, known: Collection[str]) -> Lines:
-    def plain(word: str) -> str:
-        quoted = (
-            re.fullmatch(r"[\"“”](.+)[\"“”]|['‘’](.+)['‘’]", word) if word not in known else None
-        )
-        return quoted[1] or quoted[2] if quoted else word
+def _choices(
+    table: Table, column: str, vocab: Vocab | None, named: Collection[str]
+) -> dict[str, list[int]]:
+    """Sets of columns that may be the sequence, each by the `--column` that chooses it."""
+    rows, names = table.rows.values(), [x.casefold() for x in table.names]
+    labels = names or [str(k + 1) for k in range(max(map(len, rows), default=0))]
 
-    lines = {}
-    for n, line in enumerate(text.split("\n"), 1):
-        if "//" not in known and "/" not in known:
-            line = re.sub(r"(^|\s)//.*", "", line)
-        if "#" in known or not line.lstrip().startswith("#"):
-            lines[f"{path}, line {n}"] = [x if x in known else plain(x) for x in line.split()]
-    return lines
+    def span(name: str) -> list[int]:
+        """A name also covers the unnamed columns after it."""
+        if name not in labels:
+            hint = suggest(name, labels) or f"; they are {', '.join(filter(None, labels[:20]))}"
+            raise InputError(f"the inputs have no column {name}{hint}")
+        first = labels.index(name)
+        return [first, *takewhile(lambda k: not labels[k], range(first + 1, len(labels)))]
 
-
-def _from_json(text: str, path: Path, vocab: Vocab | None) -> Lines:
-    values: dict[str, Any] = {}
-    try:
-        whole = json.loads(text)
-        whole = _field(whole, str(path))[0] if isinstance(whole, dict) else whole
-        is_one = not isinstance(whole, list) or all(_is_token(x, vocab) for x in whole)
-    except (ValueError, RecursionError):
-        is_one = True
-    if is_one:
-        for n, line in enumerate(text.split("\n"), 1):
-            try:
-                values |= {f"{path}, line {n}": json.loads(line)} if line.strip() else {}
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {n} is not JSON: {brief(error)}") from None
-    else:
-        values = {f"{path}, item {n}": x for n, x in enumerate(whole, 1)}
-    are_ids = bool(re.match(rf'\s*\{{\s*"({"|".join(_ID_KEYS)})"', text))
-    return _from_values(values, vocab, are_ids)
-
-
-def _from_values(values: dict[str, Any], vocab: Vocab | None, are_ids: bool) -> Lines:
-    rows: dict[str, list[Any]] = {}
-    for origin, value in values.items():
-        if isinstance(value, dict):
-            value, key = _field(value, origin)
-            are_ids |= key in _ID_KEYS
-        rows[origin] = value.split() if isinstance(value, str) else value
-        if not isinstance(rows[origin], list | tuple) or not all(
-            isinstance(x, str | int | np.integer) and not isinstance(x, bool) for x in rows[origin]
-        ):
-            raise InputError(f"{origin}: a sequence is a string, or a list of tokens or ids")
-    if not any(isinstance(x, str) for row in rows.values() for x in row):
-        return _from_numbers(rows, vocab, are_ids)
-    return {origin: [*map(str, row)] for origin, row in rows.items()}
+    if column:
+        low, _, high = column.partition("..")
+        is_all = column == "all" and column not in labels
+        first, last = (0, len(labels) - 1) if is_all else (span(low)[0], span(high or low)[-1])
+        return {column: [*range(first, last + 1)]}
+    known = [x for x in names if x in IDS][:1] or [*filter(SEQUENCE.fullmatch, names)]
+    if table.are_records or len(known) > 1 or (known and len(span(known[0])) == 1):
+        return {x: span(x) for x in known or names}
+    own = [k for k, x in enumerate(labels) if any(labels[: k + 1]) and not _OTHER.fullmatch(x)]
+    numbered = [k for k in own if labels[k][-1:].isdigit()]
+    own = span(known[0]) if known else numbered if len(numbered) > 1 else own
+    if not own or all(sum(x != "" for x in row) < 2 for row in rows):
+        return {"all": own or [*range(len(labels))]}
+    found = {f"{labels[own[0]]}..{labels[own[-1]]}" if len(own) < len(labels) else "all": own}
+    if not names and len(rows) > 2 and all(x[:1] == [str(k)] for k, x in enumerate(rows)):
+        found[f"2..{len(labels)}"] = own[1:]
+    cells = {x for row in rows for x in row if isinstance(x, str)} - {""}
+    if not any(map(is_special, cells)) and not (len(own) > 2 and _are_numbers(table, cells, vocab)):
+        for k in own:
+            words = {x: [*map(str, _words(row[k : k + 1]))] for x, row in table.rows.items()}
+            is_text = any(not isinstance(x, int) for row in rows for x in row[k : k + 1])
+            if is_text and any(len(x) > 1 for x in spaced(words, vocab, named).values()):
+                found[labels[k] or str(k + 1)] = [k]
+    return found
 
 
-def _is_token(value: Any, vocab: Vocab | None) -> bool:
-    return isinstance(value, int) or (
-        isinstance(value, str) and (value in vocab if vocab else " " not in value)
-    )
+def _read(table: Table, columns: list[int], vocab: Vocab | None, named: Collection[str]) -> Lines:
+    names, rows = [x.casefold() for x in table.names], {}
+    for origin, row in table.rows.items():
+        words = _words(row[k] for k in columns if k < len(row))
+        rows[origin] = words = [x if isinstance(x, str | int) else repr(x) for x in words]
+        mask = _words(x for name, x in zip(names, row, strict=False) if name == _MASK)
+        if any(hidden := [x in (0, "0") for x in mask]):
+            if len(mask) != len(words):
+                raise InputError(f"{origin}: the {_MASK} does not have the sequence's length")
+            rows[origin] = [x for x, is_hidden in zip(words, hidden, strict=True) if not is_hidden]
+    used = {(x, type(x)) for row in rows.values() for x in row}
+    texts = {str(x) for x, _ in used}
+    are_ids = any(names[k] in IDS for k in columns if names) and all(map(_NUMBER.fullmatch, texts))
+    is_long = any(len(row) > 1 for row in rows.values())
+    if are_ids or {x for _, x in used} == {int} or (is_long and _are_numbers(table, texts, vocab)):
+        # Negative numbers are padding.
+        numbers = {x: [int(float(y)) for y in row if float(y) >= 0] for x, row in rows.items()}
+        return _from_numbers(numbers, vocab, are_ids)
+    return spaced({x: [*map(str, row)] for x, row in rows.items()}, vocab, named)
 
 
-def _field(record: Mapping[str, Any], origin: str) -> tuple[Any, str]:
-    """The sequence in a record, without what its `attention_mask` hides."""
-    keys = [key for key in _KEYS if key in record] or list(record)
-    if len(keys) != 1 and not (keys and keys[0] in _ID_KEYS):
-        raise InputError(
-            f"{origin}: which of {keys[:6]} is the sequence? Name it tokens or input_ids"
-        )
-    value, mask = record[keys[0]], record.get("attention_mask")
-    try:
-        return (value if mask is None else np.where(np.asarray(mask), value, -1).tolist()), keys[0]
-    except ValueError:
-        raise InputError(f"{origin}: the attention_mask does not have the ids' shape") from None
+def _words(cells: Iterable[Any]) -> list[Any]:
+    parts = (x.split() if isinstance(x, str) else x if isinstance(x, list) else [x] for x in cells)
+    return [word for part in parts for word in part]
 
 
-def _from_csv(text: str, path: Path, vocab: Vocab | None) -> Lines:
-    if declared := re.match(r"sep=(.)\n", text):
-        text = "\n" + text[declared.end() :]
-    mark = declared[1] if declared else max(",;\t", key=text.count)
-    try:
-        table = enumerate(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True), 1)
-        rows = {
-            f"{path}, line {n}": [x.strip() for x in row]
-            for n, row in table
-            if "".join(row).strip()
-        }
-    except csv.Error as error:
-        raise InputError(f"{path} is not CSV: {error}") from None
-    if not rows:
-        return {}
-    origin, first = next(iter(rows.items()))
-    named = [k for k, x in enumerate(first) if x.lower() in _KEYS and not (vocab and x in vocab)]
-    titles = [x for x in first if x]
-    is_numbering = len(titles) > 3 and titles == [str(k) for k in range(len(titles))]
-    unknown = vocab and all(
-        x.isidentifier() and x not in vocab and not set(x) <= set(vocab.tokens) for x in titles
-    )
-    if named or is_numbering or unknown:
-        del rows[origin]
-        columns = named[:1] or [k for k, x in enumerate(first) if x.lower() not in _OTHER_COLUMNS]
-        rows = {key: [row[k] for k in columns if k < len(row)] for key, row in rows.items()}
-    for origin, row in rows.items():
-        if sum(map(bool, row)) > 1 and any(" " in x for x in row):
-            raise InputError(
-                f"{origin}: it has several columns and one holds several tokens, so which is the "
-                "sequence? Add a header that names it tokens"
-            )
-    lines = {origin: " ".join(row).split() for origin, row in rows.items()}
-    words = {x for row in lines.values() for x in row}
-    if (
-        vocab
-        and not words <= set(vocab.tokens)
-        and all(re.fullmatch(r"-?(0|[1-9]\d{0,8})(\.0)?", x) for x in words)
-    ):
-        numbers = {key: [int(float(x)) for x in row] for key, row in lines.items()}
-        if any(len(row) > 1 for row in numbers.values()):
-            return _from_numbers(numbers, vocab, bool(named) and first[named[0]] in _ID_KEYS)
-    return lines
+def _are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
+    """Whether a spreadsheet's cells are no tokens as text, but are tokens or ids as numbers."""
+    if not (table.is_spreadsheet and vocab and all(map(_NUMBER.fullmatch, words))):
+        return False
+    numbers = {x for word in words if (x := int(float(word))) >= 0}
+    fits = numbers <= {*vocab.ids} or all(str(x) in vocab for x in numbers)
+    return fits and not all(x in vocab for x in words)
 
 
-def _array_rows(path: Path) -> list[list[int]]:
-    try:
-        if path.suffix.lower() in (".npy", ".npz"):
-            stored = np.load(path, allow_pickle=False)
-        else:
-            import torch
+def _strays(lines: Lines, vocab: Vocab | None) -> int:
+    return sum(not all(x in vocab for x in own) for own in lines.values()) if vocab else 0
 
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # A damaged archive surfaces as almost any exception.
-        raise InputError(
-            f"{path} is truncated, or holds more than arrays; save one array of ids, padded with -1"
-        ) from None
-    stored = _field(stored, str(path))[0] if isinstance(stored, Mapping) else stored
-    rows = [np.asarray(row) for row in stored] if np.iterable(stored) else []
-    if rows and rows[0].ndim == 0:
-        rows = [np.asarray(stored)]
-    if not all(row.ndim == 1 and row.dtype.kind in "iu" for row in rows):
-        raise InputError(f"{path} must hold integer ids, with one sequence a row")
-    return [row.tolist() for row in rows]
+
+def _first(lines: Lines) -> tuple[str, str]:
+    origin, words = next(((x, own) for x, own in lines.items() if own), ("", ["nothing"]))
+    return origin, " ".join(words[:_SHOWN]) + " ..." * (len(words) > _SHOWN)
 
 
 def _from_numbers(rows: dict[str, list[int]], vocab: Vocab | None, are_ids: bool) -> Lines:
-    """Negative numbers are padding. Others are ids, or tokens if that is the only way they fit."""
-    rows = {origin: [x for x in row if x >= 0] for origin, row in rows.items()}
+    """They are ids, or tokens if that is the only way they fit."""
     written = {origin: [*map(str, row)] for origin, row in rows.items()}
     if not vocab:
         if are_ids:

@@ -45,6 +45,7 @@ class Vocab:
         """Read `0..9 a..z <bos> "(" word=1234`. An id not given is the one before plus 1."""
         tokens: list[str] = []
         ids: list[int] = []
+        _check_slips(text)
         for quoted, bare, given in _ENTRY.findall(text):
             names = [unquote(quoted)] if quoted else _expand(bare)
             first = int(given) if given else ids[-1] + 1 if ids else 0
@@ -105,6 +106,10 @@ def is_special(token: str) -> bool:
     return len(token) > 2 and token[0] == "<" and token[-1] == ">"
 
 
+def integer(token: str) -> int | None:
+    return int(token) if re.fullmatch(r"-?\d{1,9}", token) else None
+
+
 def quote(token: str) -> str:
     """The token as a program writes it."""
     plain = re.fullmatch(r"\w+|<\w+>", token)
@@ -118,6 +123,27 @@ def unquote(text: str) -> str:
         raise InputError(f'{text} has a bad escape; write \\\\ for \\ and \\" for "') from None
 
 
+def _check_slips(text: str) -> None:
+    """Habits from other languages, which would silently add tokens and so shift every id."""
+    words = re.sub(QUOTED, '""', text).split()
+    slips = {
+        r"[=:]|:=": ("takes no =", words[:1] * (len(words) > 1)),
+        r"#.*": ("has a comment only after //", _comment(words)),
+        r"[^,]+,|\w+(,\w+)+": ("separates tokens by spaces, not commas", words),
+        r"\.\.+|…": ("writes a range with no spaces, as a..z", words[1:-1]),
+    }
+    for pattern, (rule, among) in slips.items():
+        for word in (x for x in among if re.fullmatch(pattern, x)):
+            raise InputError(f'a list of tokens {rule}; if {word} is a token, write "{word}"')
+
+
+def _comment(words: list[str]) -> list[str]:
+    """A `#` among signs and letters is a token. One before whole words starts a remark."""
+    start = next((k for k, x in enumerate(words) if x.startswith("#")), len(words))
+    is_remark = re.search(r"(?<![<\w])[^\W\d]{2,}(?![>\w=])", " ".join(words[start:]))
+    return words[start:][:1] if is_remark else []
+
+
 def _successor(token: str) -> str | None:
     if re.fullmatch(r"0|[1-9][0-9]{0,7}", token):
         return str(int(token) + 1)
@@ -125,13 +151,16 @@ def _successor(token: str) -> str | None:
 
 
 def _expand(word: str) -> list[str]:
-    if numbers := re.fullmatch(r"([0-9]{1,9})\.\.([0-9]{1,9})", word):
+    if numbers := re.fullmatch(r"(-?[0-9]{1,9})\.\.(-?[0-9]{1,9})", word):
         span = range(int(numbers[1]), int(numbers[2]) + 1)
         names = [str(n) for n in span[: MAX_TOKENS + 1]]
     elif re.fullmatch(r"[a-z]\.\.[a-z]|[A-Z]\.\.[A-Z]", word):
         names = [chr(c) for c in range(ord(word[0]), ord(word[-1]) + 1)]
-    elif re.fullmatch(r"\w+\.\.+\w+", word):
-        raise InputError(f"{word} is not a range of numbers (0..9) or of letters (a..z)")
+    elif re.fullmatch(r"\w+(\.\.+|…)\w+|\d+[-–]\d+|[a-z][-–][a-z]|[A-Z][-–][A-Z]", word):
+        raise InputError(
+            f"{word} is not a range of numbers (0..9) or of letters (a..z); a token of that "
+            f'name is "{word}"'
+        )
     else:
         return [word]
     if not names:

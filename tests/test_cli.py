@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -75,3 +76,31 @@ def test_bad_input_exits_2_with_its_cause(cli, examples, tmp_path, monkeypatch, 
     assert (status, out) == (2, "")
     assert cause in error and error.count("error:") == 1
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("analyze {0}/aastar.pt {0}/aastar.crasp --pairs 5000000", "pairs must be at most"),
+        ("train tomita1 --batch-size 5000000", "batch_size must be at most"),
+        ("train tomita1 --d-model 4000000", "weights, and the limit is"),
+    ],
+)
+def test_sizes_in_the_millions_are_refused(command, cause, cli, examples, tmp_path):
+    status, _, error = cli(*command.format(examples).split(), "--out", tmp_path / "x")
+    assert status == 2 and cause in error
+
+
+def test_too_few_pairs_are_named_as_the_cause(trained, example):
+    settings = cm.Settings(pairs=16, sequences=300, brief=True)
+    steps = cm.analyze(trained("bin_majority"), example("bin_majority"), settings=settings).steps
+    assert steps.verdict["C_1"] == "untestable" and "more pairs" in steps.reason["C_1"]
+
+
+def test_a_console_that_lacks_a_tokens_letters(tmp_path):
+    (tmp_path / "p.crasp").write_text("A := Q[φ]", encoding="utf-8")
+    command = [sys.executable, "-m", "circuitmatch", "run", tmp_path / "p.crasp", "φ", "--trace"]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert done.returncode == 0 and rb"accept: \u03c6" in done.stdout

@@ -2,13 +2,18 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import circuitmatch as cm
+from circuitmatch.models import shortcut
+from circuitmatch.models.devices import exact, pick_device, precision_notes, solved
 from circuitmatch.patching import sweep_sites
+from circuitmatch.sweep.run import _devices
+from circuitmatch.training import Recipe, train
 from tests.models import far
 from tests.models.tiny import ARCHITECTURES, strings, tiny
 
@@ -77,3 +82,75 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     # The model and its control each fetch answers and figures once a row, whatever its sites.
     stage = counts["Patching the other sites"]
     assert 0 < max(stage.values()) - min(stage.values()) < len(found.scores)
+
+
+def test_auto_follows_transformer_lens_on_mps_and_a_gpu_can_be_named(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("TRANSFORMERLENS_ALLOW_MPS", raising=False)
+    assert (pick_device("auto").type, pick_device("mps").type) == ("cpu", "mps")
+    monkeypatch.setenv("TRANSFORMERLENS_ALLOW_MPS", "1")
+    assert pick_device("auto").type == "mps"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert pick_device("cuda:1") == torch.device("cuda", 1)
+    assert (_devices("auto"), _devices("cuda:1")) == (["cuda:0", "cuda:1"], ["cuda:1"])
+    with pytest.raises(cm.CircuitMatchError, match="finds 2 GPUs"):
+        pick_device("cuda:2")
+
+
+def test_work_on_the_cpu_starts_no_gpu(monkeypatch):
+    real, asked = torch.random.fork_rng, []
+
+    def watched(devices=None, **options):
+        asked.append(devices)
+        return real(devices, **options)
+
+    monkeypatch.setattr(torch.random, "fork_rng", watched)
+    recipe = Recipe(steps=1, eval_size=4, max_length=4)
+    cm.load_model(train(cm.tasks.get("tomita1"), recipe, "cpu"), "cpu")
+    cm.compile(cm.parse_program("A := Q_a"), device="cpu")
+    assert len(asked) == 4 and all(x == [] for x in asked)
+
+
+def test_training_leaves_the_choice_of_kernels_to_torch_off_the_cpu(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(
+        torch.nn.utils, "clip_grad_norm_", lambda *_, foreach: chosen.append(foreach)
+    )
+    train(cm.tasks.get("tomita1"), Recipe(steps=1, eval_size=4, max_length=4), "cpu")
+    assert chosen == [None]
+
+
+def test_mps_solves_on_the_host(monkeypatch):
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device: (x, device.type))
+    x = torch.eye(3).as_subclass(OnMps)
+    assert type(exact(x)) is torch.Tensor and exact(x).dtype == torch.float64
+    (q, device), _ = solved(torch.linalg.qr, x)
+    assert type(q) is torch.Tensor and device == "mps"
+
+
+def test_running_out_of_memory_as_mps_reports_it_halves_the_pass(monkeypatch):
+    model, real = cm.load_model(tiny(), "cpu"), shortcut.short_pass
+    wanted = model.run(strings(0)).logits
+
+    def limited(network, frame, *rest):
+        if len(frame.ids) > 1:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
+        return real(network, frame, *rest)
+
+    monkeypatch.setattr(shortcut, "short_pass", limited)
+    torch.testing.assert_close(model.run(strings(0)).logits, wanted, atol=1e-4, rtol=0)
+
+
+def test_tf32_is_noted(monkeypatch):
+    assert not precision_notes(torch.device("cuda"))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    assert "TF32" in precision_notes(torch.device("cuda"))[0]

@@ -1,4 +1,7 @@
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -13,7 +16,7 @@ TEXT = "<bos> a b <sep>\n<bos> b <sep>\n"
 FILES = {
     "bom.txt": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     "wide.txt": TEXT.encode("utf-16"),
-    "spaces.txt": "\n// two\n<bos>\ta\xa0b  <sep>  \n\n<bos> “b” <sep>".encode(),
+    "spaces.txt": "// two\n<bos>\ta\xa0b  <sep>  \n<bos> “b” <sep>\n\n".encode(),
     "unspaced.txt": b"<bos>ab<sep>\nb<sep>",
     "padded.txt": b"<pad> <bos> a b <sep>\nb <sep> <pad> <pad>",
     "tokens.jsonl": b'["<bos>", "a", "b", "<sep>"]\n{"text": "b <sep>", "label": 1}',
@@ -97,3 +100,113 @@ def test_a_failed_write_leaves_the_earlier_files_whole(fault, tmp_path, monkeypa
     with pytest.raises((cm.CircuitMatchError, KeyboardInterrupt)):
         write_atomically({one: b"new", two: b"new"})
     assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == {"one": b"old", "two": b"old"}
+
+
+def read(folder, name, text, vocab="0 1", **options):
+    batch = cm.read_inputs(written(folder, name, text.encode()), cm.Vocab.parse(vocab), **options)
+    return ["".join(batch.tokens(n)) for n in range(len(batch))]
+
+
+DIGITS = "<pad> <bos> <sep> 0..9"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "vocab", "wanted"),
+    [
+        ("x.csv", "Sequences,,\n0,1,1\n1,0,0", "0 1", "011 100"),
+        ("x.csv", "Sequences\n0,1,1\n1,0,0", "0 1", "011 100"),
+        ("x.csv", "seq,y\n011,1\n100,0", "0 1", "011 100"),
+        (
+            "x.csv",
+            "My data,\nfrom May,\n,\nLabel;SEQ\n1;011\n0;100".replace(",", ";"),
+            "0 1",
+            "011 100",
+        ),
+        ("x.csv", "id,t1,t2,t3,out\n7,0,1,1,1\n8,1,0,0,0", "0 1", "011 100"),
+        ("x.csv", "bits\n011\n100", "0 1", "011 100"),
+        ("x.csv", "0,1,1.0\n1,0,", "0 1", "011 10"),
+        ("x.csv", ",tokens\n0,\"['a', 'b']\"\n1,\"['b']\"", "a b", "ab b"),
+        ("x.txt", "0,1,1\n1,0,0", "0 1", "011 100"),
+        ("x.txt", "0 1 1\n\t1 0 0\t", "0 1", "011 100"),
+        ("x.txt", "0 , 1\n1 ; 0", '0 1 "," ";"', "0,1 1;0"),
+        ("x.txt", "abba\tTRUE\nbb\tFALSE", "a b", "abba bb"),
+        ("x.json", '[["(())", true], [")(", false]]', "( )", "(()) )("),
+        ("x.json", '{"note": "x", "data": [{"text": "0 1"}, {"text": "1"}]}', "0 1", "01 1"),
+        ("x.json", '{"seq": {"0": "0 1", "1": "1 1"}, "y": {"0": 1, "1": 0}}', "0 1", "01 11"),
+        ("x.csv", ",0,1,2\n0,5,9,7\n1,8,2,3", "0..9", "597 823"),
+        ("x.csv", "input_ids\n1 3 4 2", DIGITS, "<bos>01<sep>"),
+        ("x.csv", "1,10,4,2\n1,11,2", DIGITS, "<bos>71<sep> <bos>8<sep>"),
+        ("x.csv", 'input_ids,attention_mask\n0 1 0,1 1 0\n"[1, 1]","[0, 1]"', "0 1", "01 1"),
+        ("x.jsonl", '{"text": "0 1 1", "attention_mask": [1, 1, 1]}', "0 1", "011"),
+        (
+            "x.json",
+            '{"input_ids": [[0, 1, 1], [1, 0]], "attention_mask": [[1, 1, 1], [1, 1]]}',
+            "0 1",
+            "011 10",
+        ),
+    ],
+)
+def test_a_table_with_one_reading_is_read(name, text, vocab, wanted, tmp_path):
+    assert read(tmp_path, name, text, vocab) == wanted.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "vocab", "column", "wanted"),
+    [
+        ("x.tsv", "0110\t1\n0001\t0", "0 1", "1", "0110 0001"),
+        ("x.txt", "0110\t1\n0001\t0", "0 1", "all", "01101 00010"),
+        ("x.txt", "0110 1\n0001 0", "0 1", "1", "0110 0001"),
+        ("x.csv", "Src,Tgt\n011,110\n10,01", "0 1", "src", "011 10"),
+        ("x.csv", "0,5,9\n1,8,2\n2,4,4", "0..9", "2..3", "59 82 44"),
+        ("x.json", '{"train": ["0 1", "1 1"], "test": ["0 0"]}', "0 1", "train", "01 11"),
+    ],
+)
+def test_one_with_several_is_refused_and_column_settles_it(
+    name, text, vocab, column, wanted, tmp_path
+):
+    with pytest.raises(
+        cm.CircuitMatchError, match=f"--column {column} gives {' '.join(wanted.split()[0])}"
+    ):
+        read(tmp_path, name, text, vocab)
+    assert read(tmp_path, name, text, vocab, column=column) == wanted.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "vocab", "cause"),
+    [
+        ("t1,t2\n0,1,1\n1,0,0", "0 1", "wider than the header"),
+        ("Aabb\nabab", "a b", "line 1: the token Aabb"),
+        ("aaxb\nabab", "a b", "line 1: the token aaxb"),
+        ("src,tgt\nab,ba\naxb,ba\nbb,ba", "a b", "several readings"),
+        ("input_ids,attention_mask\n0 1 0,1 0", "0 1", "line 2: the attention_mask"),
+    ],
+)
+def test_a_slip_is_never_read_as_another_layout(text, vocab, cause, tmp_path):
+    with pytest.raises(cm.CircuitMatchError, match=cause):
+        read(tmp_path, "x.csv", text, vocab)
+
+
+def test_an_archive_of_objects_is_refused(tmp_path):
+    np.savez(tmp_path / "x.npz", np.array([[0, 1], [1]], dtype=object))
+    with pytest.raises(cm.CircuitMatchError, match="more than arrays"):
+        cm.read_inputs(tmp_path / "x.npz", VOCAB)
+
+
+def test_a_data_frame_is_read_by_its_rows():
+    frame = pd.DataFrame({"label": [1, 0], "text": TEXT.splitlines()})
+    assert cm.read_inputs(frame, VOCAB).tokens(1) == WANTED[1]
+
+
+def test_run_says_how_it_read_the_file_and_can_keep_the_empty_string(cli, tmp_path):
+    program = written(tmp_path, "p.crasp", b"ANY := #[j <= i] Q_1 >= 1")
+    command = "run", program, "--json", "--inputs", written(tmp_path, "x.txt", b"1\n\n0\n")
+    _, out, notes = cli(*command)
+    assert len(json.loads(out)) == 2 and "was read as 1" in notes and "skipped: 1" in notes
+    assert [x["accepts"] for x in json.loads(cli(*command, "--keep-empty")[1])] == [
+        True,
+        False,
+        False,
+    ]
+    command = *command[:-1], written(tmp_path, "y.txt", b"1001\tTRUE\n00\tFALSE")
+    assert "--column 1 gives 1 0 0 1" in cli(*command)[2]
+    assert [x["accepts"] for x in json.loads(cli(*command, "--column", 1)[1])] == [True, False]

@@ -49,7 +49,7 @@ class Analysis:
         like: Inputs | None = None,
         hypothesis: Claim | None = None,
     ) -> None:
-        self._bound = bind(model, program, task, sequences, settings.add_bos)
+        self._bound = bind(model, program, task, sequences, settings)
         model, settings = self._bound.model, settings.sized(model.is_large)
         self.settings, self._progress, self._claim = settings, progress, hypothesis
         name = str(sequences) if isinstance(sequences, str | Path) else ""

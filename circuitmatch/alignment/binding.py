@@ -1,10 +1,12 @@
 """Tying a program to a model: the task, the vocabulary, and the inputs in that vocabulary."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from circuitmatch import tasks
+from circuitmatch.alignment.settings import Settings
 from circuitmatch.batch import Batch, encode
 from circuitmatch.crasp import Program
 from circuitmatch.errors import InputError, ModelError
@@ -33,22 +35,27 @@ def bind(
     program: Program,
     task: str | Task | None,
     inputs: Sequences | None,
-    add_bos: bool,
+    settings: Settings,
 ) -> Binding:
     if inputs is not None and task is not None:
         raise InputError("give either a task or inputs, not both")
+    program = model.with_classes(program)
     chosen = _task(model, program, task, required=inputs is None)
     fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
-    lines = None
+    lines, notes, add_bos = None, list[str](), settings.add_bos
+    read = partial(read_lines, column=settings.column, keep_empty=settings.keep_empty)
+    if settings.column and inputs is None:
+        raise InputError("--column chooses among the columns of --inputs, and none were given")
     if model.token_id and not program.vocab and not isinstance(inputs, Batch | None):
-        lines = read_lines(inputs, None)
+        lines, notes = read(inputs, None)
         fallback = program.infer_vocab(lines.values())
     vocab = model.vocab_for(program.vocab, fallback)
     bound = Binding(model, program.with_vocab(vocab), chosen, None)
     if inputs is not None:
         origins = []
         if not isinstance(inputs, Batch):
-            lines = lines or read_lines(inputs, vocab)
+            lines, notes = (lines, notes) if lines else read(inputs, vocab)
+            bound.notes.extend(notes)
             origins, inputs = list(lines), encode(vocab, lines)
         batch = without_padding(inputs.with_vocab(vocab))
         if lacking := BOS in vocab and int((batch.position[batch.starts] > 0).sum()):
@@ -64,7 +71,7 @@ def bind(
                 f"{model.cfg.n_ctx}; shorten or remove it"
             )
         bound = replace(bound, batch=batch)
-    return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY else bound
+    return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY and not program.classes else bound
 
 
 def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:

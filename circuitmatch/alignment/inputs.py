@@ -50,7 +50,9 @@ def prepare(bound: Binding, name: str, settings: Settings, like: Inputs | None =
     if bound.batch is not None and settings.lengths:
         raise InputError("lengths are for drawing from a task; the inputs have their own")
     program = separate_counts(written)
-    readout = Readout.of(program, model.n_logits, task.score if task else None)
+    readout = Readout.of(
+        program, model.n_logits, task.score if task and not program.classes else None
+    )
     empty = Sample(program, readout, Batch.from_symbols(written.vocab, []))
     if like:
         select, report = (_answered(empty.of(x.batch)) for x in (like.select, like.report))
@@ -239,7 +241,7 @@ def _random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Ba
     if sigma and 1 <= low <= high:
         sample = draw(sigma, settings.sequences)
         tested = {x.name for x in replace(empty.program, outputs=()).literals()}
-        said = {x.token.name for x in empty.program.outputs if not x.token.is_index} - tested
+        said = {x.name for x in empty.program.literals()} - tested
         rest = [token for token in sigma if token not in said]
         # A compiled model is right for any string.
         if 1 < len(rest) < len(sigma) and not model.labels and agrees(rest) and not agrees(sigma):

@@ -23,6 +23,7 @@ HOLDS_SOME = 0.25
 """... and holds only the rival if it reads less than this."""
 READ_BETTER = 1.5
 """Of two forms of a step, a location holds the one whose probe misses this many times less."""
+_MOST_PAIRS = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +41,17 @@ class Settings:
     """Give the verdict and stop: no probes, wiring, subspaces, other lengths or counterexamples."""
     add_bos: bool = True
     """Put `<bos>` before inputs that lack it, if the vocabulary has one."""
+    column: str | None = None
+    """The column of the inputs that is the sequence: a name, a number, `FIRST..LAST` or `all`."""
+    keep_empty: bool = False
+    """Read an empty line of the inputs as the empty string, which is `<bos>` alone."""
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):
             if asdict(self)[name] and asdict(self)[name] < least:
                 raise InputError(f"{name} must be at least {least}, not {asdict(self)[name]}")
+        if self.pairs > _MOST_PAIRS:
+            raise InputError(f"pairs must be at most {_MOST_PAIRS:,}, not {self.pairs:,}")
 
     def sized(self, is_large: bool) -> "Settings":
         pairs, sequences = (48, 96) if is_large else (256, 2_048)

@@ -1,15 +1,19 @@
 """The command line. Heavy imports wait until a command needs them."""
 
+import io
 import os
 import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from circuitmatch.cli import analysing, making, reading
-from circuitmatch.errors import CircuitMatchError
+from circuitmatch.errors import CircuitMatchError, Notice
 from circuitmatch.tasks.registry import FILES
 
 app = typer.Typer(
@@ -50,9 +54,22 @@ def _options(
         os.environ[FILES] = os.pathsep.join([os.environ.get(FILES, ""), str(tasks.absolute())])
 
 
+def _show(usual: Callable[..., None], message: Warning | str, *details: Any) -> None:
+    if isinstance(message, Notice):
+        typer.echo(f"Note: {message}", err=True)
+    else:
+        usual(message, *details)
+
+
 def main() -> None:
+    for stream in (x for x in (sys.stdout, sys.stderr) if isinstance(x, io.TextIOWrapper)):
+        # A console may lack the letters of a token.
+        stream.reconfigure(errors="backslashreplace")
     try:
-        app()
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", Notice)
+            warnings.showwarning = partial(_show, warnings.showwarning)
+            app()
     except CircuitMatchError as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2)

@@ -13,16 +13,26 @@ import typer
 from rich.console import Console
 
 import circuitmatch as cm
-from circuitmatch.cli.shared import Device, InputsPath, ProgramPath, Seed, progress_bars
+from circuitmatch.cli.shared import (
+    Column,
+    Device,
+    InputsPath,
+    KeepEmpty,
+    ProgramPath,
+    Seed,
+    progress_bars,
+)
 from circuitmatch.errors import InputError
 from circuitmatch.files import MODEL_SUFFIXES, check_size, check_writable
 from circuitmatch.inputs import MAX_BYTES
+from circuitmatch.outputs import check_apart
 from circuitmatch.progress import Progress
 
 if TYPE_CHECKING:
     from circuitmatch.models import Model
 
 _DRAWING_SECONDS = 3
+_REPORT = ["report.json", "report.html", "hypothesis.json"]
 
 ModelName = Annotated[
     str, typer.Argument(help="A checkpoint, a Hugging Face folder, or a hub name.")
@@ -37,6 +47,8 @@ class Flags:
         None
     )
     inputs: InputsPath = None
+    column: Column = None
+    keep_empty: KeepEmpty = False
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path("out")
     seed: Seed = 0
     device: Device = "auto"
@@ -57,10 +69,24 @@ class Flags:
         Path | None,
         typer.Option(metavar="FILE.json", help='Test these sites, with no search: {"P": ["L0H0"]}'),
     ] = None
+    module: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME", help="Run this to build the model; MODEL has its weights."
+        ),
+    ] = None
     bf16: Annotated[bool, typer.Option("--bf16", help="Run the model in bfloat16.")] = False
 
-    def start(self, model: str, progress: Progress) -> tuple["Model", dict[str, Any]]:
-        """Check what is quick to check; then load the model, and gather the keyword arguments."""
+    def start(
+        self, model: str, programs: list[Path], written: list[str], progress: Progress
+    ) -> tuple["Model", dict[str, Any]]:
+        """Check what is quick to check; then load the model, and gather the keyword arguments.
+
+        `written` are the files of `out` that the command will write.
+        """
+        code = (self.module or "").rpartition(":")[0]
+        read = [model, *programs, self.inputs, self.hypothesis, self.config, code]
+        check_apart((self.out / name for name in written), read)
         lengths = _span(self.lengths) if self.lengths else None
         if self.inputs:
             check_size(self.inputs, "inputs file", MAX_BYTES)
@@ -79,6 +105,8 @@ class Flags:
             lengths=lengths,
             brief=self.brief,
             add_bos=self.add_bos,
+            column=self.column,
+            keep_empty=self.keep_empty,
         )
         loaded = cm.load_model(
             model,
@@ -87,6 +115,7 @@ class Flags:
             activation=self.activation,
             config=self.config,
             bf16=self.bf16,
+            module=self.module,
         )
         progress("Loading the model", 1, 1)
         given = {"task": self.task, "inputs": self.inputs}
@@ -120,7 +149,7 @@ def analyze(flags: Flags, model: ModelName, program: ProgramPath) -> None:
     """
     parsed = cm.load_program(program)
     with progress_bars() as progress:
-        loaded, options = flags.start(model, progress)
+        loaded, options = flags.start(model, [program], _REPORT, progress)
         if flags.hypothesis:
             result = cm.validate(loaded, parsed, flags.hypothesis, **options)
         else:
@@ -144,12 +173,13 @@ def compare(
     if len(parsed) < 2:
         raise InputError("compare takes at least two programs; for one, use analyze")
     with progress_bars() as progress:
-        loaded, options = flags.start(model, progress)
+        loaded, options = flags.start(model, programs, ["compare.json"], progress)
         result = cm.compare(loaded, parsed, hypothesis=flags.hypothesis, **options)
         _save(result, flags.out, progress)
     from circuitmatch.report.terminal import ranking
 
-    notes = next(iter(result.results.values())).report.model.assumed
+    every = [x.report.notes for x in result.results.values()]
+    notes = [note for note in every[0] if all(note in own for own in every)]
     Console(highlight=False).print(ranking(result.comparison, notes))
     typer.echo(f"Ranking: {flags.out / 'compare.json'} (with each program's report beside it)")
 
@@ -159,6 +189,7 @@ def discover(
     flags: Flags,
     model: ModelName,
     vocab: Annotated[str | None, typer.Option(help="The tokens in id order.")] = None,
+    classes: Annotated[str | None, typer.Option(help="The logits' names, in order.")] = None,
     score: Annotated[str | None, typer.Option(help="token, set or label.")] = None,
     where: Annotated[str | None, typer.Option(metavar="EXPR", help="Positions to score.")] = None,
     start: Annotated[Path | None, typer.Option("--from", help="A program to mend.")] = None,
@@ -174,10 +205,19 @@ def discover(
     if not budget > 0:
         raise InputError(f"--budget must be above 0 seconds, not {budget}")
     with progress_bars() as progress:
-        loaded, options = flags.start(model, progress)
+        written = [*_REPORT, "program.crasp", "discovery.json"]
+        written += [f"runners_up/{x.name}" for x in flags.out.glob("runners_up/[0-9].crasp")]
+        loaded, options = flags.start(model, [start] if start else [], written, progress)
         left = max(budget - (time.monotonic() - began) - _DRAWING_SECONDS, 1)
         found = cm.discover(
-            loaded, vocab=vocab, score=score, where=where, start=first, budget=left, **options
+            loaded,
+            vocab=vocab,
+            classes=classes,
+            score=score,
+            where=where,
+            start=first,
+            budget=left,
+            **options,
         )
         _save(found, flags.out, progress)
     _show(found.result, flags.out)

@@ -10,7 +10,9 @@ from circuitmatch import tasks
 from circuitmatch.cli.shared import Device, ProgramPath, Seed, progress_bars
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import InputError
-from circuitmatch.files import check_writable, write_atomically
+from circuitmatch.files import check_writable
+from circuitmatch.outputs import check_apart, write_keeping
+from circuitmatch.tasks.registry import task_files
 
 
 def compile(
@@ -26,14 +28,14 @@ def compile(
     Example: circuitmatch compile examples/d4.crasp --out d4.pt --truth d4.json
     """
     parsed = load_program(program)
+    check_apart([out, truth], [program])
     for path in filter(None, (out, truth)):
         _check_file(path)
     import circuitmatch as cm
 
     model = cm.compile(parsed, context, device="cpu")
-    model.save(out)
-    if truth:
-        write_atomically({truth: (json.dumps(model.truth, indent=1) + "\n").encode()})
+    sites_file = {truth: (json.dumps(model.truth, indent=1) + "\n").encode()} if truth else {}
+    write_keeping({out: model.checkpoint.to_bytes(), **sites_file})
     cfg = model.cfg
     typer.echo(
         f"Saved {out}: layers {cfg.n_layers}, heads per layer {cfg.n_heads}, width {cfg.d_model}; "
@@ -71,6 +73,7 @@ def train(
     Example: circuitmatch train bin_majority --out model.pt
     """
     chosen = tasks.get(task)
+    check_apart([out], task_files())
     _check_file(out)
     from circuitmatch import training
 
@@ -98,9 +101,11 @@ def train(
             progress,
             state=state,
             snapshot_every=snapshot_every,
-            on_snapshot=lambda step, x: x.save(out.with_suffix(f".step{step}{out.suffix}")),
+            on_snapshot=lambda step, x: write_keeping(
+                {out.with_suffix(f".step{step}{out.suffix}"): x.to_bytes()}
+            ),
         )
-    checkpoint.save(out)
+    write_keeping({out: checkpoint.to_bytes()})
     state.unlink(missing_ok=True)
     accuracy = checkpoint.training["accuracy"]
     typer.echo(f"Saved {out} after {checkpoint.training['steps_taken']:,} steps.")

@@ -9,16 +9,19 @@ from rich.console import Console
 
 from circuitmatch import tasks as known
 from circuitmatch.batch import encode
-from circuitmatch.cli.shared import InputsPath, ProgramPath
+from circuitmatch.cli.shared import Column, InputsPath, KeepEmpty, ProgramPath
 from circuitmatch.crasp import display, fragment, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.inputs import read_lines, spaced
+from circuitmatch.vocab import BOS, Vocab
 
 
 def run(
     program: ProgramPath,
     tokens: Annotated[list[str] | None, typer.Argument(help="One sequence.")] = None,
     inputs: InputsPath = None,
+    column: Column = None,
+    keep_empty: KeepEmpty = False,
     trace: Annotated[bool, typer.Option("--trace", help="Show every step at every token.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every value as JSON.")] = False,
 ) -> None:
@@ -32,11 +35,16 @@ def run(
         raise InputError("give either tokens or --inputs FILE")
     vocab = parsed.vocab or (known.get(parsed.task).vocab if parsed.task else None)
     named = {symbol.name for symbol in parsed.literals()}
-    lines = (
-        read_lines(inputs, vocab, named) if inputs else spaced({"the input": words}, vocab, named)
-    )
+    lines, notes = spaced({"the input": words}, vocab, named), list[str]()
+    if vocab and keep_empty and BOS not in vocab:
+        # No model reads these, so position 0 can always be had.
+        vocab = Vocab((*vocab.tokens, BOS), (*vocab.ids, max(vocab.ids) + 1))
+    if inputs:
+        lines, notes = read_lines(inputs, vocab, named, column, keep_empty)
     parsed = parsed.with_vocab(vocab := vocab or parsed.infer_vocab(lines.values()))
     result = parsed.run(encode(vocab, lines))
+    for note in notes:
+        typer.echo(f"Note: {note}", err=True)
     if as_json:
         typer.echo(json.dumps(display.to_json(result)))
         return

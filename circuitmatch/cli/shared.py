@@ -16,8 +16,15 @@ ProgramPath = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A .crasp f
 InputsPath = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Sequences: text, JSON Lines, CSV, .npy or .pt.")
 ]
+Column = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The inputs' column: a name, a number, FIRST..LAST or all."),
+]
+KeepEmpty = Annotated[
+    bool, typer.Option("--keep-empty", help="Read an empty line as the empty string.")
+]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds everything random.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from circuitmatch.alignment.binding import bind
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
-from circuitmatch.files import write_atomically
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
+from circuitmatch.outputs import write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.hypotheses import Claim, fits
 from circuitmatch.report.records import Comparison
@@ -40,7 +40,7 @@ class Ranking:
         for place, entry in enumerate(self.comparison.ranking, 1):
             self.results[entry.program].save(Path(folder, f"{place}-{Path(entry.program).stem}"))
         text = self.comparison.model_dump_json(indent=1) + "\n"
-        write_atomically({Path(folder, "compare.json"): text.encode()})
+        write_results(Path(folder), {"compare.json": text.encode()})
 
     def _repr_html_(self) -> str:
         duels = (f"<p>{escape(x.summary)}</p>" for x in self.comparison.duels)
@@ -76,7 +76,7 @@ def compare(
     vocab = next((x.vocab for x in parsed if x.vocab), None)
     parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
     for program in parsed:
-        bind(loaded, program, task, inputs, settings.add_bos)
+        bind(loaded, program, task, inputs, settings)
     labels = [Path(x.name).name for x in parsed]
     if len(set(labels)) < len(labels) or not all(labels):
         paths = [x.name for x in parsed]

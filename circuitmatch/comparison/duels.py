@@ -56,8 +56,10 @@ def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Compariso
 
 def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
     ours, theirs = one.test.sample, other.test.sample
-    if (ours.readout.mode, ours.batch.vocab) != (theirs.readout.mode, theirs.batch.vocab):
-        raise InputError(f"{first} and {second} must have the same vocabulary and kind of score")
+    if len({(x.readout.mode, x.readout.names, x.batch.vocab) for x in (ours, theirs)}) > 1:
+        raise InputError(
+            f"{first} and {second} must have the same vocabulary, classes and kind of score"
+        )
     tests = list(_on_inputs(one.test, other.test))
     for side, (own, rival) in enumerate(((one, other), (other, one))):
         for variable in _contested(own, rival):

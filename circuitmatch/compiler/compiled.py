@@ -64,7 +64,7 @@ def compile(
     _check_size(program, "a width of about", expanded_size(program), MAX_WIDTH)
     last = program.steps[-1]
     is_label = program.scoring is not None and program.scoring.mode == "label"
-    predicts = program.outputs or (last.is_boolean and len(last.indices) == 1)
+    predicts = program.outputs or (len(last.indices) == 1 if last.is_boolean else program.classes)
     outputs = Readout.of(program).outputs if predicts and not is_label else ()
     circuit = lower(program, outputs, context, disguise)
     layers = arrange(circuit, disguise)
@@ -76,6 +76,7 @@ def compile(
         config=blueprint.config,
         weights=blueprint.weights(disguise),
         vocab=[named.get(k, f"<unused{k}>") for k in range(max(vocab.ids) + 1)],
+        classes=str(program.classes) if program.classes else None,
         labels=[] if disguise.rotate else [dim.label for dim in blueprint.dims],
     )
     inverse, readers = np.linalg.inv(blueprint.basis(disguise)), {}

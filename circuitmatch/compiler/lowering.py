@@ -124,12 +124,14 @@ class _Lowering:
             value = (value - 0.5) * _LOGIT if last.is_boolean else value
             self.circuit.logits = [value * -1, value]
             return
-        firing: list[list[Form]] = [[] for _ in range(max(self._vocab.ids) + 1)]
+        names = self._program.classes or self._vocab
+        firing: list[list[Form]] = [[] for _ in range(max(names.ids) + 1)]
         for output in outputs:
-            for token in self._domain(output.index) if output.index else [output.token.name]:
+            tokens = self._domain(output.index) if output.index else [output.token.name]
+            for token in filter(names.__contains__, tokens):
                 binding = {output.index.name: token} if output.index else {}
                 form = self._settled(self._form(output.expr, binding))
-                firing[self._vocab.ids[self._vocab.symbols[token]]].append(form)
+                firing[names.ids[names.symbols[token]]].append(form)
         self.circuit.logits = [(self._settled(self._any(x)) - 0.5) * _LOGIT for x in firing]
 
     def _begin(self, name: str) -> None:

@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from circuitmatch.compiler.circuit import Circuit, Dim, Form, Neuron
 from circuitmatch.compiler.layout import Disguise, Layer
-from circuitmatch.models.native import MODEL_TYPE, Weights
+from circuitmatch.models.native import MODEL_TYPE
+from circuitmatch.models.stored import Weights
 from circuitmatch.vocab import Vocab
 
 Matrix = Float[np.ndarray, "row column"]

@@ -47,10 +47,10 @@ def to_terminal(program: Program, trace: Trace, full: bool, width: int) -> Itera
         cells = trace.batch.cells(np.array([n]))
         own = [predicted.get(cell, "") for cell in cells]
         if full:
-            for table in _tables(trace, n, {"predicts": own} if program.outputs else {}, width):
+            for table in _tables(trace, n, {"predicts": own} if predicted else {}, width):
                 yield from (table, "")
         outcome = [] if accepts is None else [f"{last} is {str(accepts).lower()}"]
-        if program.outputs:
+        if program.outputs or predicted:
             outcome.append(f"predicts {' '.join(filter(None, own)) or 'nothing'}")
         final = outcome or [f"{last} is {_cell(to_plain(trace, n)[last][-1], {})}"]
         verdict = {True: "accept: ", False: "reject: ", None: ""}[accepts]
@@ -59,7 +59,8 @@ def to_terminal(program: Program, trace: Trace, full: bool, width: int) -> Itera
 
 def _predicted(program: Program, trace: Trace) -> dict[int, str]:
     """The output at each scored cell: a token, or a set in braces."""
-    if not program.outputs or (program.scoring and program.scoring.mode == "label"):
+    predicts = program.outputs or (program.classes and not program.steps[-1].is_boolean)
+    if not predicts or (program.scoring and program.scoring.mode == "label"):
         return {}
     readout = Readout.of(program)
     cells = np.flatnonzero(readout.scored(trace))

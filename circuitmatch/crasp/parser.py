@@ -21,7 +21,8 @@ MAX_LINE = 10_000
 MAX_CODE = 200_000
 MAX_NESTING = 100
 
-_KEYWORD = re.compile(r"\s*(vocab|task|predict|score)(?!\S)(?!\s*(:=|≔))")
+_TIES = ("vocab", "classes", "task", "predict", "score")
+_KEYWORD = re.compile(r"\s*(vocab|task|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))")
 
 
 def load_program(path: str | Path) -> Program:
@@ -44,7 +45,7 @@ def _parse(source: str, name: str) -> Program:
     lines = _lines(source)
     cr = CrReader() if is_cr([x.text for x in lines.values()], name) else None
     resolver = Resolver()
-    ties: dict[str, list[tuple[int, Line]]] = {"vocab": [], "task": [], "predict": [], "score": []}
+    ties: dict[str, list[tuple[int, Line]]] = {x: [] for x in _TIES}
     for number, line in lines.items():
         if (keyword := _KEYWORD.match(line.text)) and not (cr and "=" in line.text.split()[1:2]):
             kind = keyword[1]
@@ -60,14 +61,14 @@ def _parse(source: str, name: str) -> Program:
             resolver.add_step(_tree(line, "step", number), number)
     # These lines may name any step, wherever they stand.
     outputs: list[Output] = [
-        resolver.output(_tree(line, "predict", n), n) for n, line in ties["predict"]
+        resolver.output(_tree(line, _kind(line, resolver), n), n) for n, line in ties["predict"]
     ]
     scoring: list[Scoring] = [
         resolver.scoring(_tree(line, "score", n), n) for n, line in ties["score"]
     ]
     if not resolver.steps:
         raise ProgramError("the program has no steps; write one as NAME := EXPR")
-    return Program(
+    program = Program(
         steps=tuple(resolver.steps.values()),
         outputs=tuple(outputs),
         scoring=scoring[0] if scoring else None,
@@ -75,7 +76,10 @@ def _parse(source: str, name: str) -> Program:
         task=_task(*ties["task"][0]) if ties["task"] else None,
         name=name,
         source=source,
+        classes=_vocab(*ties["classes"][0]) if ties["classes"] else None,
     )
+    program.check_bounds(1, len(program.vocab or "1"))
+    return program
 
 
 def _lines(source: str) -> dict[int, Line]:
@@ -88,7 +92,7 @@ def _lines(source: str) -> dict[int, Line]:
         start = text.lstrip()
         if not start or start.startswith("//") or re.match(r"#(?!\s*import\b)", start):
             continue
-        if not start.startswith("vocab"):
+        if not start.startswith(("vocab", "classes ")):
             code += len(text)
             if len(text) > MAX_LINE:
                 cause = f"a line may have at most {MAX_LINE:,} characters; split it into steps"
@@ -104,9 +108,15 @@ def _lines(source: str) -> dict[int, Line]:
 
 def _vocab(number: int, line: Line) -> Vocab:
     try:
-        return Vocab.parse(line.text.partition("vocab")[2])
+        return Vocab.parse("".join(line.text.split(None, 1)[1:]))
     except InputError as error:
         raise ProgramError(str(error), number, 1) from None
+
+
+def _kind(line: Line, resolver: Resolver) -> str:
+    """A predict line with no `when` gives a count, if it names a step or counts."""
+    words = set(re.findall(r"#|\w+", line.text))
+    return "value" if "when" not in words and words & {"#", *resolver.steps} else "predict"
 
 
 def _task(number: int, line: Line) -> str:
@@ -119,7 +129,7 @@ def _task(number: int, line: Line) -> str:
 @cache
 def _lark() -> Lark:
     grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
-    starts = ["step", "predict", "score"]
+    starts = ["step", "predict", "value", "score"]
     return Lark(grammar, parser="lalr", start=starts, propagate_positions=True)
 
 
@@ -156,6 +166,8 @@ def _explain(error: UnexpectedInput, text: str, start: str, column: int) -> str:
         return f"{found}: a step is NAME := EXPR, and a comment starts with // or #"
     if start == "predict" and "when" not in before.split():
         return f"{found}: write predict TOKEN when EXPR"
+    if start == "value":
+        return f"{found}: write predict TOKEN when EXPR, or predict COUNT"
     if start == "score" and "where" not in before.split():
         return f"{found}: write score token|set|label where EXPR"
     if before.rstrip().endswith("#"):

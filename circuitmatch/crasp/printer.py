@@ -16,6 +16,8 @@ def format_step(step: s.Step) -> str:
 
 
 def format_output(output: s.Output) -> str:
+    if output.token == s.VALUE:
+        return f"predict {_Printer().text(output.expr)}"
     printer = _Printer(frozenset([output.index.name] if output.index else []))
     ranges = f" for {_binder(output.index)}" if output.index else ""
     return f"predict {printer.symbol(output.token)} when {printer.text(output.expr)}{ranges}"

@@ -10,10 +10,11 @@ from jaxtyping import Int
 
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.bounds import LARGEST, overflowing
 from circuitmatch.crasp.printer import format_output, format_scoring, format_step
 from circuitmatch.crasp.trace import Override, Trace
 from circuitmatch.errors import InputError, ProgramError, suggest
-from circuitmatch.vocab import Vocab
+from circuitmatch.vocab import MAX_TOKENS, Vocab
 
 MAX_MEMBERS = 10**10
 
@@ -29,13 +30,21 @@ class Program:
     task: str | None = None
     name: str = field(default="", compare=False)
     source: str = field(default="", compare=False, repr=False)
+    classes: Vocab | None = None
+    """The names of the logits, where they are not the input tokens."""
 
     def __post_init__(self) -> None:
+        for symbol in (x.token for x in self.outputs if self.classes and not x.token.is_index):
+            assert self.classes
+            if symbol.name not in self.classes:
+                hint = suggest(symbol.name, self.classes.tokens[:10_000])
+                cause = f"{symbol.name} is not among the classes ({str(self.classes)[:80]}){hint}"
+                raise ProgramError(cause, *symbol.at, self.name, self.source)
         if self.vocab:
             self._check_tokens(self.vocab)
 
     def __str__(self) -> str:
-        ties = (("vocab", self.vocab), ("task", self.task))
+        ties = (("vocab", self.vocab), ("classes", self.classes), ("task", self.task))
         scoring = [format_scoring(self.scoring)] if self.scoring else []
         blocks = [
             [f"{keyword} {value}" for keyword, value in ties if value],
@@ -59,13 +68,14 @@ class Program:
             inputs = inputs.with_vocab(self.vocab)
         else:
             self._check_tokens(inputs.vocab)
+        self.check_bounds(int(inputs.lengths.max(initial=0)), len(inputs.vocab))
         trace = Trace(self.steps, inputs)
         return trace.override(overrides) if overrides else trace
 
     def predict(self, batch: Batch | str | Iterable[str]) -> Int[np.ndarray, "n"]:
         """A number for the output at each scored position, or -1 where there is no single token.
 
-        It is a token's id, a label, or a code for a set. `Model.predict` gives the same form.
+        It is a logit's index, a label, or a code for a set. `Model.predict` gives the same form.
         """
         from circuitmatch.crasp.readout import Readout
 
@@ -114,7 +124,29 @@ class Program:
         exprs = self.expressions
         exprs += [self.scoring.where] if self.scoring and self.scoring.where else []
         symbols = [symbol for e in exprs for node in e.walk() for symbol in node.symbols]
-        return (x for x in (*symbols, *(o.token for o in self.outputs)) if not x.is_index)
+        symbols += [] if self.classes else [x.token for x in self.outputs]
+        return (x for x in symbols if not x.is_index)
+
+    def check_bounds(self, length: int, tokens: int) -> None:
+        """Refuse inputs on which an integer could wrap around."""
+        if self._is_bounded or not (found := self._overflowing(length, tokens)):
+            return
+        name, line = (
+            (found.name, found.line) if isinstance(found, s.Step) else ("a predict line", 0)
+        )
+        cause = (
+            f"{name} can pass {LARGEST:.1e}, the largest integer, on inputs of {length:,} tokens; "
+            "use smaller constants"
+        )
+        raise ProgramError(cause, line, 1, self.name, self.source)
+
+    @cached_property
+    def _is_bounded(self) -> bool:
+        return not self._overflowing(2**32, MAX_TOKENS)
+
+    def _overflowing(self, length: int, tokens: int) -> s.Step | s.Expr | None:
+        where = [self.scoring.where] if self.scoring and self.scoring.where else []
+        return overflowing(self.steps, [*(x.expr for x in self.outputs), *where], length, tokens)
 
     def _check_tokens(self, vocab: Vocab) -> None:
         for step in self.steps:
@@ -131,6 +163,8 @@ class Program:
                     f"{symbol.name} is not in the vocabulary ({str(vocab)[:80]}), and nothing "
                     f"binds it as an index{suggest(symbol.name, vocab.tokens[:10_000])}"
                 )
+                if any(symbol is x.token for x in self.outputs):
+                    cause += "; an output that is no input token needs a classes line"
                 raise ProgramError(cause, *symbol.at, self.name, self.source)
         indices = {step.name: step.indices for step in self.steps}
         for ref in (node for e in self.expressions for node in e.walk() if isinstance(node, s.Ref)):

@@ -1,6 +1,7 @@
 """What a program says a model should output, and where, in a form that logits can match."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
@@ -12,7 +13,7 @@ from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.trace import Trace
 from circuitmatch.errors import ProgramError
-from circuitmatch.vocab import EOS, PAD, SEP, Vocab
+from circuitmatch.vocab import EOS, PAD, SEP, Vocab, integer
 
 Answers = Int[np.ndarray, "n"]
 """One integer a position, equal where the outputs are equal."""
@@ -29,6 +30,7 @@ class Readout:
     vocab: Vocab
     width: int
     """Logits that are compared: the model's, or two for a label."""
+    classes: Vocab | None = None
 
     @classmethod
     def of(
@@ -37,7 +39,7 @@ class Readout:
         """`width` is the number of logits that the model gives; by default, enough."""
         assert program.vocab is not None
         last, outputs = program.steps[-1], program.outputs
-        is_label = not outputs and not last.indices
+        is_label = not outputs and not last.indices and (last.is_boolean or not program.classes)
         scoring = program.scoring or s.Scoring("label" if is_label else default_mode or "token")
         if scoring.mode == "label":
             if last.indices or not last.is_boolean:
@@ -52,25 +54,44 @@ class Readout:
                 )
             label = s.Output(s.Symbol("true"), s.Ref(last.name))
             return cls("label", (label,), scoring.where, program.vocab, 2)
-        width = width or max(program.vocab.ids) + 1
-        if not outputs:
-            if len(last.indices) != 1 or not last.is_boolean:
-                raise ProgramError(
-                    f"score {scoring.mode} needs predict lines, or a last step that is a Boolean "
-                    "family with one index",
-                    name=program.name,
-                )
-            token = s.Symbol(last.indices[0].name, is_index=True)
-            outputs = (s.Output(token, s.Ref(last.name, (token,)), last.indices[0]),)
+        names = program.classes or program.vocab
+        if program.classes and not names.has_own_ids and width not in (None, len(names)):
+            raise ProgramError(
+                f"the classes line names {len(names)} logits, and the model has {width}; list "
+                "them all, in order",
+                name=program.name,
+            )
+        outputs = tuple(
+            x for y in outputs or [_implied(program, scoring)] for x in _by_class(y, program)
+        )
+        found = cls(scoring.mode, outputs, scoring.where, program.vocab, 0, program.classes)
+        found = replace(found, width=width or max(names.ids) + 1)
         for output in outputs:
-            named = [program.vocab.symbols[output.token.name]] if not output.index else None
-            ids = np.array(program.vocab.ids)
-            if output.index and output.index.in_sigma:
-                named = np.flatnonzero(program.vocab.sigma).tolist()
-            if (ids if named is None else ids[named]).max(initial=0) >= width:
+            columns = found.columns(output)
+            if not 0 <= columns.max(initial=0) < found.width:
                 cause = f"the model has {width} logits, too few to predict {output.token.name}"
+                if columns.max() < 0:
+                    cause = f"{output.token.name} ranges over tokens, and no class is named as one"
                 raise ProgramError(cause, *output.token.at, program.name, program.source)
-        return cls(scoring.mode, outputs, scoring.where, program.vocab, width)
+        return found
+
+    @property
+    def names(self) -> Vocab:
+        """Of the logits."""
+        return self.classes or self.vocab
+
+    def columns(self, output: s.Output) -> Int[np.ndarray, "symbol"]:
+        """The logit of an output's one token, or that of each symbol: -1 where it has none."""
+        if not output.index:
+            return self.names.id_array[[self.names.symbols[output.token.name]]]
+        return np.where(self.vocab.sigma | (not output.index.in_sigma), self._logits, -1)
+
+    @cached_property
+    def _logits(self) -> Int[np.ndarray, "symbol"]:
+        if not self.classes:
+            return self.vocab.id_array
+        own = [self.classes.symbols.get(token, -1) for token in self.vocab.tokens]
+        return np.append(self.classes.id_array, -1)[own]
 
     @property
     def steps(self) -> frozenset[str]:
@@ -102,14 +123,14 @@ class Readout:
             rows = np.arange(len(cells))
         else:
             found = [(output, self.firing(trace, output, cells)) for output in self.outputs]
-            symbols = [
-                at.bound[o.index.name]
-                if o.index
-                else np.full(len(at), self.vocab.symbols[o.token.name])
-                for o, at in found
-            ]
             rows = np.concatenate([at.origin for _, at in found])
-            columns = np.array(self.vocab.ids)[np.concatenate(symbols)]
+            columns = np.concatenate(
+                [
+                    self.columns(x)[at.bound[x.index.name] if x.index else np.zeros(len(at), int)]
+                    for x, at in found
+                ]
+            )
+            rows, columns = rows[columns >= 0], columns[columns >= 0]
         shape = (len(cells), self.width)
         return csr_array((np.ones(len(rows), bool), (rows, columns)), shape).astype(np.int64)
 
@@ -136,7 +157,7 @@ class Readout:
         ids = sorted(predictions.indices[start:end].tolist())
         if self.mode == "label":
             return str(ids == [1]).lower()
-        tokens = dict(zip(self.vocab.ids, self.vocab.tokens, strict=True))
+        tokens = dict(zip(self.names.ids, self.names.tokens, strict=True))
         text = " ".join(tokens.get(k, f"id {k}") for k in ids)
         return f"{{{text}}}" if self.mode == "set" or len(ids) != 1 else text
 
@@ -145,3 +166,34 @@ class Readout:
         if self.width <= 62:
             return 1 << np.arange(self.width)
         return np.random.default_rng(0).integers(1, 2**63, self.width)
+
+
+def _implied(program: Program, scoring: s.Scoring) -> s.Output:
+    """With no predict line, the last step is the output."""
+    last = program.steps[-1]
+    if program.classes and not last.indices and not last.is_boolean:
+        return s.Output(s.VALUE, s.Ref(last.name))
+    if len(last.indices) != 1 or not last.is_boolean:
+        raise ProgramError(
+            f"score {scoring.mode} needs predict lines, or a last step that is a Boolean family "
+            "with one index, or a count and a classes line",
+            name=program.name,
+        )
+    token = s.Symbol(last.indices[0].name, is_index=True)
+    return s.Output(token, s.Ref(last.name, (token,)), last.indices[0])
+
+
+def _by_class(output: s.Output, program: Program) -> list[s.Output]:
+    """`predict H` as one line for each class that is an integer."""
+    if output.token != s.VALUE:
+        return [output]
+    names = program.classes or program.vocab
+    assert names
+    values = {name: value for name in names.tokens if (value := integer(name)) is not None}
+    if not values:
+        cause = f"a count is predicted, but no output ({str(names)[:80]}) is an integer"
+        raise ProgramError(f"{cause}; name them, as in classes 0..16", name=program.name)
+    return [
+        s.Output(s.Symbol(name), s.Compare("==", output.expr, s.Number(value)))
+        for name, value in values.items()
+    ]

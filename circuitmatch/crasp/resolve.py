@@ -80,6 +80,10 @@ class Resolver:
 
     def output(self, tree: Node, line: int) -> s.Output:
         self._line = line
+        if tree.data == "value":
+            if self._is_boolean(value := self._expr(tree.children[0], _Scope())):
+                raise self._error(tree, "write predict TOKEN when EXPR, or predict COUNT")
+            return s.Output(s.VALUE, value)
         token, body, ranges = tree.children
         indices = self._binders(ranges.children[1:] if ranges else [])
         if any(index.name != token for index in indices):

@@ -202,11 +202,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Output:
-    """`predict token when expr`, for every value of `index` if there is one."""
+    """`predict token when expr`, for every value of `index` if there is one.
+
+    With `VALUE` as the token it is `predict expr`: the class that an integer equals.
+    """
 
     token: Symbol
     expr: Expr
     index: Index | None = None
+
+
+VALUE = Symbol("", is_index=True)
 
 
 @dataclass(frozen=True)

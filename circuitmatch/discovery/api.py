@@ -21,10 +21,10 @@ from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.ranking import RANKED, Candidate, rank
 from circuitmatch.discovery.rounds import COVERS
 from circuitmatch.errors import InputError, ProgramError
-from circuitmatch.files import write_atomically
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
+from circuitmatch.outputs import write_keeping, write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.provenance import command
 from circuitmatch.report.records import Mismatch, Report
@@ -65,15 +65,10 @@ class Discovery:
         self.result.save(folder)
         others = enumerate(self.summary.candidates[1:], 2)
         texts = {f"runners_up/{place}.crasp": x.text for place, x in others}
-        texts |= {
-            "program.crasp": self.program.source,
-            "discovery.json": self.summary.model_dump_json(indent=1),
-        }
-        write_atomically({Path(folder, name): text.encode() for name, text in texts.items()})
-        for old in (
-            Path(folder, "runners_up", f"{k}.crasp") for k in range(len(texts), RANKED + 1)
-        ):
-            old.unlink(missing_ok=True)
+        texts["discovery.json"] = self.summary.model_dump_json(indent=1)
+        write_results(Path(folder), {x: y.encode() for x, y in texts.items()}, ["runners_up"])
+        # Even one that we wrote took a search to find.
+        write_keeping({Path(folder, "program.crasp"): self.program.source.encode()})
 
     def __repr__(self) -> str:
         return f"{self.summary.summary}\n\n{self.program.source}"
@@ -91,16 +86,18 @@ def discover(
     inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
+    classes: Vocab | str | None = None,
 ) -> Discovery:
     """Find a short program that the model runs, in about `budget` seconds at most.
 
     A task only draws inputs: the labels are the model's own outputs. `start` is a program to mend.
+    `classes` name the logits; where nothing does and they cannot be the tokens, they are numbered.
     """
     if not budget > 0:
         raise InputError(f"the budget must be above 0 seconds, not {budget}")
     clock, loaded, settings = Clock.of(budget), load_model(model), settings or Settings()
     start = start if isinstance(start, Program | None) else load_program(start)
-    bound = _bound(loaded, vocab, score, where, start, task, inputs, settings)
+    bound = _bound(loaded, (vocab, classes), score, where, start, task, inputs, settings)
     pool, fresh, notes = _split(bound, settings)
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
@@ -112,7 +109,12 @@ def discover(
     fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
     if len(pool) < 100:
         fitting = held = seen
-    mended = start and replace(start, vocab=bound.program.vocab, scoring=bound.program.scoring)
+    mended = start and replace(
+        start,
+        vocab=bound.program.vocab,
+        scoring=bound.program.scoring,
+        classes=bound.program.classes,
+    )
     searching = clock.share(0.6)
     fits = {x: held.fit(x) for x in rounds.candidates(fitting, mended, searching, progress)}
     out_of_time = not searching.left
@@ -124,7 +126,8 @@ def discover(
     program = next(iter(ranked))
     candidates = [*list(ranked.values())[: RANKED - len(whole)], *whole]
     final = _affordable(
-        replace(settings, lengths=None if fresh else settings.lengths), clock.left / seconds
+        replace(settings, lengths=None if fresh else settings.lengths, column=None),
+        clock.left / seconds,
     )
     if final.brief and not settings.brief:
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
@@ -141,7 +144,13 @@ def discover(
     text = _annotated(program, result.report, summary)
     if isinstance(inputs, str | Path):
         result.report.inputs.source, result.report.inputs.name = "file", str(inputs)
-    flags = {"vocab": vocab, "score": score, "where": where, "from": start and start.name}
+    flags = {
+        "vocab": vocab,
+        "classes": classes,
+        "score": score,
+        "where": where,
+        "from": start and start.name,
+    }
     words = [x for name, y in flags.items() if y for x in (f"--{name}", str(y))]
     is_typed = not start or Path(start.name).is_file()
     record = result.report.inputs
@@ -174,7 +183,7 @@ def _finished(program: Program, bound: Binding) -> Program:
 
 def _bound(
     model: Model,
-    vocab: Vocab | str | None,
+    names: tuple[Vocab | str | None, Vocab | str | None],
     score: str | None,
     where: str | None,
     start: Program | None,
@@ -182,8 +191,8 @@ def _bound(
     inputs: Sequences | None,
     settings: Settings,
 ) -> Binding:
-    """With a program that says only how the output is read."""
-    tokens = Vocab.parse(vocab) if isinstance(vocab, str) else vocab
+    """With a program that says only how the output is read. `names`: the tokens and classes."""
+    tokens, classes = (Vocab.parse(x) if isinstance(x, str) else x for x in names)
     tokens, named = tokens or (start.vocab if start else None), start.task if start else None
     frame = Program((s.Step("NOTHING", (), s.Truth(False), True),), vocab=tokens, task=named)
     if not (
@@ -192,14 +201,24 @@ def _bound(
         raise InputError(
             f'{model.name} does not say what its tokens are; give --vocab "a b <bos> ..."'
         )
-    bound = bind(model, frame, task, inputs, settings.add_bos)
+    classes = classes or (start and start.classes) or model.classes
+    is_classifier = model.n_logits <= 2 and model.n_logits < model.n_tokens and not classes
+    is_known = start or task or model.task or model.vocab
+    if model.n_logits > model.n_tokens or (2 < model.n_logits < model.n_tokens and not is_known):
+        classes = classes or Vocab.of(map(str, range(model.n_logits)))
+    bound = bind(model, replace(frame, classes=classes), task, inputs, settings)
     assert bound.program.vocab
     own = start.scoring if start else None
-    is_classifier = model.n_logits <= 2 and model.n_logits < model.n_tokens
     mode = (
         score
         or (own and own.mode)
-        or ("label" if is_classifier else bound.task.score if bound.task else "token")
+        or (
+            "label"
+            if is_classifier
+            else bound.task.score
+            if bound.task and not classes
+            else "token"
+        )
     )
     try:
         scoring = parse_program(
@@ -215,7 +234,7 @@ def _bound(
     outputs = (
         ()
         if mode == "label"
-        else (s.Output(s.Symbol(bound.program.vocab.tokens[0]), s.Truth(False)),)
+        else (s.Output(s.Symbol((classes or bound.program.vocab).tokens[0]), s.Truth(False)),)
     )
     return replace(bound, program=replace(bound.program, outputs=outputs, scoring=scoring))
 
@@ -232,7 +251,7 @@ def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, lis
     if bound.batch is None:
         return batch.take(order), None, few * (len(batch) < 100)
     if len(batch) < 100:
-        return batch.take(order), batch, few
+        return batch.take(order), batch, [*bound.notes, *few]
     cut = 2 * len(order) // 3
     return batch.take(order[:cut]), batch.take(order[cut:]), [*bound.notes]
 

@@ -78,7 +78,7 @@ class Observed:
 
     def says(self, token: str) -> Bool[np.ndarray, "n"]:
         """Where the model predicts the token. A label's one token is `true`."""
-        vocab = self.batch.vocab
+        vocab = self.readout.names
         column = 1 if self.readout.mode == "label" else vocab.ids[vocab.symbols[token]]
         if column >= self.readout.width:
             return np.zeros(len(self.cells), bool)

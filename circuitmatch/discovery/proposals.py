@@ -27,7 +27,7 @@ _NOT_HELD_COST = 0.7
 
 
 class Proposals:
-    """`tests` are the Booleans so far. `keep` of each kind go on to the next stage."""
+    """`tests` and `numbers` are the steps so far. `keep` of each kind go on to the next stage."""
 
     def __init__(self, seen: Observed, keep: int, given: Iterable[Feature] = ()) -> None:
         self._seen, self._keep, self._batch = seen, keep, seen.batch
@@ -46,7 +46,7 @@ class Proposals:
         periodic = [self._periodic(m, r) for m in _MODULI for r in range(m if m > 2 else 1)]
         self._gates = [_negated(periodic[0]), *periodic[:_PERIODIC_GATES]]
         self.tests = [*self._tokens, *periodic, *(x for x in given if x.is_boolean)]
-        self._numbers = [x for x in given if not x.is_boolean]
+        self.numbers = [x for x in given if not x.is_boolean]
         self._bodies = [
             x for x in (*self._best(periodic, ("head", "mlp"), 2), *given) if x.is_boolean
         ]
@@ -85,10 +85,10 @@ class Proposals:
         held_shifts = self._best(shifts, ("head", "mlp"), self._keep)
         # Probes can miss what a trained model holds in another form, so the simplest are kept too.
         simplest = [x for x in numbers if _is_total(x) and x.inputs[0] in self._tokens]
-        self._numbers = list(dict.fromkeys([*self._numbers, *simplest, *held]))
-        mixed = self._best(self._new(self._mixtures(self._numbers)), ("mlp",), self._keep, _HELD)
-        self._numbers += mixed
-        compared = list(self._comparisons(self._numbers))
+        self.numbers = list(dict.fromkeys([*self.numbers, *simplest, *held]))
+        mixed = self._best(self._new(self._mixtures(self.numbers)), ("mlp",), self._keep, _HELD)
+        self.numbers += mixed
+        compared = list(self._comparisons(self.numbers))
         cheap = [x for x in shifts if x.inputs and x.cost < 3]
         self.tests += dict.fromkeys([*held_shifts, *cheap, *compared])
         if self._depth == 2 and len(letters) <= _FEW_LETTERS:

@@ -62,7 +62,7 @@ def rank(
     found = {x: Candidate.of(x, fits[x]) for x in order[:RANKED]}
     # With one scored position an input, it takes more pairs to test a step.
     pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
-    quick = replace(settings, pairs=pairs, sequences=384, lengths=None, brief=True)
+    quick = replace(settings, pairs=pairs, sequences=384, lengths=None, column=None, brief=True)
     began = time.monotonic()
     held.model.run(held.batch.take(np.arange(min(len(held.batch), pairs))))
     seconds = _PASSES * (time.monotonic() - began)

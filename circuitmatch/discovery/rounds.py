@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from circuitmatch.alignment.settings import AGREES
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.readout import Readout
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.repair import as_features, repair
 from circuitmatch.discovery.search import EFFORTS, Effort, Searcher
+from circuitmatch.discovery.values import integer_programs
 from circuitmatch.progress import Progress, silent, track
 from circuitmatch.vocab import SEP
 
@@ -19,6 +22,7 @@ COVERS = 0.8
 GOOD_ENOUGH = 0.998
 _WORKING_CELLS, _WORKING_TOKENS = 4_000, 16_000
 _BREAKERS = 60
+_INTEGER_PROGRAMS = 3
 _AT_SEP = s.IsToken(s.Symbol(SEP))
 
 
@@ -43,6 +47,12 @@ def candidates(
     for n, effort in enumerate(track(efforts, "Searching", progress)):
         seen = pool.take(chosen)
         searcher = Searcher(seen, effort, as_features(start, seen) if start else [], clock)
+        for program in islice(integer_programs(seen, searcher.numbers), _INTEGER_PROGRAMS):
+            yield program
+            best = max(filter(None, [best, pool.fit(program)]), key=lambda x: x.share)
+        if best and is_fit(best, GOOD_ENOUGH):
+            progress("Searching", len(efforts), len(efforts))
+            return
         # Over a few symbols, a family can mimic a deeper plain program, so that is tried first.
         for as_family in searcher.styles[: 1 if n == 0 else None]:
             draft = searcher.draft(as_family, frozenset(), clock)
@@ -104,5 +114,6 @@ def scored_like(program: Program, frame: Program) -> Program:
     """With the frame's score line. If it was sought at `<sep>` alone, it answers only there."""
     if program.scoring == frame.scoring:
         return program
-    outputs = (replace(x, expr=s.Logic("and", (_AT_SEP, x.expr))) for x in program.outputs)
+    every = Readout.of(program).outputs
+    outputs = (replace(x, expr=s.Logic("and", (_AT_SEP, x.expr))) for x in every)
     return replace(program, outputs=tuple(outputs), scoring=frame.scoring)

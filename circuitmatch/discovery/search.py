@@ -47,8 +47,8 @@ class Searcher:
                 proposals.deepen()
         self._tests = sorted(proposals.tests, key=lambda x: x.cost)
         self._bits = np.stack([formulas.pack(x.data[seen.cells]) for x in self._tests])
-        vocab = seen.batch.vocab
-        tokens = ["true"] if seen.readout.mode == "label" else vocab.tokens
+        self.numbers = proposals.numbers
+        tokens = ["true"] if seen.readout.mode == "label" else seen.readout.names.tokens
         said = {token: seen.says(token) for token in tokens}
         common = (token for token in tokens if said[token].mean() >= _RARE or token == "true")
         self._said = {token: said[token] for token in sorted(common, key=lambda x: -said[x].sum())}
@@ -58,7 +58,7 @@ class Searcher:
     def styles(self) -> list[bool]:
         """Whether to say the same of every symbol, or something of each: the likelier first."""
         letters = sum(not is_special(token) for token in self._said)
-        if self._seen.readout.mode == "label" or letters < 2:
+        if self._seen.readout.mode == "label" or self._seen.frame.classes or letters < 2:
             return [False]
         return [True] if letters > _MOST_CLASSES else [False, True]
 
@@ -96,7 +96,7 @@ class Searcher:
             if exclusive:
                 earlier, care = [*earlier, expr], care & ~target
         if not steps_of(used):
-            outputs = outputs or [s.Output(s.Symbol(seen.batch.vocab.tokens[0]), s.Truth(False))]
+            outputs = outputs or [s.Output(s.Symbol(seen.readout.names.tokens[0]), s.Truth(False))]
             shared = max(outputs, key=lambda x: not isinstance(x.expr, s.Truth))
             used = [Feature(shared.expr, hint=f"SAY_{word(shared.token.name)}")]
             same = {s.negate(shared.expr): s.negate(used[0].ref()), shared.expr: used[0].ref()}

@@ -1,13 +1,21 @@
-"""Probing from a notebook: a model, a program and a batch in; arrays or a table out."""
+"""Probing from a notebook: a model, what to look for and a batch in; arrays or a table out."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from circuitmatch.crasp import Program
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import Program, load_program, parse_program
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.errors import InputError
-from circuitmatch.inputs import Sequences
+from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.inputs import Sequences, read_inputs
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import ProbeRecord, probe_all
 from circuitmatch.probes.linear import Labels
@@ -15,50 +23,120 @@ from circuitmatch.probes.sample import Activations
 from circuitmatch.probes.views import View, views
 from circuitmatch.sites import Site
 
+Wanted = Program | str | Path | Sequence[str] | None
+"""A program, its file or its text; or one or more expressions."""
+
 
 def probe_data(
     model: Model,
-    program: Program,
+    program: Wanted,
     batch: Sequences,
-    step: str,
-    site: str | Site,
+    step: str | None = None,
+    site: str | Site | None = None,
     encoding: str | None = None,
 ) -> tuple[Float[np.ndarray, "n d"], Labels]:
-    """Activations and the step's values, at the positions where the output needs the step.
+    """Activations at a site, and the values of a step or an expression at the same positions.
 
-    The default encoding is the first that `probe_layers` lists for the step. Rows of one
-    sequence are alike, so split them by `probe_groups`, never at random.
+    Parameters
+    ----------
+    model, batch
+        A loaded model, and inputs in any form that `read_inputs` takes.
+    program
+        A program, or just an expression such as `"#[j <= i] Q_a"`.
+    step
+        One of the program's steps, by default the last; or an expression, which may name them.
+    site
+        Such as `"L0.post"` or `"L0H1"`.
+    encoding
+        By default the first that `probe_layers` lists for the step.
+
+    Returns
+    -------
+    X, y
+        One row for each position where the program's output needs the step, or for every position
+        if no output does. Rows of one sequence are alike, so split them by `probe_groups`.
+
+    Examples
+    --------
+    >>> X, y = probe_data(model, "#[j <= i] Q_1", ["<bos> 1 0 1 <sep>"], site="L0.post")
+    >>> y
+    array([0., 1., 1., 2., 2.])
     """
-    sample = Sample(*model.bound(program, batch))
+    if site is None and step is None:
+        raise InputError('name the site to read, as in site="L0.post"')
+    step, place = (None, model.site(str(step))) if site is None else (step, model.site(site))
+    sample, step = _sample(model, program, batch, step)
     view, encoding = _view(sample, step, encoding)
-    points, place = view.anchored(sample.points(step)), Site.parse(site)
+    points = view.anchored(sample.points(step))
     read = Activations(model, sample.batch, (place,), points.cells)
     return read(place, points.cells).cpu().numpy(), view.target(sample.trace, points, encoding)
 
 
-def probe_groups(model: Model, program: Program, batch: Sequences, step: str) -> np.ndarray:
+def probe_groups(
+    model: Model, program: Wanted, batch: Sequences, step: str | None = None
+) -> np.ndarray:
     """The sequence of each row of `probe_data`, for scikit-learn's `groups`."""
-    sample = Sample(*model.bound(program, batch))
-    return sample.batch.sequence[np.unique(sample.points(program.step(step).name).cells)]
+    sample, step = _sample(model, program, batch, step)
+    return sample.batch.sequence[np.unique(sample.points(step).cells)]
 
 
 def probe_layers(
-    model: Model, program: Program, batch: Sequences, longer: Sequences | None = None, seed: int = 0
+    model: Model, program: Wanted, batch: Sequences, longer: Sequences | None = None, seed: int = 0
 ) -> pd.DataFrame:
-    """Probe every step at every site: fit on half the sequences, score on the rest.
+    """Probe every step or expression at every site: fit on half the sequences, score on the rest.
 
     The column `transfer` is the score on `longer`, without refitting.
     """
-    rng = np.random.default_rng(seed)
-    sample = Sample(*model.bound(program, batch))
+    rng, sample = np.random.default_rng(seed), _sample(model, program, batch)[0]
     sample = sample.of(sample.batch.distinct())
     if len(sample.batch) < 2:
         raise InputError("probing needs at least two different sequences")
     halves = np.array_split(rng.permutation(len(sample.batch)), 2)
     fit, test = (sample.of(sample.batch.take(half)) for half in halves)
-    further = Sample(*model.bound(program, longer)) if longer is not None else None
+    further = None if longer is None else sample.of(read_inputs(longer, sample.batch.vocab))
     records = probe_all(model, model.shuffled(seed), fit, test, further, seed)
     return pd.DataFrame([dict(record) for record in records], columns=[*ProbeRecord.model_fields])
+
+
+def _sample(
+    model: Model, wanted: Wanted, batch: Sequences, step: str | None = None
+) -> tuple[Sample, str]:
+    """Also the step's name. An expression is a step that is named by its own text."""
+    program, expressions = None, list[str]()
+    if isinstance(wanted, Path) or (isinstance(wanted, str) and wanted.endswith((".crasp", ".cr"))):
+        program = load_program(wanted)
+    elif isinstance(wanted, str) and re.search(":=|≔", wanted):
+        program = parse_program(wanted)
+    elif isinstance(wanted, Program):
+        program = wanted
+    else:
+        expressions = [wanted] if isinstance(wanted, str) else [*(wanted or ())]
+    is_name = step and step.isidentifier() and not step.startswith("Q_") and program
+    if step and not (is_name or step in (*expressions, *(program.ancestors if program else ()))):
+        expressions.append(step)
+    steps = [_as_step(x, program) for x in dict.fromkeys(expressions)]
+    if not (program or steps):
+        raise InputError('give a program, or an expression such as "#[j <= i] Q_a"')
+    whole = replace(program, steps=(*program.steps, *steps)) if program else Program(tuple(steps))
+    name = whole.step(step or whole.steps[-1].name).name
+    vocab = model.vocab_for(whole.vocab, batch.vocab if isinstance(batch, Batch) else None)
+    # With no output to go by, a step is wanted at every position.
+    readout = Readout("label", (s.Output(s.Symbol("true"), s.Truth(True)),), None, vocab, 2)
+    try:
+        readout = model.bound(program, Batch.from_symbols(vocab, []))[1] if program else readout
+    except ProgramError:
+        if program and program.outputs:
+            raise
+    return Sample(whole.with_vocab(vocab), readout, read_inputs(batch, vocab)), name
+
+
+def _as_step(expression: str, program: Program | None) -> s.Step:
+    before = str(Program(program.steps)) if program else ""
+    try:
+        found = parse_program(f"{before}PROBED_ := {expression}").steps[-1]
+    except ProgramError as error:
+        raise InputError(f"the expression {expression}: {error.cause}") from None
+    return replace(found, name=expression)
 
 
 def _view(sample: Sample, step: str, encoding: str | None) -> tuple[View, str]:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from circuitmatch.models.devices import exact
+
 Labels = Shaped[np.ndarray, "n *member"]
 Rows = Float[Tensor, "n d"]
 
@@ -83,8 +85,8 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
     """
     centre, size = X.mean(0), len(X)
     # MPS has no doubles. Elsewhere, chunks are multiplied in single and summed in double.
-    exact = torch.float32 if X.device.type == "mps" else torch.float64
-    gram = torch.zeros(X.shape[1], X.shape[1], dtype=exact, device=X.device)
+    wide = torch.float32 if X.device.type == "mps" else torch.float64
+    gram = torch.zeros(X.shape[1], X.shape[1], dtype=wide, device=X.device)
     cross: list[Tensor] = [gram.new_zeros(()) for _ in targets]
     totals, drift = list(cross), gram.new_zeros(X.shape[1])
     for start in range(0, size, _CHUNK):
@@ -94,16 +96,18 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
         drift += x.sum(0)
         for k, target in enumerate(targets):
             y = target.columns(rows).to(x.dtype)
-            cross[k], totals[k] = cross[k] + (x.T @ y).to(exact), totals[k] + y.sum(0).to(exact)
+            cross[k], totals[k] = cross[k] + (x.T @ y).to(wide), totals[k] + y.sum(0).to(wide)
     scale = (gram.diagonal() / size).sqrt()
     # Scaling up a column that only varies by rounding would fit the rounding.
     scale = torch.where(scale <= 1e-6 * (centre.abs() + scale.max()), torch.inf, scale)[:, None]
     penalised = gram / size / scale / scale.T + alpha * torch.eye(len(gram), device=X.device)
+    # MPS cannot solve with the factors, so there the small matrices go to the host.
+    penalised, scale, drift = map(exact, (penalised, scale, drift))
     factors = torch.linalg.lu_factor(penalised)
     probes = []
     for target, product, total in zip(targets, cross, totals, strict=True):
-        share = total / size
-        covariance = (product - drift[:, None] * share) / size / scale
+        share = exact(total) / size
+        covariance = (exact(product) - drift[:, None] * share) / size / scale
         if target.classes is None:
             weights, bias = torch.linalg.lu_solve(*factors, covariance), share
         else:
@@ -111,7 +115,9 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
             weights = torch.linalg.solve(penalised - covariance @ means.T, means)
             prior = share.log() if target.kind == "categorical" else 0
             bias = prior - (weights * means).sum(0) / 2
-        probes.append(Probe(centre, (weights / scale).to(X.dtype), bias.to(X.dtype)))
+        probes.append(
+            Probe(centre, (weights / scale).to(X.dtype).to(X.device), bias.to(X.dtype).to(X.device))
+        )
     return probes
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_format, read_text, write_atomically
+from circuitmatch.files import check_format, read_text
+from circuitmatch.outputs import write_results
 from circuitmatch.report.page import render_page
 from circuitmatch.report.records import FORMAT, Report
 from circuitmatch.report.tables import tables, to_csv, to_latex
@@ -29,29 +30,29 @@ def read_report(path: Path) -> Report:
 def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
     """Write `report.json`, `report.html`, `hypothesis.json`, `figures/` and `tables/`.
 
-    Equal reports give equal bytes.
+    Equal reports give equal bytes. A file that the user wrote or changed gets a numbered backup.
     """
     from circuitmatch.plots import draw_all  # The plots import this package's records.
 
     figures = draw_all(report)
     pictures = {name: _bytes(figure, "png") for name, figure in figures.items()}
     files = {
-        folder / "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
-        folder / "report.html": render_page(report, pictures).encode(),
+        "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
+        "report.html": render_page(report, pictures).encode(),
     }
     if report.hypothesis:
-        files[folder / "hypothesis.json"] = (report.hypothesis.model_dump_json() + "\n").encode()
+        files["hypothesis.json"] = (report.hypothesis.model_dump_json() + "\n").encode()
     for name, figure in figures.items():
-        files[folder / "figures" / f"{name}.png"] = pictures[name]
+        files[f"figures/{name}.png"] = pictures[name]
         # The PNG has settled the layout, which is most of the cost of drawing.
         figure.set_layout_engine("none")
-        files[folder / "figures" / f"{name}.pdf"] = _bytes(figure, "pdf")
+        files[f"figures/{name}.pdf"] = _bytes(figure, "pdf")
     for name, table in tables(report).items():
-        files[folder / "tables" / f"{name}.csv"] = to_csv(table)
-        files[folder / "tables" / f"{name}.tex"] = to_latex(table)
+        files[f"tables/{name}.csv"] = to_csv(table)
+        files[f"tables/{name}.tex"] = to_latex(table)
     if keep_json:
-        del files[folder / "report.json"]
-    write_atomically(files)
+        del files["report.json"]
+    write_results(folder, files, owned=("figures", "tables"))
 
 
 def _bytes(figure: Figure, kind: str) -> bytes:

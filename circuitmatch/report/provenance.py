@@ -58,6 +58,8 @@ def command(
     flag = {"task": "--task", "file": "--inputs"}.get(record.source)
     words += [flag, record.name] if flag else []
     words += ["--lengths", "{}..{}".format(*settings["lengths"])] if settings["lengths"] else []
+    words += ["--column", settings["column"]] if settings["column"] else []
+    words += ["--keep-empty"] * settings["keep_empty"]
     for name in ("seed", "pairs", "sequences"):
         words += [f"--{name}", str(settings[name])]
     return shlex.join(

@@ -16,6 +16,10 @@ SAVED = (
     "saw some of the sequences that it is now tested on."
 )
 
+_DOUBT = (
+    " Some options of the model had to be assumed (see the notes), and a wrong assumption may be "
+    "the cause; settle those before you change the program."
+)
 _LISTED = 6
 _REASONS = {
     "unused": "No output depends on it.",
@@ -190,6 +194,8 @@ def _on_answers(report: Report, row: str, share: str) -> str:
             f" It is closer to the program with {miss.line}, which it follows on {miss.followed:,} "
             f"of the {miss.sequences:,} inputs where the two differ."
         )
+    # A model that was loaded wrongly says nothing of the program.
+    is_doubtful = any("assumed" in note for note in report.model.assumed)
     if row == "other answers":
         if not miss or 2 * (1 - miss.agreement) > 1 - answers.agreement:
             hint = ""
@@ -198,6 +204,8 @@ def _on_answers(report: Report, row: str, share: str) -> str:
                 " That is far less than a constant answer would get: if the model is trained, "
                 "check the order of the vocab line, and the predict lines."
             )
+    hint = _DOUBT if is_doubtful else hint
+    if row == "other answers":
         return f"the model gives the program's answer at only {share}.{hint}"
     ending = {
         "rare answer": f", but {answers.rare_failure}.{hint}",

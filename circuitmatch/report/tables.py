@@ -1,6 +1,7 @@
 """A report's tables, and any table as CSV and LaTeX, in which names and tokens stay text."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,12 @@ _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "[": "{[}",
     "]": "{]}",
 }
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030c\u0327", "`'^~\"vc", strict=True))
+_GREEK = re.findall(
+    r"\w+",
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
+)
 
 
 def tables(report: Report) -> dict[str, pd.DataFrame]:
@@ -71,6 +78,21 @@ def to_csv(table: pd.DataFrame) -> bytes:
     return table.map(inert).to_csv(index=False, lineterminator="\n").encode()
 
 
+def _for_pdflatex(character: str) -> str:
+    """ASCII that needs no package: an accent, a Greek letter, or else the code point."""
+    letter, *marks = list(unicodedata.normalize("NFKD", character))
+    if character.isascii():
+        return character if character.isprintable() else " "
+    if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(letter, "")):
+        name = greek[2].lower().replace("lamda", "lambda")
+        name = name.title() if greek[1] == "CAPITAL" else name
+        if name in _GREEK and not marks:
+            return rf"\ensuremath{{\{name}}}"
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return rf"{{[}}U+{ord(character):04X}{{]}}"
+
+
 def to_latex(table: pd.DataFrame) -> bytes:
     """For the booktabs package: a `tabular`, or a `longtable` if it would not fit a page."""
 
@@ -78,7 +100,9 @@ def to_latex(table: pd.DataFrame) -> bytes:
         if pd.isna(value):
             return "--"
         text = f"{value:.2f}" if isinstance(value, float) else str(value)
-        return "".join(_LATEX.get(c, c) for c in text)
+        return "".join(
+            _LATEX.get(c) or _for_pdflatex(c) for c in unicodedata.normalize("NFC", text)
+        )
 
     kinds = "".join("r" if pd.api.types.is_numeric_dtype(x) else "l" for x in table.dtypes)
     cells = [list(table.columns), *table.to_numpy(dtype=object).tolist()]

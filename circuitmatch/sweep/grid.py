@@ -64,7 +64,10 @@ class Cell:
         for path in files:
             with path.open("rb") as file:
                 contents.append(hashlib.file_digest(file, "sha256").hexdigest())
-        return _digest([self.name, self.label, self.settings and asdict(self.settings), contents])
+        # At their defaults these are left out, so that stored cells keep their keys.
+        unset = {"column": None, "keep_empty": False}
+        settings = self.settings and dict(asdict(self.settings).items() - unset.items())
+        return _digest([self.name, self.label, settings, contents])
 
 
 def read_grid(path: str | Path) -> list[Cell]:
@@ -95,6 +98,8 @@ def read_grid(path: str | Path) -> list[Cell]:
 
 def _combinations(table: dict[str, Any], folder: Path, where: str) -> Iterator[dict[str, Any]]:
     options = {key: x if isinstance(x, list) else [x] for key, x in table.items()}
+    for key in (key for key, values in options.items() if not values):
+        raise InputError(f"{where}: {key} = [] leaves no cell; list a value, or remove the key")
     if "model" in options:
         # What matches no file may be a hub name; if not, its cell fails and says so.
         matches = (sorted(glob(str(x), root_dir=folder)) or [x] for x in options["model"])
@@ -131,7 +136,8 @@ def _cell(
         assert model
         title = Path(model).stem
         identity.append(model)
-        model = str((folder / model).absolute()) if (folder / model).exists() else model
+        is_local = (folder / Path(model).parts[0]).exists()
+        model = str((folder / model).absolute()) if is_local else model
     name = re.sub(r"[^\w.-]", "_", title)[:60] + "-" + _digest(identity)
     return Cell(
         name,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from threading import Lock
 
@@ -15,10 +16,12 @@ import torch
 from circuitmatch.errors import InputError, brief
 from circuitmatch.files import check_format, check_writable, write_atomically
 from circuitmatch.models.devices import pick_device
+from circuitmatch.outputs import back_up
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.tables import to_csv
 from circuitmatch.sweep.cell import is_done, record, run_cell, stored
 from circuitmatch.sweep.grid import FORMAT, Cell, read_grid
+from circuitmatch.tasks.registry import FILES
 from circuitmatch.versions import versions
 
 _CONNECT_SECONDS = 20
@@ -39,7 +42,7 @@ def sweep(
 ) -> pd.DataFrame:
     """Run the cells that are not done, or just number `cell` (from 0), and write `results.csv`.
 
-    With `scheduler`, its workers need circuitmatch, and `out` at the same path.
+    With `scheduler`, its workers need circuitmatch, and `out` and any tasks' file at our paths.
     """
     cells, out = read_grid(grid), Path(out).absolute()
     if cell is not None and not 0 <= cell < len(cells):
@@ -49,8 +52,10 @@ def sweep(
     chosen = cells if cell is None else [cells[cell]]
     work = {x: out / "cells" / x.name for x in chosen if not is_done(x, out / "cells" / x.name)}
     listing = {"format": FORMAT, "cells": [x.name for x in cells], "versions": versions()}
+    if (out / "results.csv").is_file() and not (out / "sweep.json").exists():
+        back_up(out / "results.csv")
     write_atomically({out / "sweep.json": json.dumps(listing, indent=1).encode()})
-    jobs = min(jobs or (_cores() if on_cpu else 1), len(work))
+    jobs = min(jobs or (_cores() if on_cpu else len(_devices(device))), len(work))
     running = _on_cluster(work, device, scheduler) if scheduler else _locally(work, device, jobs)
     try:
         progress("Cells", len(chosen) - len(work), len(chosen))
@@ -105,9 +110,13 @@ def _locally(work: Work, device: str, jobs: int) -> Iterator[Cell]:
 def _in_pool(work: Work, device: str, jobs: int) -> Iterator[Cell]:
     """Takes each cell out of `work` as it ends."""
     threads = max(_cores() // jobs, 1)
-    pool = ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (threads,))
+    context, devices = get_context("spawn"), _devices(device)
+    free = context.SimpleQueue()
+    for k in range(jobs):
+        free.put(devices[k % len(devices)])
+    pool = ProcessPoolExecutor(jobs, context, _start_worker, (threads, free))
     try:
-        futures = {pool.submit(run_cell, x, folder, device): x for x, folder in work.items()}
+        futures = {pool.submit(_run_in_worker, x, folder): x for x, folder in work.items()}
         for future in as_completed(futures):
             if not isinstance(future.exception(), BrokenProcessPool):
                 future.result()
@@ -115,6 +124,25 @@ def _in_pool(work: Work, device: str, jobs: int) -> Iterator[Cell]:
                 yield futures[future]
     finally:
         pool.shutdown(wait=not work, cancel_futures=True)
+
+
+def _devices(device: str) -> list[str]:
+    """Every GPU, unless one was named."""
+    chosen = pick_device(device)
+    is_any = chosen.type == "cuda" and chosen.index is None
+    return [f"cuda:{k}" for k in range(torch.cuda.device_count())] if is_any else [str(chosen)]
+
+
+_WORKER: dict[str, str] = {}
+
+
+def _start_worker(threads: int, free: "SimpleQueue[str]") -> None:
+    torch.set_num_threads(threads)
+    _WORKER["device"] = free.get()
+
+
+def _run_in_worker(cell: Cell, folder: Path) -> None:
+    run_cell(cell, folder, _WORKER["device"])
 
 
 def _on_cluster(work: Work, device: str, address: str) -> Iterator[Cell]:
@@ -129,7 +157,7 @@ def _on_cluster(work: Work, device: str, address: str) -> Iterator[Cell]:
         raise InputError(f"cannot reach the scheduler at {address}: {brief(error)}") from None
     with client:
         futures = {
-            client.submit(_run_alone, x, folder, device, pure=False): x
+            client.submit(_run_alone, x, folder, device, os.environ.get(FILES), pure=False): x
             for x, folder in work.items()
         }
         for future in distributed.as_completed(futures, loop=client.loop):
@@ -146,7 +174,9 @@ def _on_cluster(work: Work, device: str, address: str) -> Iterator[Cell]:
 _ONE_AT_A_TIME = Lock()
 
 
-def _run_alone(cell: Cell, folder: Path, device: str) -> None:
+def _run_alone(cell: Cell, folder: Path, device: str, task_files: str | None) -> None:
     """Threads of one worker would share PyTorch's random numbers, and so not repeat a seed."""
     with _ONE_AT_A_TIME:
+        if task_files:
+            os.environ[FILES] = task_files
         run_cell(cell, folder, device)

@@ -45,8 +45,12 @@ def get(name: str) -> Task:
     return known[name.lower()]
 
 
+def task_files() -> list[str]:
+    return [x for x in os.environ.get(FILES, "").split(os.pathsep) if x]
+
+
 def _known() -> dict[str, Task]:
-    for path in filter(None, os.environ.get(FILES, "").split(os.pathsep)):
+    for path in task_files():
         if path not in _read:
             _read.add(path)
             try:

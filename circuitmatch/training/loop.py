@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.models.devices import pick_device
+from circuitmatch.models.devices import own_random_state, pick_device
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
 from circuitmatch.training import resume
@@ -44,7 +44,7 @@ def train(
     recipe, identity = run.recipe, {"task": task.name, **asdict(run.recipe)}
     step = resume.load(Path(state), identity, run.model, run.optimizer) if state else 0
     saved = time.monotonic()
-    with torch.random.fork_rng():
+    with own_random_state(run.model.device):
         for step in range(step + 1, recipe.steps + 1):  # noqa: B020
             run.step(step)
             progress("Training", step, recipe.steps)
@@ -70,7 +70,7 @@ class _Run:
             Labelled.of(task, task.sample(recipe.eval_size, lengths, rng))
             for lengths in (self.bins[0], *self.bins)
         )
-        with torch.random.fork_rng():
+        with own_random_state(device):
             torch.manual_seed(recipe.seed)
             self.model = _new_model(task, recipe, task.tokens_at(self.bins[-1][1])).to(device)
         self.weights = [p for p in self.model.parameters() if p.requires_grad]
@@ -101,7 +101,7 @@ class _Run:
             group["lr"] = recipe.lr * min(step / max(recipe.warmup, 1), falling)
         self.optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=loss.is_cpu or None)
         self.optimizer.step()
 
     def checkpoint(self, step: int) -> Checkpoint:

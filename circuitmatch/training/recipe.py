@@ -9,6 +9,14 @@ FITS = 0.99
 """A run has learnt the training lengths if this share of their sequences is right."""
 POSITIONS = ("ape", "nope")
 _MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup")
+_MOST = {
+    "layers": 256,
+    "batch_size": 65_536,
+    "eval_size": 100_000,
+    "max_length": 10_000,
+    "bins": 100,
+}
+_MOST_WEIGHTS = 1_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,13 @@ class Recipe:
             if name != "positions" and not (value >= 0 if name in _MAY_BE_ZERO else value > 0):
                 least = "at least" if name in _MAY_BE_ZERO else "above"
                 raise InputError(f"{name} must be {least} 0, not {value}")
+        for name, most in _MOST.items():
+            if full[name] > most:
+                raise InputError(f"{name} must be at most {most:,}, not {full[name]:,}")
+        if (weights := 12 * full["layers"] * full["d_model"] ** 2) > _MOST_WEIGHTS:
+            raise InputError(
+                f"layers and d_model give {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}"
+            )
         if full["d_model"] % full["heads"]:
             raise InputError(
                 f"a width of {full['d_model']} does not divide into {full['heads']} heads"

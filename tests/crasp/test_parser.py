@@ -81,3 +81,32 @@ def test_the_examples_survive_printing(examples):
     programs = [cm.load_program(path) for path in examples.glob("*.crasp")]
     assert programs
     assert [cm.parse_program(str(x)) for x in programs] == programs
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cause"),
+    [
+        ("a…z", "not a range"),
+        ("a-z", "not a range"),
+        ("0 .. 9", "no spaces"),
+        ("= 0 1", "takes no ="),
+        ("0 1  # bits", "only after //"),
+        ("0, 1", "not commas"),
+    ],
+)
+def test_a_slip_in_a_vocab_line_adds_no_token(tokens, cause):
+    with pytest.raises(cm.CircuitMatchError, match=cause):
+        cm.parse_program(f"vocab {tokens}\nA := true")
+
+
+def test_signs_are_still_tokens():
+    assert len(cm.Vocab.parse('0 1 # a b - = , "a-z" <bos> <end_of_text>')) == 11
+
+
+def test_an_integer_never_wraps_around():
+    text = "C := #[j <= i] Q_a\nD := 1000000000 * C\nE := 1000000000 * D"
+    assert cm.parse_program(text).run("a " * 9)["E"][-1] == 9 * 10**18
+    with pytest.raises(cm.CircuitMatchError, match=r"E can pass .* 10 tokens"):
+        cm.parse_program(text).run("a " * 10)
+    with pytest.raises(cm.CircuitMatchError, match=r"line 4.*F can pass"):
+        cm.parse_program(text + "\nF := 10 * E")

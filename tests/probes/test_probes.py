@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.base import is_classifier, is_regressor
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -56,7 +57,7 @@ def test_probe_data_works_with_scikit_learn(trained, example):
     assert cross_val_score(StepProbe(), X, y, groups=groups, cv=GroupKFold(3)).min() > 0.8
 
 
-@parametrize_with_checks([StepProbe()])
+@parametrize_with_checks([StepProbe(), StepProbe(kind="classifier"), StepProbe(kind="regressor")])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -71,3 +72,34 @@ def test_a_probe_is_saved_loaded_and_piped(label, tmp_path):
     assert np.array_equal(StepProbe.load(tmp_path / "probe.npz").predict(X), probe.predict(X))
     assert probe.directions_.shape == (4, 1) and probe.directions_[0].abs() > 0.95
     assert cross_val_score(make_pipeline(StandardScaler(), StepProbe()), X, label(X)).min() > 0.85
+
+
+def test_the_tags_follow_the_target_and_so_do_folds_and_scores():
+    X = np.random.default_rng(0).normal(size=(300, 4))
+    X = X[X[:, 0].argsort()]
+    y = X[:, 0] > 1
+    assert is_classifier(StepProbe().fit(X, y)) and is_regressor(StepProbe().fit(X, X[:, 0]))
+    # Sorted like this, most unstratified folds have one class.
+    assert cross_val_score(StepProbe(kind="classifier"), X, y, scoring="roc_auc").min() > 0.95
+    grid = GridSearchCV(
+        StepProbe(kind="regressor"), {"alpha": [1e-4, 10]}, cv=KFold(shuffle=True, random_state=0)
+    )
+    assert grid.fit(X, (10 * X[:, 0]).round().astype(int)).best_params_ == {"alpha": 1e-4}
+    assert is_regressor(grid) and grid.best_score_ > 0.99
+
+
+def test_any_expression_is_probed_with_no_program(trained, example):
+    model, expression, text = trained("bin_majority"), "#[j <= i] Q_1", ["<bos> 1 0 1 <sep>"]
+    for given in (
+        {"program": expression},
+        {"program": None, "step": expression},
+        {"program": f"C := {expression}", "step": "C"},
+        {"program": example("bin_majority"), "step": "C_1 + 0"},
+    ):
+        X, y = probe_data(model, batch=text, site="L0.post", **given)
+        assert X.shape == (5, 16) and y.tolist() == [0, 1, 1, 2, 2]
+    table = probe_layers(model, [expression, "Q_1"], cm.tasks.get("bin_majority").sample(60))
+    assert table.query("step == 'Q_1' and site == 'embed'").score.item() == 1
+    assert set(table.step) == {expression, "Q_1"}
+    with pytest.raises(cm.CircuitMatchError, match="looks ahead"):
+        probe_data(model, "#[j > i] Q_1", text, site="embed")

@@ -8,13 +8,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
 from circuitmatch.alignment import Report
 from circuitmatch.probes import StepProbe
-from circuitmatch.report.tables import tables
+from circuitmatch.report.tables import tables, to_latex
 from circuitmatch.sweep import read_results
 
 
@@ -128,3 +129,9 @@ def test_figure_and_table_show_the_score_of_a_group_as_the_groups(analysed):
     assert tables(result.report)["steps"].tested_with.tolist()[:2] == ["C_0", "C_1"]
     with pytest.raises(cm.CircuitMatchError, match="L0MLP"):
         result.plot_alignment(ax, sites=["L9H9"])
+
+
+def test_latex_tables_are_ascii_whatever_the_names():
+    latex = to_latex(pd.DataFrame({"name": ["φ_1", "Δé", "深"]})).decode("ascii")
+    assert r"\ensuremath{\phi}\_1" in latex and r"\ensuremath{\Delta}\'{e}" in latex
+    assert "U+6DF1" in latex

@@ -10,6 +10,8 @@ import circuitmatch as cm
 from circuitmatch.sweep import read_grid, read_results, sweep
 
 TRAIN = "[[train]]\ntask = 'bin_majority'\nmax_length = 8\neval_size = 50\n"
+OWN_TASK = """import dataclasses, circuitmatch
+own = dataclasses.replace(circuitmatch.tasks.get("bin_majority"), name="own")"""
 
 
 @pytest.fixture
@@ -57,6 +59,7 @@ def test_one_cell_at_a_time_gives_what_local_processes_do(grid, tmp_path):
         (f"{TRAIN}steps = 'many'", "steps: Input should be a valid integer"),
         (f"{TRAIN}heads = 3", "does not divide"),
         ("[[checkpoints]]\ntask = 'd2'", "needs a model"),
+        (f"{TRAIN}{TRAIN}seed = []", "leaves no cell"),
         ("format = 2", "has format 2"),
         ("", "has no cells"),
     ],
@@ -66,7 +69,7 @@ def test_a_bad_grid_is_refused_before_any_work(grid, text, cause):
         read_grid(grid(text))
 
 
-def test_a_cluster_finishes_after_a_worker_is_killed(grid, tmp_path):
+def test_a_cluster_finishes_after_a_worker_is_killed(grid, tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     path, out = (
         grid(f"analyze = false\n{TRAIN}steps = 100\nsnapshot_every = 50\nseed = [0, 1, 2, 3]"),
@@ -94,9 +97,21 @@ def test_a_cluster_finishes_after_a_worker_is_killed(grid, tmp_path):
             cluster.wait_for_workers(2, timeout=120)
             threading.Thread(target=kill_midway, daemon=True).start()
             table = sweep(path, out, scheduler=cluster.scheduler_address, device="cpu")
+            # The workers were started without this file of tasks.
+            (tmp_path / "own.py").write_text(OWN_TASK)
+            monkeypatch.setattr("circuitmatch.tasks.registry._own", {})
+            monkeypatch.setenv("CIRCUITMATCH_TASKS", str(tmp_path / "own.py"))
+            path = grid(f"analyze = false\n{TRAIN.replace('bin_majority', 'own')}steps = 1")
+            own = sweep(path, tmp_path / "own", scheduler=cluster.scheduler_address, device="cpu")
         finally:
             for worker in workers:
                 worker.kill()
                 worker.wait()
     assert unfinished[0] > 0
-    assert table.status.tolist() == ["done"] * 8
+    assert table.status.tolist() == ["done"] * 8 and own.status.tolist() == ["done"]
+
+
+def test_a_mistyped_folder_is_not_sought_on_the_hub(grid, tmp_path):
+    (tmp_path / "models").mkdir()
+    table = sweep(grid('[[checkpoints]]\nmodel = "models/typo"'), tmp_path / "out")
+    assert "no such file or folder" in table.error[0]

@@ -17,6 +17,7 @@ from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.search.candidates import first_of_best
 from circuitmatch.causal import Location, Subspace, Variable
 from circuitmatch.causal.metric import is_testable
+from circuitmatch.models.devices import solved
 from circuitmatch.models.outputs import aligned
 from circuitmatch.report.records import SubspaceRecord
 
@@ -71,7 +72,7 @@ def search(selection: Experiment, test: Experiment, variable: Variable) -> list[
 
 
 def _within(variable: Variable, span: Basis) -> Variable:
-    basis = torch.linalg.qr(span).Q[None]
+    basis = solved(torch.linalg.qr, span)[0][None]
     return replace(
         variable, location=replace(variable.location, subspace=Subspace(basis, basis.mT))
     )
@@ -81,7 +82,7 @@ def _within(variable: Variable, span: Basis) -> Variable:
 def _learned(
     batches: list[Experiment], variable: Variable, start: Basis, control: bool
 ) -> Variable:
-    free = torch.linalg.qr(start).Q.clone().requires_grad_()
+    free = solved(torch.linalg.qr, start)[0].clone().requires_grad_()
     optimizer = torch.optim.Adam([free], _RATE / len(free) ** 0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, _UPDATES)
     readout = batches[0].sample.readout

@@ -173,6 +173,9 @@ class Candidates:
             yield best
             # If whole sites nearly do, the other heads are not needed for a subspace either.
             most = best.location.sites if self._experiment.iias([best])[best] >= PASSES else most
+            # A subspace could read a head that nothing uses, and write what it read into another.
+            least = TIE * max(moved[x].effect for x in most)
+            most = tuple(x for x in most if moved[x].effect >= least)
             if subspaces and self._is_shared(self._whole(steps, context, most)):
                 yield self._dropping(partial(self._part, steps, context), most)
 

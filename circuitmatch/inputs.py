@@ -29,7 +29,7 @@ Written = str | Path | Iterable[Any]
 Sequences = Batch | Written
 
 _MASK, _SHOWN = "attention_mask", 24
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(\.0)?")
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(\.0+)?|-?\d(\.\d+)?[eE]\+0\d")
 _OTHER = re.compile(rf"id|index|idx|unnamed: 0|labels?|targets?|class|y|length|{_MASK}")
 
 
@@ -152,10 +152,13 @@ def _choices(
     if table.are_records or len(known) > 1 or (known and len(span(known[0])) == 1):
         return {x: span(x) for x in known or names}
     own = [k for k, x in enumerate(labels) if any(labels[: k + 1]) and not _OTHER.fullmatch(x)]
-    numbered = [k for k in own if labels[k][-1:].isdigit()]
+    numbers = {k: int(x[0]) for k in own if (x := re.search(r"\d{1,9}$", labels[k]))}
+    numbered = sorted(numbers, key=numbers.__getitem__)
     own = span(known[0]) if known else numbered if len(numbered) > 1 else own
-    if not own or all(sum(x != "" for x in row) < 2 for row in rows):
-        return {"all": own or [*range(len(labels))]}
+    if names and not own:
+        raise InputError(f"no column ({', '.join(names)}) is named as a sequence; give --column")
+    if all(sum(x != "" for x in row) < 2 for row in rows):
+        return {"all": own}
     found = {f"{labels[own[0]]}..{labels[own[-1]]}" if len(own) < len(labels) else "all": own}
     if not names and len(rows) > 2 and all(x[:1] == [str(k)] for k, x in enumerate(rows)):
         found[f"2..{len(labels)}"] = own[1:]
@@ -197,7 +200,8 @@ def _words(cells: Iterable[Any]) -> list[Any]:
 
 def _are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
     """Whether a spreadsheet's cells are no tokens as text, but are tokens or ids as numbers."""
-    if not (table.is_spreadsheet and vocab and all(map(_NUMBER.fullmatch, words))):
+    are_whole = (_NUMBER.fullmatch(x) and float(x).is_integer() for x in words)
+    if not (table.is_spreadsheet and vocab and all(are_whole)):
         return False
     numbers = {x for word in words if (x := int(float(word))) >= 0}
     fits = numbers <= {*vocab.ids} or all(str(x) in vocab for x in numbers)

@@ -139,13 +139,18 @@ def _delimited(text: str, path: Path, tokens: Collection[str], is_whole: bool) -
     stated = re.fullmatch(r"sep=(.)", lines[0])
     mark = stated[1] if stated else max(marks, key=lambda x: (text.count(x), x == "\t"))
     quoting: Any = csv.QUOTE_MINIMAL if is_spreadsheet else csv.QUOTE_NONE
-    reader, rows = csv.reader(lines, delimiter=mark, skipinitialspace=True, quoting=quoting), {}
+    reader, rows = (
+        csv.reader(
+            (f"{x}\n" for x in lines), delimiter=mark, skipinitialspace=True, quoting=quoting
+        ),
+        {},
+    )
     try:
         for row in reader:
             line = lines[reader.line_num - 1].lstrip()
-            is_comment = (
-                line.startswith(("#", "//")) and line[0] not in tokens and "//" not in tokens
-            )
+            # A spreadsheet's errors, such as #DIV/0!, start like a comment.
+            start = re.match(rf"//|#(?![A-Z][^\s]*{re.escape(mark)})", line)
+            is_comment = start and line[0] not in tokens and "//" not in tokens
             if not is_comment and not (stated and reader.line_num == 1):
                 rows[f"{path}, line {reader.line_num}"] = _cells(row, tokens, is_spreadsheet)
     except csv.Error as error:
@@ -183,14 +188,21 @@ def _take_header(table: Table, vocabulary: Collection[str], column: str) -> None
         numbers = row[1:] if row[:1] == [""] else row if len(row) > 3 else []
         is_numbering = len(numbers) > 1 and numbers == [*map(str, range(len(numbers)))]
         is_given = any(x.casefold() == column and not x.isdecimal() for x in own)
-        return is_numbering or is_given or any(map(SEQUENCE.fullmatch, own))
+        stems = [x[1] for cell in own if (x := re.fullmatch(r"(\w*?[^\W\d])\d+", cell))]
+        is_series = (
+            len(stems) > max(1, len(row) / 2) and len({*stems}) == 1 and not is_data(stems[0])
+        )
+        return is_numbering or is_series or is_given or any(map(SEQUENCE.fullmatch, own))
+
+    def is_data(cell: Any) -> bool:
+        """Mostly tokens, in any letter case: a slip must not turn a row into a header."""
+        words = str(cell).casefold().split()
+        pieces = [y for x in words for y in ([x] if x in folded else PIECE.findall(x))]
+        return 2 * sum(x in folded for x in pieces) > len(pieces)
 
     def is_prose(row: list[Any]) -> bool:
-        """Most of it is no token in any letter case, so it is not data with a slip."""
-        words = " ".join(map(str, row)).casefold().split()
-        pieces = [y for x in words for y in ([x] if x in folded else PIECE.findall(x))]
-        has_words = any(x[0].isalpha() for x in words)
-        return not words or (has_words and 2 * sum(x in folded for x in pieces) < len(pieces))
+        has_words = any(map(str.isalpha, "".join(map(str, row))))
+        return not any(row) or (has_words and not any(map(is_data, row)))
 
     rows = table.rows
     top = [*takewhile(lambda x: is_named(rows[x]) or is_prose(rows[x]), rows)]

@@ -123,6 +123,8 @@ DIGITS = "<pad> <bos> <sep> 0..9"
             "011 100",
         ),
         ("x.csv", "id,t1,t2,t3,out\n7,0,1,1,1\n8,1,0,0,0", "0 1", "011 100"),
+        ("x.csv", "t10,t9,note\n1,0,a long remark\n0,1,and another", "0 1", "01 10"),
+        ("x.csv", "0.0e+00,1.0e+00\n1.0e+00,0.0e+00", "0 1", "01 10"),
         ("x.csv", "bits\n011\n100", "0 1", "011 100"),
         ("x.csv", "0,1,1.0\n1,0,", "0 1", "011 10"),
         ("x.csv", ",tokens\n0,\"['a', 'b']\"\n1,\"['b']\"", "a b", "ab b"),
@@ -176,6 +178,9 @@ def test_one_with_several_is_refused_and_column_settles_it(
     [
         ("t1,t2\n0,1,1\n1,0,0", "0 1", "wider than the header"),
         ("Aabb\nabab", "a b", "line 1: the token Aabb"),
+        ("NaN,1,1\n1,0,0", "0 1", "line 1: the token NaN"),
+        ("id,label\n0,1\n1,1", "0 1", "no column"),
+        ("1,0,0\n#DIV/0!,1,1\n1,1,0", "0 1", "line 2: the token #DIV"),
         ("aaxb\nabab", "a b", "line 1: the token aaxb"),
         ("src,tgt\nab,ba\naxb,ba\nbb,ba", "a b", "several readings"),
         ("input_ids,attention_mask\n0 1 0,1 0", "0 1", "line 2: the attention_mask"),

@@ -149,7 +149,7 @@ def from_pretrained(name: str, hints: Hints) -> Model:
         )
     if named and not hasattr(transformers, named):
         options.notes.append(
-            f"The model names its own class, {named}; it was assumed to be a {type(hf).__name__}."
+            f"The model names its own class, {named}; it was run as {type(hf).__name__}."
         )
     for key, theirs, wanted in sorted(info["mismatched_keys"]):
         raise ModelError(

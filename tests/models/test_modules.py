@@ -102,6 +102,13 @@ def test_a_classifier_that_gives_only_its_last_position():
     torch.testing.assert_close(found, module(BASE)[0], atol=1e-4, rtol=0)
 
 
+def test_wrappers_change_nothing():
+    module = made(Rotary)
+    for wrapped in (torch.compile(module), torch.nn.DataParallel(module)):
+        found = cm.load_model(wrapped, "cpu").bridge(BASE)
+        torch.testing.assert_close(found, module(BASE), atol=1e-4, rtol=0)
+
+
 def test_a_hugging_face_model_that_has_no_faithful_bridge_is_mapped_like_any_module():
     hf = tiny(scale_attn_weights=False)
     found = cm.load_model(hf).run(strings(0)).logits

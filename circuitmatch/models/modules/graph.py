@@ -197,7 +197,8 @@ class _Recorder(TorchDispatchMode):
         if (name := func.overloadpacket.__name__).endswith("_") and isinstance(leaves[0], Tensor):
             leaves[0] = leaves[0].clone()
         result = func(*args, **(kwargs or {}))
-        takes_shape = name.endswith("_like") or name.startswith("new_")
+        is_zeroed = name == "mul" and not isinstance(args[1], Tensor) and args[1] == 0
+        takes_shape = name.endswith("_like") or name.startswith("new_") or is_zeroed
         if any(isinstance(x, Node) for x in leaves) and not takes_shape:
             for k, x in enumerate(tree_leaves(result)):
                 if isinstance(x, Tensor):

@@ -28,7 +28,7 @@ class Subject:
         self.name, self._original = name, module
         self.module = private_copy(module, name)
         self._is_position_first, self._error = False, ""
-        self._width: int | None = None
+        self._axis: int | None = None
         sizes = {n for x in (*module.parameters(), *module.buffers()) for n in x.shape}
         # A length that is no size of a weight is not mistaken for one. Some modules take only one.
         lengths = [*sorted(_SHORT, key=sizes.__contains__), *sorted(sizes - {1})]
@@ -39,15 +39,23 @@ class Subject:
                 f"gave {self._error}. If it needs a mask or more, wrap it in a module that makes it"
             )
         self.length, self._is_position_first = found, not self._mixes(found)
+        self._axis = None
         if self._is_position_first and not (self._takes(found) and self._mixes(found)):
             self._is_position_first = False
-        self._width = self.logits(torch.zeros(found, dtype=torch.long)).shape[1]
+        self._find_axis(found)
         self.n_ctx = _largest(found, MAX_CONTEXT, self._takes)
         self.n_tokens = 1 + _largest(0, _MAX_TOKENS, lambda x: self._takes(found, x))
 
     def logits(self, ids: Int[Tensor, "pos"], module: Any = None) -> Float[Tensor, "at logit"]:
         """At every position, or at the last if the module gives no more."""
-        found = (module or self.module)(ids[:, None] if self._is_position_first else ids[None])
+        found = self._output(ids, self.module if module is None else module)
+        if self._axis is None:
+            return found.reshape(1, -1)
+        # A module may crop a long input, and say nothing.
+        return found.movedim(self._axis, 0).unflatten(0, (len(ids), 1)).reshape(len(ids), -1)
+
+    def _output(self, ids: Int[Tensor, "pos"], module: Any) -> Tensor:
+        found = module(ids[:, None] if self._is_position_first else ids[None])
         if isinstance(found, Mapping):
             found = found["logits"] if "logits" in found else next(iter(found.values()))
         found = getattr(found, "logits", found)
@@ -55,8 +63,7 @@ class Subject:
             found = next(x for x in found if isinstance(x, Tensor) and x.ndim)
         if not found.is_floating_point():
             raise TypeError(f"an output of type {found.dtype}")
-        axes = [k for k, size in enumerate(found.shape) if size == len(ids)]
-        return found.movedim(axes[0], 0).reshape(len(ids), -1) if axes else found.reshape(1, -1)
+        return found
 
     def random(self, length: int, seed: int = 0) -> Int[Tensor, "pos"]:
         generator = torch.Generator().manual_seed(seed)
@@ -70,15 +77,19 @@ class Subject:
 
     def _takes(self, length: int, token: int = 0) -> bool:
         try:
-            width = self.logits(torch.full([length], token)).shape[1]
+            self.logits(torch.full([length], token))
         except Exception as error:  # The user's code may raise anything.
             self._error = self._error or f"{type(error).__name__}: {brief(error)}"
             return False
-        # A module may crop a long input, and say nothing.
-        return self._width in (None, width)
+        return True
+
+    def _find_axis(self, length: int) -> None:
+        shape = self._output(torch.zeros(length, dtype=torch.long), self.module).shape
+        self._axis = shape.index(length) if length in shape else None
 
     def _mixes(self, length: int) -> bool:
         """Whether a token reaches later positions. It does not if they were read as a batch."""
+        self._find_axis(length)
         ids = torch.arange(length).remainder(2)
         old, new = (self.logits(x)[1 - length :] for x in (ids, torch.cat([ids[1:2], ids[1:]])))
         return not torch.allclose(old, new, atol=1e-6)
@@ -95,17 +106,24 @@ def private_copy(module: nn.Module, name: str) -> Any:
 
 @contextmanager
 def plain_kernels() -> Iterator[None]:
-    """A fused attention kernel would hide the heads."""
+    """A fused or compiled kernel would hide the heads."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), torch.random.fork_rng(devices=[]):
+        with (
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng(devices=[]),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _largest(low: int, high: int, holds: Callable[[int], bool]) -> int:
+    if holds(high):
+        return high
     return low + bisect_left(range(low + 1, high + 1), True, key=lambda x: not holds(x))
 
 

@@ -1,7 +1,7 @@
 """`analyze` and `validate`, and what they return."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -11,13 +11,18 @@ from pydantic import BaseModel
 from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
 from circuitmatch.crasp import Program, load_program
+from circuitmatch.crasp.trace import Override
+from circuitmatch.errors import InputError
+from circuitmatch.explanation import Given, Interventions, explain, read_longer
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report import read_report, render_summary, write_folder
+from circuitmatch.report.accounts import HeadRecord
 from circuitmatch.report.hypotheses import Claim
 from circuitmatch.report.records import Contest, EdgeRecord, ScoreRecord, StepRecord, WritingRecord
+from circuitmatch.report.tables import repairs
 from circuitmatch.tasks import Task
 
 
@@ -26,6 +31,11 @@ class Alignment:
     """How a model matches a program. `report` has all that `report.json` has."""
 
     report: Report
+    _live: Interventions | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle has the report, and not the model."""
+        return {"report": self.report, "_live": None}
 
     @classmethod
     def load(cls, path: str | Path) -> "Alignment":
@@ -63,6 +73,69 @@ class Alignment:
     def wiring(self) -> pd.DataFrame:
         return _frame(self.report.wiring, EdgeRecord).drop(columns="inputs")
 
+    @property
+    def heads(self) -> pd.DataFrame:
+        """What each needed head does, whatever the program says."""
+        return _frame(self.report.heads, HeadRecord)
+
+    @property
+    def diagnosis(self) -> pd.DataFrame:
+        """One row for each repair on longer inputs, with the blamed ones first.
+
+        It is empty if the model does not fail there. `report.diagnosis` has the rest.
+        """
+        return repairs(self.report)
+
+    def run(
+        self,
+        inputs: Sequences | None = None,
+        repair: str | Iterable[str] = (),
+        values: Mapping[str, Override] | None = None,
+    ) -> pd.DataFrame:
+        """Run the model with some steps repaired, and others set to chosen values.
+
+        Parameters
+        ----------
+        inputs
+            A batch, a list of sequences or a file. By default, the test split.
+        repair
+            Steps to make ideal, as the diagnosis does.
+        values
+            For each step, a constant or an array with an entry for every token of the inputs, as
+            for `Program.run`. Model and program are both given them.
+
+        Returns
+        -------
+        DataFrame
+            A row for each scored position: `sequence`, `position`, `token`, the outputs of `model`
+            and `program`, and whether it `agrees`.
+
+        Examples
+        --------
+        >>> result = analyze("examples/unique_copy.pt", "examples/unique_copy.crasp")
+        >>> result.run(["<bos> 7 3 5 <sep> 7 3 5"], repair="PRED").model.tolist()
+        ['7', '3', '5', '<eos>']
+        """
+        if self._live is None:
+            raise InputError(
+                "a result that was loaded has no model; get one with validate(model, program, result)"
+            )
+        return self._live.run(inputs, [repair] if isinstance(repair, str) else repair, values or {})
+
+    def plot_heads(self, ax: Axes | None = None) -> Axes:
+        return plots.plot_heads(self.report, ax)
+
+    def plot_attention(self, head: str, ax: Axes | None = None, prescribed: bool = False) -> Axes:
+        """A head's attention on one real input, or the pattern that its step prescribes there."""
+        return plots.plot_attention(self.report, head, ax, prescribed)
+
+    def plot_diagnosis(self, ax: Axes | None = None) -> Axes:
+        """Whole sequences by length, before and after the repair of the blamed steps."""
+        return plots.plot_diagnosis(self.report, ax)
+
+    def plot_repairs(self, ax: Axes | None = None) -> Axes:
+        return plots.plot_repairs(self.report, ax)
+
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
         return plots.plot_circuit(self.report, ax)
 
@@ -99,17 +172,20 @@ def analyze(
     inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
+    longer: Sequences | None = None,
 ) -> Alignment:
     """Find which sites of the model implement which steps of the program, and how surely.
 
     Sequences come from `inputs` (a batch, a list or a file), or else from `task`, the program's
     task or the model's, in that order. With none of these, random strings are drawn.
+
+    `longer` are inputs beyond the training lengths, which a task otherwise draws. They are used
+    for the diagnosis, and never for the verdict.
     """
     program = program if isinstance(program, Program) else load_program(program)
-    settings = settings or Settings()
-    return Alignment(
-        Analysis(load_model(model), program, task, inputs, settings, progress).report()
-    )
+    loaded, settings = load_model(model), settings or Settings()
+    given = read_longer(loaded, program, task, longer, settings)
+    return finished(Analysis(loaded, program, task, inputs, settings, progress), given, progress)
 
 
 def validate(
@@ -121,12 +197,13 @@ def validate(
     inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
+    longer: Sequences | None = None,
 ) -> Alignment:
     """Test the claim that given sites compute given steps. No other site is tried.
 
     Parameters
     ----------
-    model, program, task, inputs, settings, progress
+    model, program, task, inputs, settings, progress, longer
         As for `analyze`.
     hypothesis
         The sites of each step, such as `{"PRED": ["L0H0"]}`, or a JSON file of that form. The
@@ -147,8 +224,18 @@ def validate(
     """
     program = program if isinstance(program, Program) else load_program(program)
     claim = hypothesis.report.model_dump() if isinstance(hypothesis, Alignment) else hypothesis
-    arguments = load_model(model), program, task, inputs, settings or Settings(), progress
-    return Alignment(Analysis(*arguments, hypothesis=claim).report())
+    loaded, settings = load_model(model), settings or Settings()
+    given = read_longer(loaded, program, task, longer, settings)
+    analysis = Analysis(loaded, program, task, inputs, settings, progress, hypothesis=claim)
+    return finished(analysis, given, progress)
+
+
+def finished(
+    analysis: Analysis, longer: Given | None, progress: Progress = silent, diagnose: bool = False
+) -> Alignment:
+    """With `diagnose`, even a brief analysis draws longer inputs from its task."""
+    report = analysis.report()
+    return Alignment(report, explain(analysis, report, longer, progress, diagnose))
 
 
 def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:

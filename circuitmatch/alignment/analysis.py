@@ -49,11 +49,11 @@ class Analysis:
         like: Inputs | None = None,
         hypothesis: Claim | None = None,
     ) -> None:
-        self._bound = bind(model, program, task, sequences, settings)
-        model, settings = self._bound.model, settings.sized(model.is_large)
+        self.bound = bind(model, program, task, sequences, settings)
+        model, settings = self.bound.model, settings.sized(model.is_large)
         self.settings, self._progress, self._claim = settings, progress, hypothesis
         name = str(sequences) if isinstance(sequences, str | Path) else ""
-        self.inputs = inputs = prepare(self._bound, name, settings, like)
+        self.inputs = inputs = prepare(self.bound, name, settings, like)
         self.program = inputs.select.program
         given = None if hypothesis is None else read_hypothesis(hypothesis, model, inputs.select)
         self.models = model, model.shuffled(settings.seed)
@@ -115,8 +115,8 @@ class Analysis:
 
     def _limits(self) -> list[str]:
         model, sample, found = self.models[0], self.inputs.report, []
-        if self._bound.whole and model.columns is not None:
-            whole, part = self._bound.whole
+        if self.bound.whole and model.columns is not None:
+            whole, part = self.bound.whole
             share = None
             if sample.readout.mode == "token":
                 read = replace(sample.readout, width=whole.n_logits)

@@ -47,6 +47,10 @@ class Flags:
         None
     )
     inputs: InputsPath = None
+    longer: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Inputs beyond the training lengths, to diagnose on."),
+    ] = None
     column: Column = None
     keep_empty: KeepEmpty = False
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path("out")
@@ -85,11 +89,11 @@ class Flags:
         `written` are the files of `out` that the command will write.
         """
         code = (self.module or "").rpartition(":")[0]
-        read = [model, *programs, self.inputs, self.hypothesis, self.config, code]
+        read = [model, *programs, self.inputs, self.longer, self.hypothesis, self.config, code]
         check_apart((self.out / name for name in written), read)
         lengths = _span(self.lengths) if self.lengths else None
-        if self.inputs:
-            check_size(self.inputs, "inputs file", MAX_BYTES)
+        for path in filter(None, [self.inputs, self.longer]):
+            check_size(path, "inputs file", MAX_BYTES)
         if self.hypothesis:
             check_size(self.hypothesis, "hypothesis", MAX_BYTES)
         if Path(model).suffix in MODEL_SUFFIXES and not Path(model).expanduser().exists():
@@ -118,7 +122,7 @@ class Flags:
             module=self.module,
         )
         progress("Loading the model", 1, 1)
-        given = {"task": self.task, "inputs": self.inputs}
+        given = {"task": self.task, "inputs": self.inputs, "longer": self.longer}
         return loaded, {**given, "settings": settings, "progress": progress}
 
 

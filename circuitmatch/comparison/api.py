@@ -12,13 +12,14 @@ from circuitmatch.alignment.binding import bind
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError
+from circuitmatch.explanation import read_longer
 from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.outputs import write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.hypotheses import Claim, fits
 from circuitmatch.report.records import Comparison
-from circuitmatch.result import Alignment
+from circuitmatch.result import Alignment, finished
 from circuitmatch.tasks import Task
 
 
@@ -59,6 +60,7 @@ def compare(
     settings: Settings | None = None,
     progress: Progress = silent,
     hypothesis: Claim | None = None,
+    longer: Sequences | None = None,
 ) -> Ranking:
     """Analyse each program on the same inputs, then test each pair where the two differ.
 
@@ -77,6 +79,7 @@ def compare(
     parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
     for program in parsed:
         bind(loaded, program, task, inputs, settings)
+    given = [read_longer(loaded, x, task, longer, settings) for x in parsed]
     labels = [Path(x.name).name for x in parsed]
     if len(set(labels)) < len(labels) or not all(labels):
         paths = [x.name for x in parsed]
@@ -100,8 +103,9 @@ def compare(
             shared,
             hypothesis if is_claimed else None,
         )
-    reports = {label: analysis.report() for label, analysis in analyses.items()}
+    pairs = zip(analyses.items(), given, strict=True)
+    results = {label: finished(analysis, own, progress) for (label, analysis), own in pairs}
     progress("Setting programs against each other", 0, 1)
-    comparison = rank(analyses, reports)
+    comparison = rank(analyses, {label: x.report for label, x in results.items()})
     progress("Setting programs against each other", 1, 1)
-    return Ranking(comparison, {label: Alignment(report) for label, report in reports.items()})
+    return Ranking(comparison, results)

@@ -23,6 +23,10 @@ def format_output(output: s.Output) -> str:
     return f"predict {printer.symbol(output.token)} when {printer.text(output.expr)}{ranges}"
 
 
+def format_expr(expr: s.Expr, position: str = "i") -> str:
+    return _Printer(expr.free, position).text(expr)
+
+
 def format_scoring(scoring: s.Scoring) -> str:
     where = f" where {_Printer().text(scoring.where)}" if scoring.where else ""
     return f"score {scoring.mode}{where}"

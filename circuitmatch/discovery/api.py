@@ -21,6 +21,7 @@ from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.ranking import RANKED, Candidate, rank
 from circuitmatch.discovery.rounds import COVERS
 from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.explanation import read_longer
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
@@ -87,6 +88,7 @@ def discover(
     settings: Settings | None = None,
     progress: Progress = silent,
     classes: Vocab | str | None = None,
+    longer: Sequences | None = None,
 ) -> Discovery:
     """Find a short program that the model runs, in about `budget` seconds at most.
 
@@ -98,6 +100,7 @@ def discover(
     clock, loaded, settings = Clock.of(budget), load_model(model), settings or Settings()
     start = start if isinstance(start, Program | None) else load_program(start)
     bound = _bound(loaded, (vocab, classes), score, where, start, task, inputs, settings)
+    further = read_longer(loaded, bound.program, None, longer, settings)
     pool, fresh, notes = _split(bound, settings)
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
@@ -139,6 +142,7 @@ def discover(
         inputs=fresh,
         settings=final,
         progress=progress,
+        longer=further.batch if further else None,
     )
     summary = _summary(result.report, candidates, out_of_time, sought)
     text = _annotated(program, result.report, summary)
@@ -150,9 +154,10 @@ def discover(
         "score": score,
         "where": where,
         "from": start and start.name,
+        "longer": further and further.name,
     }
     words = [x for name, y in flags.items() if y for x in (f"--{name}", str(y))]
-    is_typed = not start or Path(start.name).is_file()
+    is_typed = (not start or Path(start.name).is_file()) and (not further or further.name)
     record = result.report.inputs
     result.report.command = (
         command("discover", loaded, words, record, asdict(settings)) if is_typed else None

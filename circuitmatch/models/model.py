@@ -145,6 +145,13 @@ class Model:
     def _shares_keys(self) -> bool:
         return bool((self.cfg.n_key_value_heads or self.cfg.n_heads) != self.cfg.n_heads)
 
+    def values_of(self, head: Site) -> Site | None:
+        """Where the head's values can be read, though other heads may share them."""
+        group = self.cfg.n_heads // (self.cfg.n_key_value_heads or self.cfg.n_heads)
+        site = Site("v", head.layer, head.head // group)
+        is_hooked = hook_name(site) in self.bridge.hook_dict and site not in self.unhooked
+        return site if is_hooked else None
+
     def sites_of(self, *kinds: str) -> Sites:
         return tuple(site for site in self.sites if site.kind in kinds)
 

@@ -95,7 +95,15 @@ class Runner:
         self, read: Iterable[Site], edits: Patch | None = None
     ) -> dict[Site, Float[Tensor, "cell d"]]:
         """The parts of the sites at every cell; zero at cells where they cannot reach `at`."""
-        request = self._request(read, edits, logits=False, everywhere=True)
+        return self._everywhere(self._request(read, edits, logits=False, everywhere=True))
+
+    def values(self, head: Site, edits: Patch | None = None) -> Float[Tensor, "cell d"]:
+        """What the head averages, which is no site where heads share their values."""
+        site = self._model.values_of(head)
+        assert site
+        return self._everywhere(Request((site,), edits or {}, False, True))[site]
+
+    def _everywhere(self, request: Request) -> dict[Site, Float[Tensor, "cell d"]]:
         model, size = self._model, len(self._at)
 
         def fill() -> dict[Site, Tensor]:

@@ -65,3 +65,8 @@ def command(
     return shlex.join(
         [*words, *["--brief"] * settings["brief"], *["--no-add-bos"] * (not settings["add_bos"])]
     )
+
+
+def with_longer(command: str | None, name: str) -> str | None:
+    """Longer inputs from memory have no name, and no command repeats them."""
+    return f"{command} --longer {shlex.quote(name)}" if command and name else None

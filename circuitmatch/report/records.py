@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from circuitmatch.causal.metric import MIN_SEQUENCES, Interval, Score, beats
 from circuitmatch.probes.layers import ProbeRecord
+from circuitmatch.report.accounts import AttentionPicture, Diagnosis, HeadRecord
 
 FORMAT = 1
 
@@ -214,12 +215,26 @@ class NearMiss(BaseModel):
     """Those on which the model sides with the edited one."""
 
 
+class Exhaustive(BaseModel):
+    """Every string up to a length. The check stops at the first length with a difference."""
+
+    allowed: bool
+    """Whether they are the task's strings, or all those over the alphabet."""
+    length: int
+    strings: int
+    failing: int
+    shortest: list[Mismatch] = []
+
+
 class Counterexamples(BaseModel):
-    """From made-up inputs, which the task may never allow."""
+    """The first three fields are for made-up inputs, which the task may never allow."""
 
     tried: int
     failing: int
     shortest: list[Mismatch]
+    given: list[Mismatch] = []
+    """The shortest among the test split and the longer inputs."""
+    exhaustive: Exhaustive | None = None
 
 
 class Behaviour(Agreement):
@@ -306,6 +321,9 @@ class Report(BaseModel):
     parts: list[StepRecord] = []
     """Counts written inside larger expressions: `M.1` is the first in the step `M`."""
     other_heads: OtherHeads | None
+    heads: list[HeadRecord] = []
+    diagnosis: Diagnosis | None = None
+    attention_pictures: list[AttentionPicture] = []
     contests: list[Contest] = []
     hypothesis: HypothesisRecord | None = None
     wiring: list[EdgeRecord] = []

@@ -56,7 +56,37 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
         "contests": _flat(report.contests, ["steps", "rival", "by", "outcome", "cases"]),
         "probes": _flat(report.probes, probed),
         "wiring": _flat(report.wiring, ["source", "target", "verdict", "through", "score"]),
+        "heads": _flat(
+            report.heads,
+            ["site", "operation", "in_crasp", "kept", "low", "high", "control", "sequences"],
+        ),
+        "diagnosis": repairs(report)
+        .drop(columns=["tested_with", "evidence"])
+        .assign(sites=lambda x: x.sites.map(" + ".join))
+        .assign(lengths=lambda x: x.lengths.map(lambda span: "{} to {}".format(*span))),
     }
+
+
+def repairs(report: Report) -> pd.DataFrame:
+    """The blamed steps, with their repair together; then each other step's, alone."""
+    columns = ["step", "sites", "blamed", "repair", "before", "repaired", "control", "in_training"]
+    columns += ["sequences", "lengths", "tested_with", "causes", "evidence"]
+    if not (found := report.diagnosis):
+        return pd.DataFrame(columns=columns)
+    own = [([*x.tested_with, x.step], x.sites, x.repair, k) for k, x in enumerate(found.blamed)]
+    blamed = [x[0] for x in own]
+    own += [(x.steps, x.sites, x, 0) for x in found.repairs if x.steps not in blamed]
+    rows = []
+    for steps, sites, repair, k in own:
+        causes = found.causes if steps in blamed else []
+        rows.append(
+            dict(repair)
+            | {"step": steps[-1], "tested_with": steps[:-1], "sites": sites}
+            | {"blamed": steps in blamed, "repair": repair.kinds[k], "repaired": repair.exact_match}
+            | {"causes": ", ".join(x.kind for x in causes)}
+            | {"evidence": " ".join(x.evidence for x in causes)}
+        )
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:

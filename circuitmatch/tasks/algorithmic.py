@@ -1,7 +1,9 @@
 """Tasks of the form `<bos> x <sep> y`, trained to predict the tokens after `<sep>`."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from string import ascii_lowercase
 from typing import Any
 
@@ -24,9 +26,15 @@ def question_task(
     answer: Callable[[Word], Word],
     tokens_at: Callable[[int], int],
     defaults: Defaults = Task.defaults,
+    allows: Callable[[Word], bool] | None = None,
     **rest: Any,
 ) -> Task:
-    """`question(rng, n)` draws x, and `answer(x)` gives y. The rest are fields of `Task`."""
+    """`question(rng, n)` draws x, `allows(x)` says whether it could, and `answer(x)` gives y. The
+    rest are fields of `Task`."""
+
+    def strings(n: int) -> Iterator[Word]:
+        words = map(list, product(alphabet, repeat=n)) if n in task.lengths_in((n, n)) else ()
+        return ([BOS, *x, SEP, *answer(x)] for x in words if allows and allows(x))
 
     def draw(rng: np.random.Generator, n: int) -> Word:
         word = question(rng, n)
@@ -36,7 +44,9 @@ def question_task(
         start = tokens.index(SEP)
         return [*[None] * start, *((token,) for token in answer(tokens[1:start])), None]
 
-    return Task(name, alphabet, "token", draw, targets, tokens_at, defaults, **rest)
+    rest = {"any_length": question is not _distinct, "strings": allows and strings} | rest
+    task = Task(name, alphabet, "token", draw, targets, tokens_at, defaults, **rest)
+    return task
 
 
 def _uniform(alphabet: tuple[str, ...], rng: np.random.Generator, n: int) -> Word:
@@ -50,10 +60,17 @@ def _bits(rng: np.random.Generator, n: int) -> Word:
 
 def _untied(draw: Callable[[], Word]) -> Word:
     while True:
-        word = draw()
-        (_, most), *rest = Counter(word).most_common(2)
-        if not rest or rest[0][1] < most:
+        if _is_untied(word := draw()):
             return word
+
+
+def _is_untied(word: Word) -> bool:
+    (_, most), *rest = Counter(word).most_common(2)
+    return not rest or rest[0][1] < most
+
+
+def _is_sum(word: Word) -> bool:
+    return re.fullmatch(r"(0|1[01]*)\+(0|1[01]*)", "".join(word)) is not None
 
 
 def _untied_bits(rng: np.random.Generator, n: int) -> Word:
@@ -123,6 +140,7 @@ TASKS = [
         _commonest,
         lambda n: n + 3,
         Defaults(1, 1, 16),
+        _is_untied,
         summary="the commoner bit",
     ),
     question_task(
@@ -132,6 +150,7 @@ TASKS = [
         lambda word: [*(bit for k in range(3) for bit in _commonest(word[k::3])), EOS],
         lambda n: n + 6,
         Defaults(2, 4, 256, lr=1e-4),
+        lambda word: all(_is_untied(word[k::3]) for k in range(3)),
         length_step=3,
         min_length=3,
         summary="the commoner bit of each of three interleaved strings",
@@ -143,6 +162,7 @@ TASKS = [
         _commonest,
         lambda n: n + 3,
         Defaults(1, 2, 256),
+        _is_untied,
         summary="the commonest letter",
     ),
     question_task(
@@ -180,6 +200,7 @@ TASKS = [
         lambda word: [*word, EOS],
         _twice,
         Defaults(4, 4, 256),
+        bool,
         summary="a copy of symbols that repeat",
         no_program="n bits must cross <sep>, and a program's counts carry only O(log n)",
     ),
@@ -190,6 +211,7 @@ TASKS = [
         lambda word: [_BITS[word.count("1") % 2]],
         lambda n: n + 3,
         Defaults(4, 2, 256, lr=1e-4),
+        bool,
         summary="1 if the number of 1s is odd, else 0",
         no_program="it needs the remainder of a count, and only a position's can be tested",
     ),
@@ -200,6 +222,7 @@ TASKS = [
         _sum,
         lambda n: 2 * n + 2,
         Defaults(12, 12, 768, lr=1e-4),
+        _is_sum,
         min_length=4,
         summary="the sum of two binary numbers",
         no_program="adding 0 is copying, which needs n bits to cross <sep>",

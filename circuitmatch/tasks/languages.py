@@ -3,7 +3,7 @@
 Each is defined by a finite automaton, which shares nothing with its sampler or its program.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,16 @@ def language_task(
             states.append(moves[states[-1]][letter])
         return [*(follows[state] for state in states), None]
 
+    def strings(n: int) -> Iterator[list[str]]:
+        stack = [([BOS], 0)]
+        while stack:
+            tokens, state = stack.pop()
+            if len(tokens) > n:
+                yield tokens
+            else:
+                stack += [([*tokens, x], to) for x, to in reversed(moves[state].items())]
+
+    rest = {"any_length": True, "strings": strings} | rest
     letters = tuple(alphabet or sorted(set().union(*moves)))
     return Task(
         name, letters, "set", draw, targets, lambda n: n + 2, defaults, summary=summary, **rest

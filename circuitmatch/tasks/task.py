@@ -1,6 +1,6 @@
 """What a task is: a source of sequences, and the answers that a model is trained to give."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +56,11 @@ class Task:
 
     redraw: Callable[[tuple[str, ...]], "Task"] | None = None
     """The same task over another alphabet, if any will do."""
+
+    any_length: bool = False
+    """Whether `draw` also works beyond `max_length`."""
+    strings: Callable[[int], Iterable[list[str]]] | None = None
+    """Every input of length `n`; for a language, every prefix of that length."""
 
     def over(self, vocab: Vocab) -> "Task":
         """For a vocabulary that may have other symbols than ours."""

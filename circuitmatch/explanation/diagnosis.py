@@ -1,0 +1,177 @@
+"""How far a model generalizes and, if it fails, the earliest steps whose repair is enough."""
+
+from functools import cached_property
+
+import numpy as np
+
+from circuitmatch.causal import Variable
+from circuitmatch.crasp import structure
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.explanation.longer import Longer, Range
+from circuitmatch.explanation.repair import Repair, Repairer
+from circuitmatch.explanation.scoring import Flags, Scorer, accuracy, whole
+from circuitmatch.report.accounts import Accuracy, Blame, Diagnosis, RepairRecord
+from circuitmatch.sites import names, site_set
+
+GENERALIZES = 0.9
+"""A model generalizes to a range in which this share of whole sequences is right."""
+ENOUGH = 0.75
+"""A repair is enough if it wins back this share of the sequences that length has cost."""
+_LEARNT = 0.5
+
+Repairs = tuple[Repair, ...]
+
+
+class Trials:
+    """Repairs on one sample. Each is run once."""
+
+    def __init__(self, repairer: Repairer, sample: Sample) -> None:
+        self.repairer, self.sample = repairer, sample
+        self._right: dict[Repairs, Flags] = {}
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.repairer.model, self.sample)
+
+    def right(self, repairs: Repairs = (), scramble: np.random.Generator | None = None) -> Flags:
+        if scramble or repairs not in self._right:
+            patch = self.repairer.patch(self.scorer.runner, self.sample, repairs, None, scramble)
+            if scramble:
+                return self.scorer.right(patch)
+            self._right[repairs] = self.scorer.right(patch)
+        return self._right[repairs]
+
+    def exact(self, repairs: Repairs = (), scramble: np.random.Generator | None = None) -> float:
+        return float(whole(self.sample, self.right(repairs, scramble)).mean())
+
+
+class Diagnoser:
+    """`short` is a part of the test split."""
+
+    def __init__(
+        self, repairer: Repairer, short: Sample, longer: Longer, rng: np.random.Generator
+    ) -> None:
+        self.repairer, self.longer, self._rng = repairer, longer, rng
+        self._trials: dict[Sample, Trials] = {}
+        self.short = self.trials(short)
+        self._samples = {longer.trained: short} | {x.lengths: x.whole for x in longer.ranges}
+        self.blamed: Repairs = ()
+        self.examined: Range | None = None
+        """The range that the blame is for."""
+
+    def trials(self, sample: Sample) -> Trials:
+        return self._trials.setdefault(sample, Trials(self.repairer, sample))
+
+    def diagnose(self) -> Diagnosis:
+        longer, by_length = self.longer, self._by_length(())
+        trained, *beyond = by_length
+        failing = [x for x, y in zip(longer.ranges, beyond, strict=True) if self._fails(y)]
+        holding = next((k for k, x in enumerate(beyond) if x.exact_match < GENERALIZES), len(beyond))
+        found = Diagnosis(
+            outcome="generalizes" if holding == len(beyond) else "fails" if failing else "unsure",
+            exact_match=beyond[-1].exact_match,
+            by_length=by_length,
+            holds_to=beyond[holding - 1].lengths[1] if holding else None,
+            source=longer.source,
+            unit=longer.unit,
+        )
+        if trained.exact_match < _LEARNT:
+            found.outcome = "never right"
+        if found.outcome != "fails":
+            return found
+        # Further faults may set in later, so that only the first failing range can be mended.
+        for span in dict.fromkeys([failing[-1], failing[0]]):
+            best, self.blamed = self._blame(self.trials(span.selection))
+            if not self._is_enough(self.trials(span.test), self.blamed):
+                self.blamed = ()
+            if self.blamed or not self.examined:
+                self.examined, found.repairs = span, [self._record(span, (x,)) for x in best]
+            if self.blamed:
+                found.blamed = self._blames(span)
+                break
+        assert self.examined
+        found.split = "none" if self.examined.test is self.examined.selection else "sequences"
+        return found
+
+    def won_back(self, trials: Trials, exact: float) -> float:
+        """The share of the sequences that length has cost."""
+        before = trials.exact()
+        return (exact - before) / max(self.short.exact() - before, 1e-9)
+
+    def _fails(self, found: Accuracy) -> bool:
+        """Clearly worse than the mark, and than at the training lengths."""
+        trained = accuracy(self.short.sample, self.short.right(), self.longer.trained)
+        return found.interval[1] < min(GENERALIZES, trained.interval[0])
+
+    def _is_enough(self, trials: Trials, repairs: Repairs) -> bool:
+        return self.won_back(trials, trials.exact(repairs)) >= ENOUGH
+
+    def _best(self, trials: Trials, variable: Variable, given: Repairs = ()) -> Repair:
+        """The mildest repair that is enough, or else the one with most positions right."""
+        options = self.repairer.options(variable)
+        enough = (x for x in options if self._is_enough(trials, (*given, x)))
+        return next(enough, None) or max(options, key=lambda x: trials.right((*given, x)).mean())
+
+    def _blame(self, trials: Trials) -> tuple[list[Repair], Repairs]:
+        """Each variable's best repair; and the earliest that are enough, alone or else together.
+
+        Repairing a later step hands the model what an earlier one should have given it, so steps
+        are repaired one after another until that is enough, and those not needed are then dropped.
+        """
+        variables = [x for x in self._in_order() if self.repairer.options(x)]
+        best = [self._best(trials, x) for x in variables]
+        chosen: Repairs = ()
+        for alone in best:
+            if self._is_enough(trials, (alone,)):
+                return best, (alone,)
+            more = (*chosen, self._best(trials, alone.variable, chosen))
+            if self._is_enough(trials, more):
+                for repair in reversed(more[:-1]):
+                    fewer = tuple(x for x in more if x != repair)
+                    more = fewer if self._is_enough(trials, fewer) else more
+                return best, more
+            if trials.right(more).mean() >= trials.right(chosen).mean():
+                chosen = more
+        return best, ()
+
+    def _in_order(self) -> list[Variable]:
+        """By depth, and after the variables that each reads."""
+        program, left = self.short.sample.program, list(self.repairer.variables)
+        found = []
+        while left:
+            steps = {x for y in left for x in y.steps}
+            ready = (x for x in left if structure.before(program, x.steps).isdisjoint(steps))
+            found.append(next(ready, left[0]))
+            left.remove(found[-1])
+        return found
+
+    def _by_length(self, repairs: Repairs) -> list[Accuracy]:
+        return [accuracy(x, self.trials(x).right(repairs), k) for k, x in self._samples.items()]
+
+    def _record(self, span: Range, repairs: Repairs) -> RepairRecord:
+        trials = self.trials(span.test)
+        return RepairRecord(
+            **dict(accuracy(span.test, trials.right(repairs), span.lengths)),
+            steps=[x for y in repairs for x in y.variable.steps],
+            sites=names(site_set(x for y in repairs for x in self.repairer.sites(y))),
+            kinds=[x.kind for x in repairs],
+            before=trials.exact(),
+            control=trials.exact(repairs, self._rng),
+            in_training=self.short.exact(repairs),
+        )
+
+    def _blames(self, span: Range) -> list[Blame]:
+        record, by_length = self._record(span, self.blamed), self._by_length(self.blamed)
+        steps = [x.variable.steps for x in self.blamed]
+        return [
+            Blame(
+                step=own[-1],
+                sites=names(self.repairer.sites(repair)),
+                repaired=record.exact_match,
+                tested_with=list(own[:-1]),
+                together_with=[x[-1] for x in steps if x != own],
+                repair=record,
+                by_length=by_length,
+            )
+            for repair, own in zip(self.blamed, steps, strict=True)
+        ]

@@ -1,0 +1,118 @@
+"""A head's output as a function of one operation's values and the current token."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from scipy.sparse import csr_array, hstack
+from torch import Tensor
+
+from circuitmatch.batch import Cells
+from circuitmatch.crasp.printer import format_expr
+from circuitmatch.explanation.catalogue import Cargo, Reading
+from circuitmatch.explanation.pairs import Pairs, Weights
+from circuitmatch.explanation.patterns import Pattern
+from circuitmatch.models import Edit
+
+Outputs = Float[np.ndarray, "n d"]
+
+_MOST_LABELS = 512
+_RIDGE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """With no reading, the output is a table over the cargo at the current position. With no
+    cargo, the head keeps its own values. With neither, it is the mean at each token."""
+
+    reading: Reading | None = None
+    pattern: Pattern | None = None
+    cargo: Cargo | None = None
+
+    @property
+    def cost(self) -> float:
+        return sum(x.cost for x in (self.reading, self.cargo) if x)
+
+    @property
+    def is_absolute(self) -> bool:
+        return any(x.absolute for x in (self.reading, self.cargo) if x)
+
+    @property
+    def in_crasp(self) -> bool:
+        return not self.is_absolute and (self.reading is None or self.reading.in_crasp)
+
+    def __str__(self) -> str:
+        assert self.cargo
+        if self.reading:
+            return self.reading.written(self.cargo.expr) + self.cargo.remark
+        if self.cargo.absolute:
+            return "a table over the token and the absolute position i"
+        return format_expr(self.cargo.expr) + self.cargo.remark
+
+    def features(self, pairs: Pairs, weights: Weights | None = None) -> csr_array:
+        """A row for each query. `weights` are the pattern's, if they are at hand."""
+        batch, n = pairs.sample.batch, len(pairs.cells)
+        size, symbols = len(batch.vocab), batch.symbols[pairs.cells]
+        if self.cargo is None:
+            return _rows(np.arange(n), symbols, np.ones(n), n)
+        labels = self.cargo.labels(pairs.sample)
+        if self.pattern is None:
+            return _rows(np.arange(n), (labels[pairs.cells] * size + symbols), np.ones(n), n)
+        weights = self.pattern.weights(pairs) if weights is None else weights
+        some = np.flatnonzero((weights > 0) & ~pairs.is_sink)
+        return _rows(
+            np.concatenate([np.arange(n), pairs.row[some]]),
+            np.concatenate([symbols, size + labels[pairs.key[some]]]),
+            np.concatenate([np.ones(n), weights[some]]),
+            n,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """A linear map from the commonest columns of sparse features, by least squares."""
+
+    columns: Int[np.ndarray, "column"]
+    vectors: Float[np.ndarray, "column d"]
+
+    @classmethod
+    def fit(cls, features: csr_array, outputs: Outputs) -> "Regression":
+        used, times = np.unique(features.indices, return_counts=True)
+        columns = np.sort(used[np.argsort(-times, kind="stable")[: 2 * _MOST_LABELS]])
+        X = _design(features, columns)
+        if X.nnz > 8 * X.shape[0]:
+            gram = (dense := X.toarray()).T @ dense
+        else:
+            gram = (X.T @ X).toarray()
+        gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
+        return cls(columns, np.linalg.solve(gram + 1e-12 * np.eye(len(gram)), X.T @ outputs))
+
+    def __call__(self, features: csr_array) -> Outputs:
+        return np.asarray(_design(features, self.columns) @ self.vectors)
+
+
+def mixed(pairs: Pairs, weights: Weights, values: Float[Tensor, "cell d"]) -> Outputs:
+    """What a head with these values gives under this pattern."""
+    some, shape = np.flatnonzero(weights), (len(pairs.cells), len(values))
+    pattern = csr_array((weights[some], (pairs.row[some], pairs.key[some])), shape)
+    return np.asarray(pattern @ values.cpu().numpy())
+
+
+def edit(size: int, cells: Cells, outputs: Outputs, device: torch.device) -> Edit:
+    """Sets a site at some of `size` cells."""
+    rows = np.full(size, -1)
+    rows[cells] = np.arange(len(cells))
+    padded = np.vstack([outputs, np.zeros((1, outputs.shape[1]))]).astype(np.float32)
+    return Edit(torch.from_numpy(padded).to(device), torch.from_numpy(rows).to(device))
+
+
+def _rows(rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, n: int) -> csr_array:
+    return csr_array((entries, (rows, columns)), (n, int(columns.max(initial=0)) + 1))
+
+
+def _design(features: csr_array, columns: Int[np.ndarray, "column"]) -> csr_array:
+    """Those columns, and one of ones."""
+    n, width = features.shape[0], max(features.shape[1], int(columns.max(initial=0)) + 1)
+    wide = csr_array((features.data, features.indices, features.indptr), (n, width))
+    return csr_array(hstack([wide[:, columns], np.ones((n, 1))], format="csr"))

@@ -1,0 +1,92 @@
+"""Running a model with steps repaired, or set to values that the user chooses."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from circuitmatch.causal import Variable
+from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.crasp.trace import Override
+from circuitmatch.errors import InputError
+from circuitmatch.explanation.pairs import chunks
+from circuitmatch.explanation.repair import Repair, Repairer
+from circuitmatch.inputs import Sequences, read_inputs, with_bos, without_padding
+from circuitmatch.models import Runner
+from circuitmatch.models.outputs import choices
+from circuitmatch.vocab import BOS
+
+_PAIRS = 8_000_000
+
+
+class Interventions:
+    """`blamed` are the repairs that the diagnosis found to be enough."""
+
+    def __init__(
+        self, repairer: Repairer, test: Sample, blamed: Sequence[Repair], add_bos: bool
+    ) -> None:
+        self._repairer, self._test, self._add_bos = repairer, test, add_bos
+        self._blamed = {x.variable: x for x in blamed}
+
+    def run(
+        self, inputs: Sequences | None, repair: Iterable[str], values: Mapping[str, Override]
+    ) -> pd.DataFrame:
+        vocab = self._test.batch.vocab
+        batch = self._test.batch if inputs is None else without_padding(read_inputs(inputs, vocab))
+        if self._add_bos and BOS in vocab:
+            batch = with_bos(batch)
+        self._repairer.model.check(batch)
+        repairs = {x.variable: x for x in map(self._repair, repair)}
+        repairs |= {x.variable: x for x in map(self._writing, values)}
+        sample, tables = self._test.of(batch), []
+        for name in values:
+            sample.trace.override({name: values[name]})
+        for some in chunks(sample, _PAIRS):
+            cells = batch.cells(some)
+            own = {k: x[cells] if isinstance(x, np.ndarray) and x.ndim else x for k, x in values.items()}
+            part = sample.of(batch.take(some))
+            if len(part.answered):
+                table = self._table(part, list(repairs.values()), own)
+                tables.append(table.assign(sequence=table.sequence + some[0]))
+        if not tables:
+            raise InputError("the program has no answer at any scored position of these inputs")
+        return pd.concat(tables, ignore_index=True)
+
+    def _table(
+        self, sample: Sample, repairs: list[Repair], values: Mapping[str, Override]
+    ) -> pd.DataFrame:
+        readout, batch, cells = sample.readout, sample.batch, sample.answered
+        trace = sample.trace.override(values)
+        runner = Runner(self._repairer.model, batch, sample.answers != UNDEFINED)
+        patch = self._repairer.patch(runner, sample, repairs, trace)
+        given = readout.model_predictions(choices(readout, runner.run((), patch).logits).cpu().numpy())
+        wanted = readout.predictions(trace, cells)
+        return pd.DataFrame(
+            {
+                "sequence": batch.sequence[cells],
+                "position": batch.position[cells],
+                "token": [batch.vocab.tokens[x] for x in batch.symbols[cells]],
+                "model": [readout.describe(given, k) for k in range(len(cells))],
+                "program": [readout.describe(wanted, k) for k in range(len(cells))],
+                "agrees": readout.answers(given) == readout.answers(wanted),
+            }
+        )
+
+    def _variable(self, name: str) -> Variable:
+        self._test.program.step(name)
+        if found := next((x for x in self._repairer.variables if name in x.steps), None):
+            return found
+        placed = ", ".join(x for y in self._repairer.variables for x in y.steps) or "none"
+        raise InputError(f"{name} has no site of its own in this model; those that do: {placed}")
+
+    def _repair(self, name: str) -> Repair:
+        variable = self._variable(name)
+        if not (options := self._repairer.options(variable)):
+            raise InputError(f"{name} is a table at no head's attention, and cannot be repaired")
+        return self._blamed.get(variable, options[0])
+
+    def _writing(self, name: str) -> Repair:
+        if not self._repairer.can_write(variable := self._variable(name)):
+            raise InputError(f"{name} is a table, which no site stores; set a step that it counts")
+        return Repair(variable, "copied")

@@ -1,0 +1,167 @@
+"""The sentences on what heads do, on length, and on counterexamples."""
+
+from collections.abc import Mapping
+
+from circuitmatch.report.accounts import (
+    NOT_DESCRIBED,
+    Accuracy,
+    CauseKind,
+    Diagnosis,
+    HeadRecord,
+    RepairKind,
+)
+from circuitmatch.report.records import Report
+from circuitmatch.sites import joined
+
+REPAIRS: dict[RepairKind, str] = {
+    "attention": "its attention made ideal",
+    "written": "its true value written in",
+    "copied": "its activation copied from a training length",
+}
+_RUNS = {
+    "implements": "Yes.",
+    "partly": "In part.",
+    "differs": "No: it gives the same answers in another way.",
+    "disagrees": "No: it gives other answers.",
+    "inconclusive": "We could not tell.",
+}
+
+
+def answers(report: Report) -> list[tuple[str, str]]:
+    """The three questions that a report opens with."""
+    instead = [brief(x) for x in report.heads if report.verdict != "implements"]
+    runs = _RUNS[report.verdict] + f" What its heads do: {joined(instead, 4, '; ')}." * bool(instead)
+    return [
+        ("Does it run the program?", runs),
+        ("How far does it generalize?", reach(report)),
+        ("If it fails, at which step and why?", fault(report.diagnosis)),
+    ]
+
+
+def brief(head: HeadRecord) -> str:
+    if head.reads == NOT_DESCRIBED:
+        return f"{head.site} is not described"
+    if head.carries == NOT_DESCRIBED:
+        return f"{head.site} reads {head.reads}"
+    return f"{head.site} computes {head.operation.partition(' //')[0]}"
+
+
+def head(x: HeadRecord) -> str:
+    figures = (
+        f"{x.kept:.2f} of {x.sequences} sequences keep their answers ({x.control:.2f} with the "
+        "head at its mean)."
+    )
+    if x.reads == NOT_DESCRIBED:
+        return f"{x.site} is not described. The closest operation is {x.closest}, with which {figures}"
+    carries = "something that is not described" if x.carries == NOT_DESCRIBED else x.carries
+    said = f"{x.site} reads {x.reads} and carries {carries}"
+    said += f": {x.operation}." if x.operation != NOT_DESCRIBED else "."
+    said += f" It matters only {x.active}." * bool(x.active)
+    said += f" With the head replaced by that, {figures}"
+    if x.kept - x.control < 0.1:
+        said += f" Other parts cover for it; the operation gives {x.restored:.2f} of its effect."
+    if x.in_crasp is False:
+        how = "depends on absolute position" if x.absolute else "lies outside C-RASP"
+        said += f" This {how}, so the theorem promises no length generalization."
+    return said
+
+
+def span(diagnosis: Diagnosis, lengths: tuple[int, int]) -> str:
+    numbers = str(lengths[0]) if lengths[0] == lengths[1] else "{} to {}".format(*lengths)
+    return f"{numbers} tokens" if diagnosis.unit == "tokens" else f"lengths {numbers}"
+
+
+def reach(report: Report) -> str:
+    if (found := report.diagnosis) is None:
+        if report.settings.get("brief") and report.inputs.source == "task":
+            return "This was not tested in a brief analysis."
+        if report.inputs.source == "task":
+            return "This was not tested: there are no longer inputs, or the context holds none."
+        return "This was not tested: give longer inputs with --longer."
+
+    def figure(x: Accuracy) -> str:
+        return f"{x.exact_match:.2f} at {span(found, x.lengths)} ({x.sequences} inputs)"
+
+    trained, last = found.by_length[0].lengths[1], found.by_length[-1].lengths[1]
+    unit = "{} tokens" if found.unit == "tokens" else "length {}"
+    opening = {
+        "generalizes": f"It generalizes as far as was tested, to {unit.format(last)}.",
+        "fails": f"It generalizes to {unit.format(found.holds_to)}, and then fails."
+        if found.holds_to
+        else f"It does not generalize beyond {unit.format(trained)}.",
+        "unsure": "We could not tell: it is under 0.9 on longer inputs, but not clearly worse.",
+        "never right": "It does not give the program's answers even at the training lengths.",
+    }
+    listed = ", ".join(map(figure, found.by_length))
+    return f"{opening[found.outcome]} Whole sequences that agree with the program: {listed}."
+
+
+def fault(found: Diagnosis | None) -> str:
+    if found is None:
+        return "No longer inputs were tested."
+    if found.outcome != "fails":
+        return "No step is blamed, since no failure that is due to length was shown."
+    causes = " ".join(x.evidence for x in found.causes)
+    unplaced = joined(found.unplaced, 4, ", ")
+    if not found.blamed:
+        best = max(found.repairs, key=lambda x: x.exact_match, default=None)
+        why = "no step has a site that could be repaired"
+        if best:
+            why = f"no repair is enough; that of {best.steps[-1]} gives {best.exact_match:.2f}"
+        why += f", and {unplaced} could not be repaired" * bool(best and unplaced)
+        return f"We could not tell which step: {why}. {causes}".strip()
+    repair = found.blamed[0].repair
+    steps = " and ".join(f"{x.step} at {joined(x.sites)}" for x in found.blamed)
+    how = REPAIRS[repair.kinds[0]] if len(found.blamed) == 1 else "these repaired together"
+    said = (
+        f"{steps}. With {how}, whole sequences at {span(found, repair.lengths)} go from "
+        f"{repair.before:.2f} to {repair.exact_match:.2f} ({repair.sequences} inputs; "
+        f"{repair.control:.2f} with a scrambled repair). {causes or 'We could not tell why.'}"
+    )
+    return said + f" {unplaced} had no site to repair, and may be at fault." * bool(unplaced)
+
+
+def evidence(kind: CauseKind, step: str | None, sites: list[str], x: Mapping[str, float]) -> str:
+    if kind == "attention":
+        return (
+            f"The attention of {sites[0]} spreads as the input grows: {x['astray']:.1%} of it is "
+            f"off the pattern of {step}, against {x['astray_in_training']:.1%} at the training "
+            f"lengths. Only sharpening it gives {x['sharpened']:.2f}."
+        )
+    if kind == "untrained positions":
+        return (
+            f"The position embeddings from id {x['first']:.0f} on look untrained: they are like "
+            f"random noise, with norm {x['norm']:.2g} against {x['norm_in_training']:.2g} before. "
+            f"Put into short inputs, they take exact match from {x['in_training']:.2f} to "
+            f"{x['harmed']:.2f}; replacing them by a trained mean takes it from {x['before']:.2f} "
+            f"to {x['repaired']:.2f} on long ones."
+        )
+    errors = (
+        f"it is wrong at {x['errors_outside']:.1%} of {x['outside']:,.0f} positions, and "
+        f"elsewhere at {x['errors_inside']:.1%} of {x['inside']:,.0f}."
+    )
+    if kind == "count out of range":
+        return (
+            f"{step} leaves the range that the model has seen. The heads hold it as it is "
+            f"(R² {x['fit']:.2f}), and it was at most {x['limit']:.0f} in training; above that, "
+            f"{errors}"
+        )
+    return (
+        f"The heads hold {step} divided by the position (R² {x['fit']:.2f}), so its distance from "
+        f"a threshold shrinks. Where that is under {x['limit']:.2g}, the least in training, {errors}"
+    )
+
+
+def every_string(report: Report) -> str:
+    if not report.counterexamples or not (x := report.counterexamples.exhaustive):
+        return ""
+    which = "that the task allows" if x.allowed else "over the alphabet, allowed or not,"
+    if x.failing:
+        return (
+            f"Every string {which} was checked up to length {x.length} ({x.strings:,} strings). "
+            f"Model and program first differ at that length, on {x.failing:,}."
+        )
+    return (
+        f"Model and program agree on every string {which} up to length {x.length} "
+        f"({x.strings:,} strings)."
+    )

@@ -21,8 +21,10 @@ from analyses.baselines import BASELINES, Baselines, Placed
 from analyses.planted_cases import SEQUENCES, Case, planted, sample
 from analyses.planted_summary import ENGINE, judged, side_by_side, tune
 from analyses.running import RESULTS, Row, run_all
+from circuitmatch.crasp.rewrite import whole_of
+from circuitmatch.report.records import StepRecord
 
-HALVES = {"calibration": 10_000, "report": 20_000}
+HALVES = {"calibration": 10_000, "report": 30_000}
 PAIRS = 192
 COVERAGE_EVERY = 11
 COVERAGE_FACTOR = 8
@@ -37,7 +39,7 @@ def run_seed(seed: int, coverage: bool = False) -> list[Row]:
         found = {"method": ENGINE, "verdict": result.verdict, "seconds": perf_counter() - start}
         steps = {
             x.name: _step(case, x.name, x.sites, x.score, x.verdict == "implemented")
-            | {"step_verdict": x.verdict}
+            | {"step_verdict": x.verdict, "right_as_variable": _is_with(case, x)}
             for x in result.report.steps
         }
         rows += _rows(seed, case, found, steps)
@@ -91,6 +93,14 @@ def _step(
         "right": implemented and bool(owners) and owners <= set(truth),
         "decoy": not owners.isdisjoint(case.decoys),
     }
+
+
+def _is_with(case: Case, step: StepRecord) -> bool:
+    """Whether its sites are those of the steps that the report says it cannot tell from it."""
+    names = (step.name, *step.indistinguishable_from)
+    truth = {site for name in names for site in case.model.truth.get(whole_of(name), [])}
+    owners = {site.partition(".")[0] for site in step.sites}
+    return step.verdict == "implemented" and bool(owners) and owners <= truth
 
 
 def _coverage(seed: int, case: Case, scores: pd.DataFrame) -> list[Row]:

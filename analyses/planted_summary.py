@@ -66,6 +66,9 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
             "steps placed": own.right[own.placeable.astype(bool)],
             "cases with a decoy credited": cases.decoy[cases.kind != "untrained"],
         }
+        if method == ENGINE:
+            joint = own.right_as_variable[own.placeable.astype(bool)]
+            figures["steps placed, as their variable"] = joint.astype(bool)
         if method == ENGINE and len(covered := table.right[table.method == "coverage"]):
             figures["intervals that cover"] = covered
         rows += [(method, name, int(x.sum()), len(x)) for name, x in figures.items()]

@@ -47,14 +47,10 @@ def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecor
         return record
     record.score, record.interval, record.pairs = score.score, score.interval, score.pairs
     record.control, record.chance = score.control, score.chance
-    record.tested_at, record.context, record.in_subspace = (
-        score.sites,
-        score.context,
-        score.in_subspace,
-    )
-    record.sites = (
-        names(site_set([*variable.upstream, *variable.location.sites])) if finding.credited else []
-    )
+    record.tested_at, record.context = score.sites, score.context
+    record.in_subspace = score.in_subspace
+    if finding.credited:
+        record.sites = names(site_set([*variable.upstream, *variable.location.sites]))
     record.indistinguishable_from = [x for x in variable.steps if x != name]
     record.tested_with = [] if are_copies(sample, variable.steps) else record.indistinguishable_from
     rows = (x for x in scores if {*x.steps} == {name, *record.tested_with} and x.strict >= PASSES)

@@ -108,10 +108,8 @@ def decide(
     miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
     followed, cases = (miss.followed, miss.sequences) if miss else (0, 0)
     found = any(x.is_evidence for x in findings.values())
-    is_complete, together = (
-        not (others and others.needed),
-        joint is None or grade(joint) == "passes",
-    )
+    is_complete = not (others and others.needed)
+    together = joint is None or grade(joint) == "passes"
     lost = Level.NOT_FOUND in levels or any(x.outcome == "lost" for x in contests)
     tied = any(x.outcome == "not separable" and x.must_win for x in contests)
     is_open = tied or not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))

@@ -35,7 +35,7 @@ class Outcome:
     recovered: float
     """How far the logits moved towards the program's new output; see `Score`."""
     effect: float
-    """The mean absolute change of the logits."""
+    """The share of the model's outputs that changed."""
 
 
 class Score(BaseModel):

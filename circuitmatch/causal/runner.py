@@ -60,11 +60,12 @@ class InterventionRunner:
     def outcomes(self, trials: Sequence[tuple[Counterfactuals, Patch]]) -> list[Outcome]:
         """The passes are made together, and the device is waited for only after the last."""
         readout, chosen, figures = self.base.readout, {}, {}
+        before = choices(readout, self._clean)
         ways = {data: self.direction(data) for data in {data for data, _ in trials}}
         for k, logits in self.passes.each([patch for _, patch in trials]):
             moved, way = aligned(readout, logits) - self._clean, ways[trials[k][0]]
             chosen[k] = choices(readout, logits)
-            figures[k] = torch.stack([(moved * way).sum(), moved.abs().mean()])
+            figures[k] = torch.stack([(moved * way).sum(), (chosen[k] != before).float().mean()])
         if not trials:
             return []
         given, numbers = (torch.stack([x[k] for k in sorted(x)]) for x in (chosen, figures))

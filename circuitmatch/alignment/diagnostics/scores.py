@@ -39,10 +39,8 @@ def score_table(
             is_own = steps == variable.steps
             sets = (x for x in columns if not is_own or x != variable.location.sites)
             others = (Variable(steps, Location(x, context)) for x in sets)
-            rows = (
-                few.records(x for x in others if is_testable(few.data(x)))
-                + [tested[variable]] * is_own
-            )
+            rows = few.records(x for x in others if is_testable(few.data(x)))
+            rows += [tested[variable]] * is_own
             labels = [[x] for x in steps] if is_one else [list(steps)]
             table += [x.model_copy(update={"steps": label}) for label in labels for x in rows]
     return table
@@ -62,9 +60,8 @@ def shapley(test: Experiment, variable: Variable) -> dict[str, float]:
         outcomes = test.outcomes(
             replace(variable, location=replace(location, sites=x)) for x in growing
         )
-        gains[order] += np.diff(
-            [0, *((x.answers == data.answers)[data.changed].mean() for x in outcomes)]
-        )
+        shares = [(x.answers == data.answers)[data.changed].mean() for x in outcomes]
+        gains[order] += np.diff([0, *shares])
     return {str(site): float(gain / len(orders)) for site, gain in zip(sites, gains, strict=True)}
 
 
@@ -80,10 +77,8 @@ def by_length(
     for span, sample in track(filled, "Scoring by length", progress):
         # Long sequences have many scored positions each, or cost many times more for one.
         size = test.settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
-        own = test.resized(
-            max(size, 8),
-            sample.of(sample.batch.take(np.arange(len(sample.batch))[: max(2 * size, 96)])),
-        )
+        some = sample.batch.take(np.arange(len(sample.batch))[: max(2 * size, 96)])
+        own = test.resized(max(size, 8), sample.of(some))
         # A large model's steps are scored again only at the greatest lengths.
         again = variables if span == filled[-1][0] or not test.model.is_large else []
         scores = own.records(x for x in again if is_testable(own.data(x)))

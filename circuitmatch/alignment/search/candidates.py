@@ -26,7 +26,7 @@ Options = Iterator[Variable]
 _LARGEST_SET = 8
 _LEADERS = (1, 4, 8, 16)
 _EXACT = 0.05
-"""An MLP writes a step if a probe misses at most this share of it."""
+"""An MLP writes a step if a probe misses at most this share of it, or the least of any."""
 _UNREAD = 0.2
 """A subspace is tried only where a probe misses less than this share of the steps."""
 
@@ -119,7 +119,11 @@ class Candidates:
         active = self._experiment.active
         mlps = [(x,) for x in active if x.kind == "mlp" and x.depth >= near[-1].depth]
         shares = {x: self._shares(Variable(steps, Location(x))) for x in mlps}
-        exact = sorted((x for x in mlps if shares[x][0] <= _EXACT), key=lambda x: -shares[x][1])
+        least = min(self._shares(Variable(steps, Location(x)))[0] for x in (near, *mlps))
+        exact = [x for x in mlps if shares[x][0] <= max(_EXACT, least)]
+        # A sum is as readable from its terms, so it goes to the MLP that holds least else.
+        if not self._program.step(steps[-1]).is_boolean:
+            exact.sort(key=lambda x: -shares[x][1])
         for sites in dict.fromkeys([*exact, near, every, *mlps]):
             yield from self._in_contexts(steps, contexts, partial(self._whole_or_part, sites))
         yield from self._gathered(steps, contexts, inputs)

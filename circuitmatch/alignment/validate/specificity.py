@@ -105,10 +105,8 @@ def against_look_alikes(experiment: Experiment, names: Steps) -> Iterator[Contes
         return
     edited = edited_inputs(experiment)
     cells, features = edited.answered, rivals.simple_features(edited.batch, sample.batch)
-    given, own = (
-        model_answers(experiment.model, edited),
-        experiment.sampler.ranges.answers(edited)[cells],
-    )
+    given = model_answers(experiment.model, edited)
+    own = experiment.sampler.ranges.answers(edited)[cells]
     for table in tables:
         steps = (table.name,) if table.name else names
         counts = tally(given, own, table.answers(edited, features), edited.batch.sequence[cells])

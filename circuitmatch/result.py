@@ -118,7 +118,7 @@ class Alignment:
         """
         if self._live is None:
             raise InputError(
-                "a result that was loaded has no model; get one with validate(model, program, result)"
+                "a result that was loaded has no model; validate(model, program, result) gives one"
             )
         return self._live.run(inputs, [repair] if isinstance(repair, str) else repair, values or {})
 

@@ -8,7 +8,7 @@ from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.verdict import Level
 from circuitmatch.batch import Batch
-from circuitmatch.crasp import Program
+from circuitmatch.crasp import Program, structure
 from circuitmatch.errors import InputError
 from circuitmatch.explanation import exhaustive, heads, longer
 from circuitmatch.explanation.causes import causes
@@ -18,6 +18,7 @@ from circuitmatch.explanation.prescribed import Prescription
 from circuitmatch.explanation.repair import Repair, Repairer
 from circuitmatch.explanation.running import Interventions
 from circuitmatch.explanation.scoring import affordable
+from circuitmatch.explanation.split import Split
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress, track
@@ -86,10 +87,11 @@ def explain(
         progress("Diagnosing longer inputs", 0, 1)
         short = affordable(model, inputs.report, _WORK, _MOST, _LEAST)
         diagnoser = Diagnoser(repairer, short, beyond, settings.rng("repairs"))
-        report.diagnosis = diagnosis = diagnoser.diagnose()
+        report.diagnosis = diagnosis = diagnoser.diagnose(report.verdict != "disagrees")
         diagnosis.causes, blamed = causes(diagnoser, found), list(diagnoser.blamed)
         lacking = (x for x, y in analysis.findings.items() if Level.IDLE < y.level < Level.PARTIAL)
-        diagnosis.unplaced = list(lacking)
+        before = structure.before(analysis.program, [x.step for x in diagnosis.blamed])
+        diagnosis.unplaced = [x for x in lacking if x in before or not blamed]
         progress("Diagnosing longer inputs", 1, 1)
     if not settings.brief:
         progress("Checking every string", 0, 1)
@@ -110,7 +112,7 @@ def _describe(
     """The heads of the hypothesis, and the others that the model needs."""
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
     selection, test = (
-        heads.Split(model, sample, settings.rng(f"{name} edits"), report.verdict != "disagrees")
+        Split(model, sample, settings.rng(f"{name} edits"), report.verdict != "disagrees")
         for name, sample in (("selection", inputs.select), ("test", inputs.report))
     )
     every = credited if model.is_large else model.sites_of("head")
@@ -121,10 +123,9 @@ def _describe(
         chosen = site_set([*credited, *heads.needed(describers, selection)])
     patterns = {}
     for head in track(chosen, "Describing heads", progress):
-        record, operation = describers[head].describe()
+        record, account = describers[head].describe()
         report.heads.append(record)
-        if operation.pattern and record.reads != NOT_DESCRIBED:
-            patterns[head] = operation.pattern
+        patterns[head] = account if record.reads != NOT_DESCRIBED else ()
     prescribed: dict[Site, Prescription] = {}
     for head, own in (x for y in repairer.variables for x in repairer.prescribed(y).items()):
         if head not in prescribed or own.overlap > prescribed[head].overlap:

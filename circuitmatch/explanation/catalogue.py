@@ -45,6 +45,8 @@ class Reading:
     factors: tuple[Factor, ...] = ("token",)
     in_crasp: bool = True
     absolute: bool = False
+    is_table: bool = False
+    """It can imitate most others, and is tried only when they fail."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,7 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         window = _range(near, far, f"a window, {near} to {far} positions back", 3 + far / 2)
         yield replace(window, factors=("token", "distance"))
     yield from (_period(m, shift) for m in _PERIODS for shift in range(m))
+    yield from map(_weighted_by_period, _PERIODS)
     for back in _BACK:
         yield (match := _match(back))
         yield _latest(match, f"{_named(format_expr(_at(back, s.IsToken(_S)), 'j'))}, s = token i")
@@ -87,13 +90,12 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         yield _latest(own, _named(format_expr(test, "j")))
     if (separator(pairs.sample) >= 0).any():
         yield from (_from_separator(sign, by) for sign in (1, -1) for by in (-1, 0, 1))
-    every = _range(0, None, "", 8)
+    every = replace(_range(0, None, "", 8), in_crasp=False, is_table=True)
     yield replace(
         every,
         words="the whole prefix, with a weight for each distance",
         written=lambda x: f"{format_expr(x, 'j')}, weighted by i - j over all j <= i",
         factors=("token", "distance"),
-        in_crasp=False,
     )
     yield replace(
         every,
@@ -101,7 +103,6 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         cost=12,
         written=lambda x: f"{format_expr(x, 'j')}, weighted by the absolute positions i and j",
         factors=("token", "position"),
-        in_crasp=False,
         absolute=True,
     )
 
@@ -110,19 +111,20 @@ def cargoes(sample: Sample, layer: int) -> Iterator[Cargo]:
     """A first-layer head sees only tokens and positions. The program's steps are hints."""
     token = Cargo("the token", s.IsToken(_A), partial(earlier, back=0), 0)
     yield token
-    yield from (_both(token, _remainder(m), 2) for m in _PERIODS)
-    yield _both(token, _POSITION, 10)
+    if is_small := sample.batch.vocab.sigma.sum() <= SMALL_ALPHABET:
+        yield from (_both(token, _remainder(m), 2) for m in _PERIODS)
+        yield _both(token, _POSITION, 10)
     if not layer:
         return
     for back in _BACK[1:]:
         words = "the previous token" if back == 1 else f"the token {back} back"
         own = Cargo(words, _at(back, s.IsToken(_A)), partial(earlier, back=back), 0.5)
         yield own
-        if sample.batch.vocab.sigma.sum() <= SMALL_ALPHABET:
+        if is_small:
             yield _both(token, replace(own, expr=_at(back, s.IsToken(_B))), 1.5)
     for body in _bodies(sample):
         own = Cargo(_named(format_expr(body, "j")), body, partial(values, expr=body), 1)
-        yield from (own, _both(token, own, 1.75))
+        yield from (own, _both(token, own, 1.75))[: 1 + is_small]
 
 
 def positional() -> Iterator[Cargo]:
@@ -147,7 +149,7 @@ def _unnamed(expr: s.Expr, sample: Sample) -> s.Expr:
 
 
 def _tests(pairs: Pairs, attention: Weights) -> Iterator[tuple[str, s.Expr]]:
-    """Conditions on a key: the tokens at or before it that draw the most attention, and steps."""
+    """Conditions on a key: the tokens and remainders that draw the most attention, and steps."""
     vocab, read = pairs.sample.batch.vocab, attention * ~pairs.is_sink
     for back in _BACK[:2]:
         keys = earlier(pairs.sample, back)[pairs.key]
@@ -160,6 +162,9 @@ def _tests(pairs: Pairs, attention: Weights) -> Iterator[tuple[str, s.Expr]]:
             test = s.Logic("or", tests) if len(tests) > 1 else tests[0]
             words = f"positions {'just after' if back else 'of'} {' or '.join(tokens)}"
             yield words, _at(back, test)
+    for m in _PERIODS:
+        r = int(np.bincount(pairs.sample.batch.position[pairs.key] % m, read).argmax())
+        yield f"positions with j % {m} == {r}", s.Periodic(m, r)
     for body in _bodies(pairs.sample):
         yield f"positions where {_named(format_expr(body, 'j'))}", body
 
@@ -209,6 +214,14 @@ def _period(modulus: int, shift: int) -> Reading:
     return Reading(words, lambda x: x.distance % modulus == shift, 3.5, written)
 
 
+def _weighted_by_period(modulus: int) -> Reading:
+    def written(carried: s.Expr) -> str:
+        return _counted(s.Periodic(modulus, 0), 0, None, carried) + _remainder(modulus).remark
+
+    words = f"the whole prefix, with a weight for each value of (i - j) % {modulus}"
+    return Reading(words, lambda x: x.distance >= 0, 4 + modulus / 10, written, ("token", modulus))
+
+
 def _match(back: int) -> Reading:
     def selector(pairs: Pairs) -> Mask:
         same = earlier(pairs.sample, back)[pairs.key] == pairs.sample.batch.symbols[pairs.query]
@@ -219,7 +232,9 @@ def _match(back: int) -> Reading:
         chosen = s.Conditional(s.IsToken(_S), count, s.Number(0))
         return format_expr(s.Quantifier(chosen, "sum", s.Index(_S.name)))
 
-    after = ("earlier positions of", "positions just after", f"positions {back} after")[min(back, 2)]
+    after = ("earlier positions of", "positions just after", f"positions {back} after")[
+        min(back, 2)
+    ]
     return Reading(f"{after} the current token", selector, 3, written)
 
 

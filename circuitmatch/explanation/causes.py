@@ -1,10 +1,11 @@
 """How a step fails at length. A cause is given only with a measurement behind it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from circuitmatch.causal.metric import MIN_CASES
 from circuitmatch.crasp import syntax as s
@@ -12,20 +13,21 @@ from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.diagnosis import Diagnoser, Trials
+from circuitmatch.explanation.encoding import step_values
 from circuitmatch.explanation.operations import edit, mixed
 from circuitmatch.explanation.pairs import live
-from circuitmatch.explanation.repair import Repair, step_values
-from circuitmatch.explanation.scoring import whole
+from circuitmatch.explanation.repair import Repair
+from circuitmatch.explanation.scoring import accuracy, whole
 from circuitmatch.models import Runner
 from circuitmatch.probes.linear import least_squares
 from circuitmatch.report import explaining
-from circuitmatch.report.accounts import Cause, CauseKind
-from circuitmatch.sites import Site, Sites, names
+from circuitmatch.report.accounts import Accuracy, Cause, CauseKind
+from circuitmatch.sites import Site, Sites, names, site_set
 
 _HELPS = 0.5
-"""The share of the lost sequences that an intervention must win back to show a cause."""
-_COVERS = 0.9
-"""The share of the errors that must lie where a cause says they will."""
+"""The share of the errors that a cause must account for."""
+_LIKELIER = 3
+"""Errors must be this many times likelier where a cause says that they will be."""
 _HELD = 0.9
 _UNLIKE = 1.25
 _SHARPER = 4
@@ -37,12 +39,10 @@ def causes(diagnoser: Diagnoser, heads: Sites) -> list[Cause]:
     if diagnoser.examined is None:
         return []
     trials = diagnoser.trials(diagnoser.examined.test)
-    mended = [x for x in diagnoser.blamed if x.kind == "attention"]
-    found = [x for repair in mended for x in _attention(diagnoser, trials, repair)]
-    found += _positions(diagnoser)
-    # Where ideal attention is enough, the counts are not at fault, whatever their size.
-    is_open = len(mended) < max(len(diagnoser.blamed), 1)
-    return found + ([*_counts(diagnoser, heads)] if is_open else [])
+    found = [x for repair in diagnoser.blamed for x in _attention(diagnoser, trials, repair)]
+    # Where ideal attention mends a count, its size is not at fault.
+    is_open = len(found) < max(len(diagnoser.blamed), 1)
+    return [*found, *(_counts(diagnoser, heads) if is_open else ()), *_positions(diagnoser)]
 
 
 def _cause(kind: CauseKind, step: str | None, sites: Sequence[Site], **figures: float) -> Cause:
@@ -52,7 +52,18 @@ def _cause(kind: CauseKind, step: str | None, sites: Sequence[Site], **figures: 
 
 def _attention(diagnoser: Diagnoser, trials: Trials, repair: Repair) -> Iterator[Cause]:
     """The attention that leaves the step's pattern, and whether sharpening brings it back."""
-    model, prescribed = diagnoser.repairer.model, diagnoser.repairer.prescribed(repair.variable)
+    model, every = diagnoser.repairer.model, diagnoser.repairer.prescribed(repair.variable)
+    heads = site_set(x.owner for x in repair.sites if x.owner in every and model.values_of(x.owner))
+    if not heads:
+        return
+    prescribed, ideal_attention = (
+        {x: every[x] for x in heads},
+        Repair(repair.variable, "attention", heads),
+    )
+    repaired = trials.exact(tuple(ideal_attention if x == repair else x for x in diagnoser.blamed))
+    without = trials.exact(tuple(x for x in diagnoser.blamed if x != repair))
+    if repaired - without < _HELPS * (trials.exact(diagnoser.blamed) - without):
+        return
     astray, sharpened = {}, {}
     for head, own in prescribed.items():
         for sample in (diagnoser.short.sample, trials.sample):
@@ -68,12 +79,12 @@ def _attention(diagnoser: Diagnoser, trials: Trials, repair: Repair) -> Iterator
         sharper = float(whole(long, trials.scorer.right(sharpened)).mean())
         yield _cause(
             "attention",
-            repair.variable.steps[-1],
+            diagnoser.repairer.step(repair),
             [worst],
             astray_in_training=astray[worst, short],
             astray=astray[worst, long],
             before=trials.exact(),
-            repaired=trials.exact(diagnoser.blamed),
+            repaired=repaired,
             sharpened=sharper,
         )
 
@@ -90,18 +101,20 @@ def _positions(diagnoser: Diagnoser) -> Iterator[Cause]:
     table = model.run(batch, read=[site], logits=False).activations[site].cpu().double().numpy()
     seen, late = table[:reach], table[reach:]
 
-    def exact(trials: Trials, start: int, rows: Float[np.ndarray, "place d"]) -> float:
+    def right(trials: Trials, start: int, rows: Float[np.ndarray, "place d"]) -> Accuracy:
         place = trials.sample.batch.place
         cells = np.flatnonzero(place >= start)
         patch = edit(len(place), cells, rows[(place[cells] - start) % len(rows)], model.device)
-        return float(whole(trials.sample, trials.scorer.right({site: patch})).mean())
+        return accuracy(trials.sample, trials.scorer.right({site: patch}), (0, 0))
 
+    if not _is_noise(late):
+        return
     norms = [float(np.median(np.linalg.norm(x, axis=1))) for x in (seen, late)]
+    start = int(np.median(short.sample.batch.place[short.sample.answered]))
+    harmed, control = (right(short, start, x) for x in (late, seen[::-1]))
+    # Trained embeddings can look like noise too. They must then be seen to do less harm.
     is_unlike = max(norms) > _UNLIKE * min(norms) or not _is_noise(seen)
-    harmed = exact(short, int(np.median(short.sample.batch.place[short.sample.answered])), late)
-    mended = exact(long, reach, seen[reach // 2 :].mean(0, keepdims=True))
-    is_harmful = harmed < _HELPS * short.exact() or diagnoser.won_back(long, mended) >= _HELPS
-    if _is_noise(late) and is_unlike and is_harmful:
+    if harmed.interval[1] < (short.exact() if is_unlike else control.exact_match):
         yield _cause(
             "untrained positions",
             None,
@@ -110,9 +123,10 @@ def _positions(diagnoser: Diagnoser) -> Iterator[Cause]:
             norm_in_training=norms[0],
             norm=norms[1],
             in_training=short.exact(),
-            harmed=harmed,
+            harmed=harmed.exact_match,
+            control=control.exact_match,
             before=long.exact(),
-            repaired=mended,
+            repaired=right(long, reach, seen[reach // 2 :].mean(0, keepdims=True)).exact_match,
         )
 
 
@@ -123,10 +137,10 @@ def _is_noise(rows: Float[np.ndarray, "place d"]) -> bool:
 
 
 def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
-    """Errors that lie where a count, as the heads hold it, is outside all that training showed.
+    """A count that the heads still hold, at a size that training never showed.
 
     A raw count leaves its range by growing. One that is divided by the position does so as its
-    distance from a threshold shrinks.
+    distance from a threshold shrinks, and the errors must then lie where that is so.
     """
     short, program = diagnoser.repairer.short, diagnoser.repairer.short.program
     trials = [diagnoser.trials(x.whole) for x in diagnoser.longer.ranges]
@@ -141,61 +155,96 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
     }
     held = _held(diagnoser, heads, [x.name for x in program.steps if x.name in growing & near])
 
-    def measured(is_outside: list[Bool[np.ndarray, "answered"]]) -> dict[str, float] | None:
-        outside = np.concatenate(is_outside)
-        if (wrong & outside).sum() < max(_COVERS * wrong.sum(), MIN_CASES):
-            return None
-        rest = wrong[~outside] if not outside.all() else ~diagnoser.short.right()
-        if wrong[outside].mean() <= rest.mean():
-            return None
-        counts = {"outside": int(outside.sum()), "inside": len(rest)}
-        return counts | {"errors_outside": wrong[outside].mean(), "errors_inside": rest.mean()}
-
-    ranged = []
-    for name in (x for x in held if not held[x][0]):
-        limit = _size(short, name).max()
-        if found := measured([_size(x.sample, name) > limit for x in trials]):
-            figures = found | {"limit": limit, "fit": held[name][1]}
-            ranged.append(_cause("count out of range", name, heads, **figures))
-    yield from sorted(ranged, key=lambda x: -x.figures["errors_outside"])[:1]
+    raw = [x for x in held if not held[x][0] and not program.step(x).indices]
+    for some in (*([x] for x in raw), *[raw] * (len(raw) > 1)):
+        if found := _clipped(diagnoser, some):
+            yield _cause("count out of range", some[0], heads, **found, fit=held[some[0]][1])
+            break
     averaged = [x for x in held if held[x][0]]
-    nodes = (x for y in program.expressions for x in y.walk() if isinstance(x, s.Compare))
-    tests = [x for x in nodes if not x.steps.isdisjoint(averaged) and not x.free]
-    if averaged:
-        limit = _margin(short, tests).min()
-        if found := measured([_margin(x.sample, tests) < limit for x in trials]):
-            name = max(averaged, key=lambda x: (x in blamed, held[x][1]))
-            yield _cause("diluted count", name, heads, **found, limit=limit, fit=held[name][1])
+    tests = [
+        (name, x)
+        for name, expr in zip_longest(program.ancestors, program.expressions)
+        for x in expr.walk()
+        if isinstance(x, s.Compare) and not x.steps.isdisjoint(averaged) and not x.free
+    ]
+    limits = _margins(short, tests).min(1, keepdims=True, initial=np.inf)
+    outside = np.concatenate([(_margins(x.sample, tests) < limits).any(0) for x in trials])
+    rest = wrong[~outside] if not outside.all() else ~diagnoser.short.right()
+    if (wrong & outside).sum() < max(_HELPS * wrong.sum(), MIN_CASES):
+        return
+    if wrong[outside].mean() > _LIKELIER * rest.mean():
+        compared = [x for x in averaged if any(x in y.steps for _, y in tests)]
+        name = max(compared, key=lambda x: (x in blamed, held[x][1]))
+        errors = {"errors_outside": wrong[outside].mean(), "errors_inside": rest.mean()}
+        sizes = {"outside": int(outside.sum()), "inside": len(rest)}
+        yield _cause("diluted count", name, heads, **errors, **sizes, fit=held[name][1])
+
+
+def _clipped(diagnoser: Diagnoser, counts: list[str]) -> dict[str, float] | None:
+    """Whether the model follows the program again when both have these counts cut to the range of
+    training. The control writes their true values in the same way."""
+    repairer, short = diagnoser.repairer, diagnoser.repairer.short
+    assert diagnoser.examined
+    trials = diagnoser.trials(sample := diagnoser.examined.test)
+    own = [x for x in repairer.variables if not {*counts}.isdisjoint(x.steps)]
+    repairs = tuple(repairer.writing(x) for x in own if repairer.can_write(x))
+    if not repairs:
+        return None
+    seen = {x: short.trace[x][short.needs([x])] for x in counts if short.needs([x]).any()}
+    trace = sample.trace.override(
+        {k: sample.trace[k].clip(x.min(), x.max()) for k, x in seen.items()}
+    )
+    (given,) = trials.scorer.run([repairer.patch(trials.scorer.runner, sample, repairs, trace)])
+    wanted = sample.readout.answers_at(trace, sample.answered)
+    clipped, control = float(whole(sample, given.answers == wanted).mean()), trials.exact(repairs)
+    if diagnoser.won_back(trials, clipped) - diagnoser.won_back(trials, control) < _HELPS:
+        return None
+    own_range = seen.get(counts[0], np.zeros(1))
+    return {"low": own_range.min(), "high": own_range.max(), "clipped": clipped, "control": control}
 
 
 def _held(diagnoser: Diagnoser, heads: Sites, counts: list[str]) -> dict[str, tuple[bool, float]]:
-    """The counts that a probe reads from the heads: whether divided by position, and how well."""
-    short, found = diagnoser.repairer.short, dict[str, tuple[bool, float]]()
+    """The counts that the heads still hold at length: whether divided by the position, and the R²
+    there of a probe that was fitted at the training lengths."""
+    assert diagnoser.examined
+    samples, found = (diagnoser.repairer.short, diagnoser.examined.test), {}
+
+    def outputs(sample: Sample) -> Float[torch.Tensor, "answered d"]:
+        runner = Runner(diagnoser.repairer.model, sample.batch, sample.answers != UNDEFINED)
+        read = runner.run(heads, logits=False).activations
+        ones = torch.ones(len(sample.answered), 1)
+        return torch.cat([*(read[x].cpu() for x in heads), ones], 1).double()
+
+    def target(sample: Sample, name: str, is_averaged: bool) -> Float[torch.Tensor, "answered k"]:
+        raw = step_values(sample.trace, [name], sample.answered).toarray()
+        return torch.from_numpy(
+            raw / (sample.batch.place[sample.answered, None] + 1) ** is_averaged
+        )
+
     if not heads or not counts:
-        return found
-    runner = Runner(diagnoser.repairer.model, short.batch, short.answers != UNDEFINED)
-    outputs, cells = runner.run(heads, logits=False).activations, short.answered
-    X = torch.cat([*(outputs[x].cpu() for x in heads), torch.ones(len(cells), 1)], 1).double()
-    is_fitted = torch.from_numpy(short.batch.sequence[cells] % 3 > 0)
+        return {}
+    short, long = map(outputs, samples)
     for name in counts:
-        raw, fits = torch.from_numpy(step_values(short.trace, [name], cells).toarray()), []
-        for y in (raw, raw / torch.from_numpy(short.batch.place[cells, None] + 1)):
-            errors = (X @ least_squares(X[is_fitted], y[is_fitted], 1e-6) - y)[~is_fitted]
-            fits.append(1 - float(errors.square().mean() / y.var(0).mean().clamp(1e-12)))
-        if max(fits) >= _HELD and raw.var(0).sum() > 0:
+        fits = []
+        for is_averaged in (False, True):
+            seen, wanted = (target(x, name, is_averaged) for x in samples)
+            errors = long @ least_squares(short, seen, 1e-5) - wanted
+            fits.append(1 - float(errors.square().mean() / wanted.var(0).mean().clamp(1e-12)))
+        if max(fits) >= _HELD and seen.var(0).sum() > 0:
             found[name] = fits[1] > fits[0], max(fits)
     return found
 
 
-def _size(sample: Sample, name: str) -> Float[np.ndarray, "answered"]:
-    return abs(step_values(sample.trace, [name], sample.answered)).max(axis=1).toarray().ravel()
-
-
-def _margin(sample: Sample, tests: list[s.Compare]) -> Float[np.ndarray, "answered"]:
-    """How far the nearest comparison is from changing, as a share of the position."""
-    points, gaps = Points.at(sample.answered), [np.ones(len(sample.answered))] * (not tests)
-    for test in tests:
+def _margins(
+    sample: Sample, tests: list[tuple[str | None, s.Compare]]
+) -> Float[np.ndarray, "test answered"]:
+    """How far each comparison is from changing, as a share of the position, where its step is
+    needed."""
+    cells = sample.answered
+    points, gaps = Points.at(cells), np.zeros((len(tests), len(cells)))
+    for k, (name, test) in enumerate(tests):
         lead = sample.trace.value(test.left, points) - sample.trace.value(test.right, points)
         is_equality, is_above = test.op in ("==", "!="), test.op in (">", "<=")
-        gaps.append(abs(abs(lead) - 0.5) if is_equality else abs(lead + 0.5 - is_above))
-    return np.min(gaps, axis=0) / (sample.batch.place[sample.answered] + 1)
+        gaps[k] = abs(abs(lead) - 0.5) if is_equality else abs(lead + 0.5 - is_above)
+        gaps[k, ~sample.needs([name])[cells] if name else []] = np.inf
+    return gaps / (sample.batch.place[cells] + 1)

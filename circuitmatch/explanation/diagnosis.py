@@ -1,11 +1,13 @@
 """How far a model generalizes and, if it fails, the earliest steps whose repair is enough."""
 
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from circuitmatch.causal import Variable
-from circuitmatch.crasp import structure
+from circuitmatch.causal.metric import PASSES
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.longer import Longer, Range
 from circuitmatch.explanation.repair import Repair, Repairer
@@ -13,11 +15,11 @@ from circuitmatch.explanation.scoring import Flags, Scorer, accuracy, whole
 from circuitmatch.report.accounts import Accuracy, Blame, Diagnosis, RepairRecord
 from circuitmatch.sites import names, site_set
 
-GENERALIZES = 0.9
+GENERALIZES = 0.75
 """A model generalizes to a range in which this share of whole sequences is right."""
 ENOUGH = 0.75
 """A repair is enough if it wins back this share of the sequences that length has cost."""
-_LEARNT = 0.5
+_CLOSE = 0.02
 
 Repairs = tuple[Repair, ...]
 
@@ -62,21 +64,25 @@ class Diagnoser:
     def trials(self, sample: Sample) -> Trials:
         return self._trials.setdefault(sample, Trials(self.repairer, sample))
 
-    def diagnose(self) -> Diagnosis:
+    def diagnose(self, agrees: bool) -> Diagnosis:
+        """`agrees`: whether the model gives the program's answers at the training lengths."""
         longer, by_length = self.longer, self._by_length(())
-        trained, *beyond = by_length
+        beyond = by_length[1:]
         failing = [x for x, y in zip(longer.ranges, beyond, strict=True) if self._fails(y)]
-        holding = next((k for k, x in enumerate(beyond) if x.exact_match < GENERALIZES), len(beyond))
+        holding = [*takewhile(lambda x: x.exact_match >= PASSES, beyond)]
+        holds = all(x.exact_match >= GENERALIZES for x in beyond)
         found = Diagnosis(
-            outcome="generalizes" if holding == len(beyond) else "fails" if failing else "unsure",
+            outcome="generalizes" if holds else "fails" if failing else "unsure",
             exact_match=beyond[-1].exact_match,
             by_length=by_length,
-            holds_to=beyond[holding - 1].lengths[1] if holding else None,
+            holds_to=holding[-1].lengths[1] if holding else None,
             source=longer.source,
             unit=longer.unit,
         )
-        if trained.exact_match < _LEARNT:
-            found.outcome = "never right"
+        if not agrees:
+            found.outcome, found.holds_to = "disagrees", None
+        if found.outcome == "generalizes":
+            found.longest = self._longest()
         if found.outcome != "fails":
             return found
         # Further faults may set in later, so that only the first failing range can be mended.
@@ -98,6 +104,16 @@ class Diagnoser:
         before = trials.exact()
         return (exact - before) / max(self.short.exact() - before, 1e-9)
 
+    def _longest(self) -> Accuracy | None:
+        """A mean over a range can hide a fall at its end."""
+        sample = self.longer.ranges[-1].whole
+        lengths = sample.batch.lengths
+        rows = np.flatnonzero(lengths >= np.quantile(lengths, 0.8))
+        right = self.trials(sample).right()[np.isin(sample.batch.sequence[sample.answered], rows)]
+        span = int(lengths[rows].min()), int(lengths.max())
+        found = accuracy(sample.of(sample.batch.take(rows)), right, span)
+        return found if found.interval[1] < GENERALIZES else None
+
     def _fails(self, found: Accuracy) -> bool:
         """Clearly worse than the mark, and than at the training lengths."""
         trained = accuracy(self.short.sample, self.short.right(), self.longer.trained)
@@ -107,10 +123,16 @@ class Diagnoser:
         return self.won_back(trials, trials.exact(repairs)) >= ENOUGH
 
     def _best(self, trials: Trials, variable: Variable, given: Repairs = ()) -> Repair:
-        """The mildest repair that is enough, or else the one with most positions right."""
+        """The mildest repair that is enough and about as good as any, or else the one with most
+        positions right."""
         options = self.repairer.options(variable)
-        enough = (x for x in options if self._is_enough(trials, (*given, x)))
-        return next(enough, None) or max(options, key=lambda x: trials.right((*given, x)).mean())
+        if (first := trials.exact((*given, options[0]))) >= 1 - _CLOSE:
+            return options[0]
+        exact = {x: trials.exact((*given, x)) for x in options[1:]} | {options[0]: first}
+        best = next(x for x in options if exact[x] >= max(exact.values()) - _CLOSE)
+        if self._is_enough(trials, (*given, best)):
+            return best
+        return max(options, key=lambda x: trials.right((*given, x)).mean())
 
     def _blame(self, trials: Trials) -> tuple[list[Repair], Repairs]:
         """Each variable's best repair; and the earliest that are enough, alone or else together.
@@ -118,32 +140,38 @@ class Diagnoser:
         Repairing a later step hands the model what an earlier one should have given it, so steps
         are repaired one after another until that is enough, and those not needed are then dropped.
         """
-        variables = [x for x in self._in_order() if self.repairer.options(x)]
+        variables = [x for x in self.repairer.variables if self.repairer.options(x)]
         best = [self._best(trials, x) for x in variables]
         chosen: Repairs = ()
-        for alone in best:
+        for k, alone in enumerate(best):
             if self._is_enough(trials, (alone,)):
-                return best, (alone,)
+                return best, self._fewest(trials, (alone,))
             more = (*chosen, self._best(trials, alone.variable, chosen))
-            if self._is_enough(trials, more):
-                for repair in reversed(more[:-1]):
-                    fewer = tuple(x for x in more if x != repair)
-                    more = fewer if self._is_enough(trials, fewer) else more
-                return best, more
+            # Steps that share their sites may be of use only if all are written.
+            writable = filter(self.repairer.can_write, variables[: k + 1])
+            for repairs in (more, tuple(map(self.repairer.writing, writable))):
+                if self._is_enough(trials, repairs):
+                    return best, self._fewest(trials, repairs)
             if trials.right(more).mean() >= trials.right(chosen).mean():
                 chosen = more
         return best, ()
 
-    def _in_order(self) -> list[Variable]:
-        """By depth, and after the variables that each reads."""
-        program, left = self.short.sample.program, list(self.repairer.variables)
-        found = []
-        while left:
-            steps = {x for y in left for x in y.steps}
-            ready = (x for x in left if structure.before(program, x.steps).isdisjoint(steps))
-            found.append(next(ready, left[0]))
-            left.remove(found[-1])
-        return found
+    def _fewest(self, trials: Trials, repairs: Repairs) -> Repairs:
+        """Without the steps that are not needed, and then without such sites."""
+        for repair in reversed(repairs):
+            fewer = tuple(x for x in repairs if x != repair)
+            repairs = fewer if self._is_enough(trials, fewer) else repairs
+        for k, site in [(k, x) for k, own in enumerate(repairs) for x in reversed(own.sites)]:
+            own, rest = repairs[k], tuple(x for x in repairs[k].sites if x != site)
+            location = own.variable.location
+            if not rest or (
+                own.kind != "attention" and location.subspace and site in location.parts
+            ):
+                continue
+            fewer = (*repairs[:k], replace(own, sites=rest), *repairs[k + 1 :])
+            if not self.repairer.model.is_large and trials.exact(fewer) >= trials.exact(repairs):
+                repairs = fewer
+        return repairs
 
     def _by_length(self, repairs: Repairs) -> list[Accuracy]:
         return [accuracy(x, self.trials(x).right(repairs), k) for k, x in self._samples.items()]
@@ -153,7 +181,7 @@ class Diagnoser:
         return RepairRecord(
             **dict(accuracy(span.test, trials.right(repairs), span.lengths)),
             steps=[x for y in repairs for x in y.variable.steps],
-            sites=names(site_set(x for y in repairs for x in self.repairer.sites(y))),
+            sites=names(site_set(x for y in repairs for x in y.sites)),
             kinds=[x.kind for x in repairs],
             before=trials.exact(),
             control=trials.exact(repairs, self._rng),
@@ -162,16 +190,16 @@ class Diagnoser:
 
     def _blames(self, span: Range) -> list[Blame]:
         record, by_length = self._record(span, self.blamed), self._by_length(self.blamed)
-        steps = [x.variable.steps for x in self.blamed]
+        steps = list(map(self.repairer.step, self.blamed))
         return [
             Blame(
-                step=own[-1],
-                sites=names(self.repairer.sites(repair)),
+                step=name,
+                sites=names(repair.sites),
                 repaired=record.exact_match,
-                tested_with=list(own[:-1]),
-                together_with=[x[-1] for x in steps if x != own],
+                tested_with=[x for x in repair.variable.steps if x != name],
+                together_with=[x for x in steps if x != name],
                 repair=record,
                 by_length=by_length,
             )
-            for repair, own in zip(self.blamed, steps, strict=True)
+            for repair, name in zip(self.blamed, steps, strict=True)
         ]

@@ -1,253 +1,184 @@
 """What each needed head does: it is replaced by an operation, and the answers must stay.
 
-Operations are fitted and chosen on the selection split, and measured on the test split. Each side
-also has its inputs with one letter changed. A language may fix a count by the position alone, and
-only edited inputs then show which of the two a head uses.
+Operations are fitted and chosen on the selection split, and measured on the test split.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
-import torch
-from jaxtyping import Bool, Int
-from scipy.sparse import csr_array
+from jaxtyping import Bool
 
+from circuitmatch.batch import Cells
 from circuitmatch.causal.metric import PASSES, wilson
-from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation import catalogue
-from circuitmatch.explanation.operations import Operation, Outputs, Regression, edit, mixed
-from circuitmatch.explanation.pairs import Pairs, Weights, earlier, live, roles, separator
-from circuitmatch.explanation.patterns import Pattern
-from circuitmatch.explanation.scoring import Answered, Scorer, affordable, whole
-from circuitmatch.models import Edit, Model
+from circuitmatch.explanation.fitting import Fitter, Piece, Roles, queries
+from circuitmatch.explanation.operations import Regression
+from circuitmatch.explanation.pairs import roles, separator
+from circuitmatch.explanation.split import Result, Split
+from circuitmatch.models import Edit
 from circuitmatch.report.accounts import NOT_DESCRIBED, HeadRecord
 from circuitmatch.sites import Site, Sites, joined, site_set
 from circuitmatch.vocab import SEP
 
-T = TypeVar("T")
+Account = tuple[Piece, ...]
+"""One piece, or one for each side of `<sep>`."""
 
 RESTORES = 0.5
 """An operation must undo this share of what the mean does to the outputs. Where other heads cover
 for a head, any operation would keep the answers."""
 _SPARE = 0.98
-_TIES = (0.03, 0.05)
-"""In `kept` and in `restored`."""
-_WORK, _MOST, _LEAST = 2e9, 192, 12
-_SHORTLIST = 5
-_GAIN = 0.9
+_KEPT_TIE, _RESTORED_TIE = 0.03, 0.05
 _MOST_ROLES = 12
-_IDLE = 0.01
-
-
-@dataclass(frozen=True)
-class Result:
-    kept: Bool[np.ndarray, "seq"]
-    kept_edited: Bool[np.ndarray, "seq"]
-    moved: float
-
-
-class Split:
-    """Some inputs, followed by edited copies. If the model gives the program's answers (`agrees`),
-    a patch that mends one of its slips still keeps the answer."""
-
-    def __init__(
-        self, model: Model, sample: Sample, rng: np.random.Generator, agrees: bool
-    ) -> None:
-        real = affordable(model, sample, _WORK, _MOST, _LEAST)
-        edited = _edited(real, rng)
-        self.model, self.size, self._agrees = model, len(real.batch), agrees
-        if len(edited.batch) and len(edited.answered):
-            real = real.of(real.batch + affordable(model, edited, _WORK / 2, _MOST, 4).batch)
-        self.sample, self.scorer = real, Scorer(model, real)
-        self._outputs = self.scorer.runner.everywhere(model.sites_of("head"))
-
-    def cells(self, head: Site) -> Int[np.ndarray, "n"]:
-        """Where its output can reach an answer."""
-        is_last = head.layer == self.model.cfg.n_layers - 1
-        return self.sample.answered if is_last else live(self.sample)
-
-    def outputs(self, head: Site, cells: Int[np.ndarray, "n"]) -> Outputs:
-        return self._outputs[head].cpu().numpy()[cells].astype(float)
-
-    def edit(self, cells: Int[np.ndarray, "n"], outputs: Outputs) -> Edit:
-        return edit(len(self.sample.answers), cells, outputs, self.model.device)
-
-    def results(self, patches: list[dict[Site, Edit]]) -> list[Result]:
-        return [self._result(x) for x in self.scorer.run(patches)]
-
-    def _result(self, found: Answered) -> Result:
-        mended = self._agrees & (found.answers == self.sample.answers[self.sample.answered])
-        kept = whole(self.sample, mended | (found.answers == self.scorer.answers))
-        return Result(kept[: self.size], kept[self.size :], float(found.moved.sum()))
+_IDLE = 0.05
+_SIDES = (f"up to {SEP}", f"after {SEP}")
 
 
 class Describer:
     def __init__(self, selection: Split, test: Split, head: Site) -> None:
         self.selection, self.test, self.head = selection, test, head
+        self._controls: dict[Split, Result] = {}
         cells = selection.cells(head)
-        self._mean = Regression.fit(_tokens(selection, cells), selection.outputs(head, cells))
+        outputs = selection.outputs(head, cells)
+        self._means = [Regression.fit(selection.tokens(cells, x), outputs) for x in (False, True)]
 
-    def mean(self, split: Split, cells: Int[np.ndarray, "n"] | None = None) -> Edit:
-        """The head at its mean for the current token."""
-        cells = split.cells(self.head) if cells is None else cells
-        return split.edit(cells, self._mean(_tokens(split, cells)))
+    def mean(self, split: Split, cells: Cells | None = None) -> Edit:
+        """The head at its mean for the current token. At some cells alone, it is the mean on
+        their side of `<sep>`."""
+        by_side, cells = cells is not None, split.cells(self.head) if cells is None else cells
+        return split.edit(cells, self._means[by_side](split.tokens(cells, by_side)))
 
-    def describe(self) -> tuple[HeadRecord, Operation]:
-        fitted = list(self._candidates())
-        operation, regression = self._choose(fitted)
-        if not self._passes(self.selection, operation, regression) and not self._is_large:
-            # It may read plain positions, and carry what earlier layers made of them.
-            has_values = self.selection.model.values_of(self.head) is not None
-            own = [(replace(x, cargo=None), None) for x in self._readings if has_values]
-            if own and self._passes(self.selection, *(best := self._choose(own))):
-                operation, regression = best
-        return self._record(operation, regression), operation
+    def describe(self) -> tuple[HeadRecord, Account]:
+        """The first account that holds, or else the first."""
+        tried = []
+        for account in self._accounts():
+            tried.append(account)
+            if self.selection.model.is_large or _holds(
+                *self._measure(self.selection, [account])[0]
+            ):
+                return self._record(account), account
+        return self._record(tried[0]), tried[0]
 
-    @property
-    def _is_large(self) -> bool:
-        return self.selection.model.is_large
+    def _accounts(self) -> Iterator[Account]:
+        """Plain operations come first. A table over distances or positions can imitate most, so
+        it is tried last, and only if the answers depend on the head."""
+        fitter = Fitter(self.selection, self.head, self._active)
+        yield (self._choose(fitter.pieces(tables=False)),)
+        is_after = np.isin(self._active, roles(self.selection.sample)[0][_is_after(self.selection)])
+        if is_after.any() and not is_after.all():
+            each = (
+                Fitter(self.selection, self.head, self._active[x]) for x in (~is_after, is_after)
+            )
+            yield tuple(self._choose(x.pieces(tables=False)) for x in each)
+        if own := fitter.with_own_values():
+            yield (self._choose(own),)
+        if self._control(self.selection).kept.mean() < PASSES:
+            yield (self._choose(fitter.pieces(tables=True)),)
 
     @cached_property
-    def _active(self) -> Int[np.ndarray, "role"]:
+    def _active(self) -> Roles:
         """The roles at which the head's output matters."""
         split, cells = self.selection, self.selection.cells(self.head)
         role = roles(split.sample)[0][cells]
         every = np.unique(role)
         groups = [[x] for x in every] if len(every) <= _MOST_ROLES else []
         groups = groups or [every[every % 2 == k].tolist() for k in np.unique(every % 2)]
-        if self._is_large or len(groups) == 1:
+        if split.model.is_large or len(groups) == 1:
             return every
         edits = [self.mean(split, cells[np.isin(role, x)]) for x in groups]
         results = split.results([{self.head: x} for x in edits])
-        total = sum(x.moved for x in results)
-        matter = (x.moved >= _IDLE * total or not x.kept.all() for x in results)
-        return np.array([y for x, is_used in zip(groups, matter, strict=True) if is_used for y in x])
+        most = max(x.moved for x in results)
+        if most < _IDLE * self._control(split).moved:
+            return every
+        matter = (x.moved >= _IDLE * most or x.kept.mean() < _SPARE for x in results)
+        return np.concatenate([x for x, is_used in zip(groups, matter, strict=True) if is_used])
 
-    def _pairs(self, split: Split) -> Pairs:
+    def _replaced(self, split: Split, account: Account) -> Edit:
+        """Active positions that no piece covers are left as they are."""
         cells = split.cells(self.head)
-        return Pairs.of(split.sample, cells[np.isin(roles(split.sample)[0][cells], self._active)])
-
-    @cached_property
-    def _seen(self) -> tuple[Pairs, Weights]:
-        pairs = self._pairs(self.selection)
-        return pairs, pairs.attention(self.selection.model, (self.head,))[self.head]
-
-    @cached_property
-    def _readings(self) -> list[Operation]:
-        """Those that are closest to the head's attention for their cost."""
-        pairs, attention = self._seen
-        read, found = attention * ~pairs.is_sink, []
-        for reading in catalogue.readings(pairs, attention):
-            if 2 * read[reading.selector(pairs)].sum() >= read.sum():
-                pattern = Pattern.fit(reading.selector, reading.factors, pairs, attention)
-                missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
-                found.append((reading.cost, missed + _IDLE, Operation(reading, pattern)))
-        return _frontier(found)[-_SHORTLIST * 2 :]
-
-    def _candidates(self) -> Iterator[tuple[Operation, Regression | None]]:
-        """Those whose output is closest to the head's for their cost."""
-        (pairs, _), split, model = self._seen, self.selection, self.selection.model
-        outputs, found = split.outputs(self.head, pairs.cells), []
-        written = torch.eye(outputs.shape[1], device=model.device)
-        metric = model.to_residual(self.head, written).cpu().numpy()
-        held = pairs.sample.batch.sequence[pairs.cells] % 3 == 2
-        tried: list[tuple[Operation, Weights | None]]
-        tried = [(Operation(cargo=x), None) for x in catalogue.positional()]
-        cargoes = list(catalogue.cargoes(split.sample, self.head.layer))
-        for x in self._readings:
-            assert x.pattern
-            weights = x.pattern.weights(pairs)
-            tried += [(replace(x, cargo=cargo), weights) for cargo in cargoes]
-        for operation, known in tried:
-            features = operation.features(pairs, known)
-            fit = Regression.fit(features[np.flatnonzero(~held)], outputs[~held])
-            errors = fit(features[np.flatnonzero(held)]) - outputs[held]
-            missed = float((errors @ (metric @ metric.T) * errors).sum())
-            found.append((operation.cost, missed, (operation, features)))
-        best = _frontier(found)
-        if self._is_large:
-            least = min(x[1] for x in found)
-            best = _frontier([x for x in found if x[1] * _GAIN**4 <= least])[:2]
-        return ((x, Regression.fit(features, outputs)) for x, features in best)
-
-    def _replaced(self, split: Split, operation: Operation, fit: Regression | None) -> Edit:
-        pairs, cells = self._pairs(split), split.cells(self.head)
-        outputs = self._mean(_tokens(split, cells))
-        if fit:
-            own = fit(operation.features(pairs))
-        else:
-            assert operation.pattern
-            values = split.scorer.runner.values(self.head)
-            own = mixed(pairs, operation.pattern.weights(pairs), values)
-        outputs[np.searchsorted(cells, pairs.cells)] = own
+        outputs = self._means[True](split.tokens(cells, by_side=True))
+        is_active = np.isin(roles(split.sample)[0][cells], self._active)
+        outputs[is_active] = split.outputs(self.head, cells[is_active])
+        for piece in account:
+            own, values = piece.outputs(split)
+            outputs[np.searchsorted(cells, own)] = values
         return split.edit(cells, outputs)
 
-    def _measure(
-        self, split: Split, options: list[tuple[Operation, Regression | None]]
-    ) -> tuple[Result, list[tuple[Result, float]]]:
-        """The control, and each option with the share that it restores."""
-        edits = [self.mean(split), *(self._replaced(split, *x) for x in options)]
-        control, *found = split.results([{self.head: x} for x in edits])
-        return control, [(x, 1 - x.moved / max(control.moved, 1e-12)) for x in found]
+    def _control(self, split: Split) -> Result:
+        if split not in self._controls:
+            self._controls[split] = split.results([{self.head: self.mean(split)}])[0]
+        return self._controls[split]
 
-    def _choose(
-        self, options: list[tuple[Operation, Regression | None]]
-    ) -> tuple[Operation, Regression | None]:
+    def _measure(self, split: Split, accounts: Sequence[Account]) -> list[tuple[Result, float]]:
+        """Each with the share of the control's effect that it undoes."""
+        found = split.results([{self.head: self._replaced(split, x)} for x in accounts])
+        return [(x, 1 - x.moved / max(self._control(split).moved, 1e-12)) for x in found]
+
+    def _choose(self, options: list[Piece]) -> Piece:
         """The simplest that keeps as many answers as any, and leaves at most twice as much of the
-        outputs unexplained. The options are in order of cost."""
-        scores = [(x.kept.mean(), y) for x, y in self._measure(self.selection, options)[1]]
-        close = [k for k, x in enumerate(scores) if x[0] >= max(scores)[0] - _TIES[0]]
-        best = max(scores[k][1] for k in close)
-        least = min(max(1 - 2 * (1 - best) - _TIES[1], RESTORES), best)
-        return options[next(k for k in close if scores[k][1] >= least)]
+        outputs unexplained."""
+        if len(options) == 1:
+            return options[0]
+        measured = self._measure(self.selection, [(x,) for x in options])
+        kept, restored = np.array([(x.kept.mean(), y) for x, y in measured]).T
+        is_close = kept >= kept.max() - _KEPT_TIE
+        best = restored[is_close].max()
+        least = min(max(1 - 2 * (1 - best) - _RESTORED_TIE, RESTORES), best)
+        return options[int(np.argmax(is_close & (restored >= least)))]
 
-    def _passes(self, split: Split, operation: Operation, fit: Regression | None) -> bool:
-        ((result, restored),) = self._measure(split, [(operation, fit)])[1]
-        return bool(result.kept.mean() >= PASSES and restored >= RESTORES)
-
-    def _record(self, operation: Operation, fit: Regression | None) -> HeadRecord:
-        control, ((result, restored),) = self._measure(self.test, [(operation, fit)])
-        reading, cargo, overlap = operation.reading, operation.cargo, None
-        if operation.pattern:
-            pairs = self._pairs(self.test)
-            attention = pairs.attention(self.test.model, (self.head,))[self.head]
-            overlap = pairs.overlap(attention, operation.pattern.weights(pairs))
-        holds = result.kept.mean() >= PASSES and restored >= RESTORES
-        is_whole = holds and cargo is not None
-        reads = reading.words if reading else "no other token"
+    def _record(self, account: Account) -> HeadRecord:
+        ((result, restored),) = self._measure(self.test, [account])
+        operations, holds = [x.operation for x in account], _holds(result, restored)
+        is_whole, in_crasp = (
+            holds and all(x.cargo for x in operations),
+            all(x.in_crasp for x in operations),
+        )
+        reads = _each([x.reading.words if x.reading else "no other token" for x in operations])
+        carries = _each([x.cargo.words if x.cargo else NOT_DESCRIBED for x in operations])
+        text = (
+            _text([str(x) for x in operations])
+            if operations[0].cargo
+            else f"its own values, from {reads}"
+        )
         return HeadRecord(
             site=str(self.head),
-            operation=str(operation) if is_whole else NOT_DESCRIBED,
-            in_crasp=operation.in_crasp if is_whole or holds > operation.in_crasp else None,
+            operation=text if is_whole else NOT_DESCRIBED,
+            in_crasp=in_crasp if is_whole or (holds and not in_crasp) else None,
             kept=result.kept.mean(),
             interval=wilson(int(result.kept.sum()), len(result.kept)),
-            control=control.kept.mean(),
+            control=self._control(self.test).kept.mean(),
             restored=restored,
             kept_edited=result.kept_edited.mean() if len(result.kept_edited) else None,
             sequences=len(result.kept),
             reads=reads if holds else NOT_DESCRIBED,
-            carries=cargo.words if holds and cargo else NOT_DESCRIBED,
+            carries=carries if holds else NOT_DESCRIBED,
             active=self._where(),
-            absolute=holds and operation.is_absolute,
-            overlap=overlap,
-            closest="" if is_whole else str(operation) if cargo else f"its own values, from {reads}",
+            absolute=holds and any(x.is_absolute for x in operations),
+            overlap=self._overlap(account),
+            closest="" if is_whole else text,
         )
+
+    def _overlap(self, account: Account) -> float | None:
+        shares, sizes = [], []
+        for piece in account:
+            if pattern := piece.operation.pattern:
+                pairs = queries(self.test, self.head, piece.roles)
+                attention = pairs.attention(self.test.model, (self.head,))[self.head]
+                shares.append(pairs.overlap(attention, pattern.weights(pairs)))
+                sizes.append(len(pairs.cells) + 1)
+        return float(np.average(shares, weights=sizes)) if shares else None
 
     def _where(self) -> str:
         sample, cells = self.selection.sample, self.selection.cells(self.head)
         cells = cells[sample.batch.position[cells] > 0]
         used = np.isin(roles(sample)[0][cells], self._active)
-        after, symbols = separator(sample)[cells] >= 0, sample.batch.symbols[cells]
-        sides = {f"before {SEP}": ~after, f"from {SEP} on": after}
+        after, symbols = _is_after(self.selection)[cells], sample.batch.symbols[cells]
+        sides = dict(zip(_SIDES, (~after, after), strict=True))
         parts = []
         for words, side in sides.items() if not used.all() else ():
             tokens = [sample.batch.vocab.tokens[k] for k in np.unique(symbols[side & used])]
             at = "" if used[side].all() else f"at {joined(tokens, 6, ', ')}"
             if tokens:
-                parts.append(at if side.all() or tokens == [SEP] else f"{at} {words}".strip())
+                parts.append(at if side.all() else f"{at} {words}".strip())
         return ", and ".join(parts)
 
 
@@ -270,30 +201,24 @@ def strongest(describers: dict[Site, Describer], split: Split, most: int) -> Sit
     return site_set(sorted(moved, key=lambda x: -moved[x])[:most])
 
 
-def _tokens(split: Split, cells: Int[np.ndarray, "n"]) -> csr_array:
-    return Operation().features(Pairs(split.sample, cells, cells[:0], cells[:0]))
+def _is_after(split: Split) -> Bool[np.ndarray, "cell"]:
+    at = separator(split.sample)
+    return (at >= 0) & (at < split.sample.batch.place)
 
 
-def _frontier(options: list[tuple[float, float, T]]) -> list[T]:
-    """From the cheapest on, each option whose error is clearly below that of all before it."""
-    found, least = [], np.inf
-    for _, error, option in sorted(options, key=lambda x: x[:2]):
-        if error < _GAIN * least:
-            found, least = [*found, option], error
-    return found
+def _holds(result: Result, restored: float) -> bool:
+    return bool(result.kept.mean() >= PASSES and restored >= RESTORES)
 
 
-def _edited(sample: Sample, rng: np.random.Generator) -> Sample:
-    """Inputs with one letter changed to another that is seen after the same token."""
-    sample = sample.of(sample.batch.take(np.arange(_MOST) % len(sample.batch)))
-    batch, before = sample.batch, earlier(sample, 1)
-    letters = np.intersect1d(np.flatnonzero(batch.vocab.sigma[batch.symbols]), live(sample))
-    symbols = batch.symbols.copy()
-    for n in range(len(batch)):
-        for cell in rng.permutation(letters[batch.sequence[letters] == n])[:8]:
-            alike = (before[letters] == before[cell]) & (batch.symbols[letters] != symbols[cell])
-            if alike.any():
-                symbols[cell] = batch.symbols[rng.choice(letters[alike])]
-                break
-    changed = np.unique(batch.sequence[symbols != batch.symbols])
-    return sample.of(replace(batch, symbols=symbols).take(changed))
+def _each(words: list[str]) -> str:
+    if len(set(words)) == 1:
+        return words[0]
+    return " and ".join(f"{x} ({side})" for x, side in zip(words, _SIDES, strict=True))
+
+
+def _text(operations: list[str]) -> str:
+    if len(set(operations)) == 1:
+        return operations[0]
+    (before, _, one), (after, _, other) = (x.partition(" //") for x in operations)
+    remark = f" //{one or other}" * bool(one or other)
+    return f"#[j < i] Q[{SEP}] == 0 ? ({before}) : ({after}){remark}"

@@ -1,6 +1,7 @@
 """Inputs beyond the training lengths, in ranges."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -50,7 +51,7 @@ def from_task(bound: Binding, inputs: Inputs, settings: Settings) -> Longer | No
     last = max(n for n in task.lengths_in((1, task.max_length)) if task.tokens_at(n) <= context)
     # A few lengths more are not worth a range of their own.
     ends = [high, *(k * high for k in (2, 3) if (k + 0.5) * high < last), max(last, high)]
-    spans = [(a + 1, b) for a, b in zip(ends, ends[1:], strict=False) if task.lengths_in((a + 1, b))]
+    spans = [(a + 1, b) for a, b in pairwise(ends) if task.lengths_in((a + 1, b))]
     rng, bound = settings.rng("longer"), replace(bound, task=task)
     batches = {x: draw_for(bound, _MOST, x, rng) for x in spans}
     return _longer(bound, inputs, batches, rng, f"the task {task.name}", "task length")
@@ -79,7 +80,9 @@ def from_batch(
 
 def _tokens(inputs: Inputs) -> Lengths:
     lengths = np.concatenate([x.batch.lengths for x in (inputs.select, inputs.report)])
-    own = inputs.record.lengths if inputs.record.unit == "tokens" else (lengths.min(), lengths.max())
+    own = (
+        inputs.record.lengths if inputs.record.unit == "tokens" else (lengths.min(), lengths.max())
+    )
     return int(own[0]), int(own[1])
 
 

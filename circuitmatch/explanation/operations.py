@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from scipy.sparse import csr_array, hstack
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from circuitmatch.batch import Cells
@@ -17,14 +17,14 @@ from circuitmatch.models import Edit
 
 Outputs = Float[np.ndarray, "n d"]
 
-_MOST_LABELS = 512
+_MOST_COLUMNS = 1_024
 _RIDGE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
     """With no reading, the output is a table over the cargo at the current position. With no
-    cargo, the head keeps its own values. With neither, it is the mean at each token."""
+    cargo, the head keeps its own values."""
 
     reading: Reading | None = None
     pattern: Pattern | None = None
@@ -39,13 +39,20 @@ class Operation:
         return any(x.absolute for x in (self.reading, self.cargo) if x)
 
     @property
+    def is_table(self) -> bool:
+        return bool(
+            (self.reading and self.reading.is_table) or (self.cargo and self.cargo.absolute)
+        )
+
+    @property
     def in_crasp(self) -> bool:
         return not self.is_absolute and (self.reading is None or self.reading.in_crasp)
 
     def __str__(self) -> str:
         assert self.cargo
         if self.reading:
-            return self.reading.written(self.cargo.expr) + self.cargo.remark
+            text = self.reading.written(self.cargo.expr)
+            return text.removesuffix(self.cargo.remark) + self.cargo.remark
         if self.cargo.absolute:
             return "a table over the token and the absolute position i"
         return format_expr(self.cargo.expr) + self.cargo.remark
@@ -54,8 +61,7 @@ class Operation:
         """A row for each query. `weights` are the pattern's, if they are at hand."""
         batch, n = pairs.sample.batch, len(pairs.cells)
         size, symbols = len(batch.vocab), batch.symbols[pairs.cells]
-        if self.cargo is None:
-            return _rows(np.arange(n), symbols, np.ones(n), n)
+        assert self.cargo
         labels = self.cargo.labels(pairs.sample)
         if self.pattern is None:
             return _rows(np.arange(n), (labels[pairs.cells] * size + symbols), np.ones(n), n)
@@ -71,25 +77,25 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """A linear map from the commonest columns of sparse features, by least squares."""
+    """A linear map from the commonest columns of sparse features, by least squares. A row with
+    none of them gets the mean."""
 
     columns: Int[np.ndarray, "column"]
     vectors: Float[np.ndarray, "column d"]
+    mean: Float[np.ndarray, "d"]
 
     @classmethod
     def fit(cls, features: csr_array, outputs: Outputs) -> "Regression":
         used, times = np.unique(features.indices, return_counts=True)
-        columns = np.sort(used[np.argsort(-times, kind="stable")[: 2 * _MOST_LABELS]])
-        X = _design(features, columns)
-        if X.nnz > 8 * X.shape[0]:
-            gram = (dense := X.toarray()).T @ dense
-        else:
-            gram = (X.T @ X).toarray()
-        gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
-        return cls(columns, np.linalg.solve(gram + 1e-12 * np.eye(len(gram)), X.T @ outputs))
+        columns = np.sort(used[np.argsort(-times, kind="stable")[:_MOST_COLUMNS]])
+        X, mean = _taken(features, columns), outputs.sum(0) / max(len(outputs), 1)
+        some = X.toarray() if X.nnz > 8 * X.shape[0] else X
+        gram = csr_array(some.T @ some).toarray()
+        gram[np.diag_indices_from(gram)] = gram.diagonal() * (1 + _RIDGE) + 1e-12
+        return cls(columns, np.linalg.solve(gram, some.T @ (outputs - mean)), mean)
 
     def __call__(self, features: csr_array) -> Outputs:
-        return np.asarray(_design(features, self.columns) @ self.vectors)
+        return np.asarray(_taken(features, self.columns) @ self.vectors + self.mean)
 
 
 def mixed(pairs: Pairs, weights: Weights, values: Float[Tensor, "cell d"]) -> Outputs:
@@ -111,8 +117,6 @@ def _rows(rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, n: int) ->
     return csr_array((entries, (rows, columns)), (n, int(columns.max(initial=0)) + 1))
 
 
-def _design(features: csr_array, columns: Int[np.ndarray, "column"]) -> csr_array:
-    """Those columns, and one of ones."""
-    n, width = features.shape[0], max(features.shape[1], int(columns.max(initial=0)) + 1)
-    wide = csr_array((features.data, features.indices, features.indptr), (n, width))
-    return csr_array(hstack([wide[:, columns], np.ones((n, 1))], format="csr"))
+def _taken(features: csr_array, columns: Int[np.ndarray, "column"]) -> csr_array:
+    shape = features.shape[0], max(features.shape[1], int(columns.max(initial=0)) + 1)
+    return csr_array((features.data, features.indices, features.indptr), shape)[:, columns]

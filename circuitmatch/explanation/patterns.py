@@ -9,7 +9,8 @@ from jaxtyping import Float, Int
 
 from circuitmatch.explanation.pairs import Mask, Pairs, Weights, roles
 
-Factor = Literal["token", "distance", "position"]
+Factor = Literal["token", "distance", "position"] | int
+"""What a weight may depend on. A number stands for the distance modulo that number."""
 Selector = Callable[[Pairs], Mask]
 
 _ROUNDS = 12
@@ -62,6 +63,8 @@ class Pattern:
 
 def _entries(factor: Factor, pairs: Pairs) -> tuple[Int[np.ndarray, "pair"], int]:
     """Each pair's entry in the factor's table, and the table's size."""
+    if isinstance(factor, int):
+        return np.where(pairs.is_sink, factor, pairs.distance % factor), factor + 1
     if factor == "token":
         role, size = roles(pairs.sample)
         return role[pairs.query] * size + role[pairs.key], size**2
@@ -80,7 +83,9 @@ def _sink(
 ) -> tuple[float, float]:
     """A line through the weights that `<bos>` would need, or a constant if that fits as well."""
     rest, read, own, others = (
-        pairs.total(x * side) for x in (attention, weights) for side in (pairs.is_sink, ~pairs.is_sink)
+        pairs.total(x * side)
+        for x in (attention, weights)
+        for side in (pairs.is_sink, ~pairs.is_sink)
     )
     usable = np.minimum(rest, read) > _NEGLIGIBLE / 20
     if len(np.unique(count[usable])) < 2:

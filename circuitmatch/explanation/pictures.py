@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.pairs import Pairs, Weights
-from circuitmatch.explanation.patterns import Pattern
+from circuitmatch.explanation.heads import Account
+from circuitmatch.explanation.pairs import Pairs, Weights, roles
 from circuitmatch.explanation.prescribed import Prescription
 from circuitmatch.models import Model
 from circuitmatch.report.accounts import AttentionPicture
@@ -21,7 +21,7 @@ def pictures(
     test: Sample,
     heads: Sites,
     prescribed: Mapping[Site, Prescription],
-    operations: Mapping[Site, Pattern],
+    accounts: Mapping[Site, Account],
 ) -> list[AttentionPicture]:
     """The input is picked by its length and its number of different tokens, not by its outcome."""
     batch = test.batch
@@ -31,22 +31,23 @@ def pictures(
     size = min(int(sample.batch.lengths[0]), _MOST_TOKENS)
     pairs = Pairs.of(sample, np.arange(size))
 
-    def table(weights: Weights, shown: np.ndarray) -> list[list[float]]:
+    def table(weights: Weights) -> list[list[float]]:
         found = np.split(weights.round(3), np.cumsum(np.arange(1, size)))
-        return [row.tolist() if k in shown else [] for k, row in enumerate(found)]
+        return [row.tolist() if row.any() else [] for row in found]
 
     found = []
     for head, attention in pairs.attention(model, heads).items() if heads else ():
         own = prescribed.get(head)
-        pattern = own.pattern if own else operations.get(head)
-        shown = own.cells(sample) if own else pairs.cells
+        parts = [(x.operation.pattern, np.isin(roles(sample)[0], x.roles)) for x in accounts[head]]
+        parts = [(own.pattern, sample.batch.mask(own.cells(sample)))] if own else parts
+        weights = [x.weights(pairs) * at[pairs.query] for x, at in parts if x]
         found.append(
             AttentionPicture(
                 site=str(head),
                 tokens=sample.batch.tokens(0)[:size],
-                attention=table(attention, pairs.cells),
+                attention=table(attention),
                 step=own.step if own else None,
-                prescribed=table(pattern.weights(pairs), shown) if pattern else None,
+                prescribed=table(np.sum(weights, 0)) if weights else None,
             )
         )
     return found

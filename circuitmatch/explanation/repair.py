@@ -15,48 +15,63 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
-from scipy.sparse import csr_array, diags_array, hstack
 
 from circuitmatch.batch import Cells
 from circuitmatch.causal import Variable
-from circuitmatch.crasp import Trace
+from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.crasp import Trace, structure
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.operations import Outputs, Regression, edit, mixed
-from circuitmatch.explanation.pairs import SMALL_ALPHABET, Pairs, Weights
+from circuitmatch.explanation.encoding import Encoding, step_values
+from circuitmatch.explanation.operations import Outputs, edit, mixed
+from circuitmatch.explanation.pairs import live
 from circuitmatch.explanation.prescribed import Prescription, prescriptions
 from circuitmatch.explanation.scoring import affordable
 from circuitmatch.models import Edit, Model, Runner
 from circuitmatch.report.accounts import RepairKind
 from circuitmatch.sites import Site, Sites, site_set
 
-_WORK, _MOST, _LEAST = 8e9, 1_024, 24
+_WORK, _MOST, _LEAST = 8e9, 512, 24
 _PATTERN_WORK, _PATTERN_MOST = 2e9, 128
+_CARRIES = 0.95
+"""A site outside the hypothesis carries a variable that explains this share of it."""
+_TIE = 0.02
 
 
 @dataclass(frozen=True)
 class Repair:
     variable: Variable
     kind: RepairKind
+    sites: Sites
+    everywhere: bool = False
+    """Also at the positions that do not need the step, where a wild value can still do harm."""
 
 
 class Repairer:
-    """`variables` are those of the hypothesis that hold up, in the order of computation."""
+    """`variables` are those of the hypothesis that hold up."""
 
     def __init__(self, model: Model, selection: Sample, variables: Sequence[Variable]) -> None:
-        self.model, self.variables = model, sorted(variables, key=lambda x: x.location.depth)
-        self.short = affordable(model, selection, _WORK, _MOST, _LEAST)
+        self.model, self.short = model, affordable(model, selection, _WORK, _MOST, _LEAST)
+        self.variables = _in_order(selection, variables)
         self._prescriptions: dict[Variable, dict[Site, Prescription]] = {}
-        self._encoders: dict[Variable, tuple[bool, Regression]] = {}
+        self._encodings: dict[tuple[Variable, Site, Steps, bool], Encoding] = {}
 
     def options(self, variable: Variable) -> list[Repair]:
         """From the mildest. A table is never stored, so only its attention can be repaired."""
-        kinds: list[RepairKind] = []
+        found = []
         if (heads := self.prescribed(variable)) and all(map(self.model.values_of, heads)):
-            kinds.append("attention")
-        kinds += ["written", "copied"] if self.can_write(variable) else []
-        return [Repair(variable, x) for x in kinds]
+            found.append(Repair(variable, "attention", site_set(heads)))
+        if self.can_write(variable):
+            own = variable.location.parts
+            found += [Repair(variable, "written", own), Repair(variable, "copied", own)]
+            if carriers := [x for x, y in self._carriers.items() if y == variable]:
+                found.append(Repair(variable, "written", site_set([*own, *carriers])))
+            if len(_cells(self.short, variable, True)) > len(_cells(self.short, variable, False)):
+                found.append(Repair(variable, "written", own, everywhere=True))
+        return found
+
+    def writing(self, variable: Variable, kind: RepairKind = "written") -> Repair:
+        return Repair(variable, kind, variable.location.parts)
 
     def can_write(self, variable: Variable) -> bool:
         steps = map(self.short.program.step, variable.steps)
@@ -70,9 +85,17 @@ class Repairer:
             self._prescriptions[variable] = prescriptions(self.model, few, variable, others)
         return self._prescriptions[variable]
 
-    def sites(self, repair: Repair) -> Sites:
-        is_attention = repair.kind == "attention"
-        return site_set(self.prescribed(repair.variable)) if is_attention else repair.variable.location.sites
+    def step(self, repair: Repair) -> str:
+        """Of the variable's steps, the last of those that explain the repaired sites best."""
+        variable = repair.variable
+        if len(variable.steps) == 1 or not self.can_write(variable):
+            return variable.steps[-1]
+        sites = [x for x in repair.sites if x in self._activations]
+        fits = {
+            name: sum(self._encoding(variable, x, (name,)).explained for x in sites)
+            for name in variable.steps
+        }
+        return next(x for x in reversed(fits) if fits[x] >= max(fits.values()) - _TIE * len(sites))
 
     def patch(
         self,
@@ -82,129 +105,90 @@ class Repairer:
         trace: Trace | None = None,
         scramble: np.random.Generator | None = None,
     ) -> dict[Site, Edit]:
-        """`trace` has other values than the program's own. With `scramble` it is the
-        control: each position gets the values, or the pattern, of another."""
+        """`trace` has other values than the program's own. With `scramble` it is the control: each
+        position gets what another should have."""
         edits: dict[Site, Edit] = {}
-        for repair in sorted(repairs, key=lambda x: self.sites(x)[-1].depth):
-            variable = repair.variable
+
+        def put(site: Site, cells: Cells, outputs: Outputs) -> None:
+            new = edit(len(sample.answers), cells, outputs, self.model.device)
+            if old := edits.get(site):
+                rows = torch.where(new.rows >= 0, new.rows + len(old.values), old.rows)
+                new = Edit(torch.cat([old.values, new.values]), rows)
+            edits[site] = new
+
+        for repair in sorted(repairs, key=lambda x: x.sites[-1].depth):
+            variable, location = repair.variable, repair.variable.location
             if repair.kind == "attention":
-                for head, own in self.prescribed(variable).items():
-                    pairs, weights = own.ideal(sample)
-                    weights = _shuffled(pairs, weights, scramble) if scramble else weights
+                for head in repair.sites:
+                    pairs, weights = self.prescribed(variable)[head].ideal(sample)
                     outputs = mixed(pairs, weights, runner.values(head, edits))
-                    edits[head] = self._edit(sample, pairs.cells, outputs, edits.get(head))
+                    put(head, pairs.cells, scramble.permutation(outputs) if scramble else outputs)
                 continue
-            cells = np.flatnonzero(sample.needs(variable.steps))
+            cells = _cells(sample, variable, repair.everywhere)
             given = scramble.permutation(cells) if scramble else cells
             values = step_values(trace or sample.trace, variable.steps, given)
-            outputs = self._outputs(repair, sample, cells, values)
-            parts = variable.location.parts
-            if subspace := variable.location.subspace:
-                found = runner.everywhere(parts, edits)
+            encode = Encoding.copied if repair.kind == "copied" else Encoding.written
+            new = {
+                x: encode(self._encoding(variable, x, (), repair.everywhere), sample, cells, values)
+                for x in repair.sites
+            }
+            if location.subspace and new.keys() >= {*location.parts}:
+                parts, found = location.parts, runner.everywhere(location.parts, edits)
                 old = torch.cat([found[x] for x in parts], 1).cpu()[cells]
-                symbols = torch.from_numpy(sample.batch.symbols[cells])
-                change = torch.from_numpy(outputs).float() - old
-                outputs = (old + subspace.project(change, symbols)).numpy()
-            ends = np.cumsum([self.model.width(x) for x in parts])[:-1]
-            for part, piece in zip(parts, np.split(outputs, ends, 1), strict=True):
-                edits[part] = self._edit(sample, cells, piece, edits.get(part))
+                change = torch.from_numpy(np.hstack([new[x] for x in parts])).float() - old
+                moved = location.subspace.project(
+                    change, torch.from_numpy(sample.batch.symbols[cells])
+                )
+                pieces = (old + moved).split([self.model.width(x) for x in parts], 1)
+                new |= {x: y.numpy() for x, y in zip(parts, pieces, strict=True)}
+            for site, outputs in new.items():
+                put(site, cells, outputs)
         return edits
 
-    def is_averaged(self, variable: Variable) -> bool:
-        """Whether its sites hold it divided by the position."""
-        return self._encoder(variable)[0]
-
-    def activations(self, parts: Sites, cells: Cells) -> Outputs:
-        """Of `short`, side by side."""
-        return np.hstack([self._activations[x].cpu().numpy()[cells] for x in parts]).astype(float)
+    @cached_property
+    def _carriers(self) -> dict[Site, Variable]:
+        """A location is the least that passes. A head with a small share of the same count, or an
+        MLP that rescales it, can still break it."""
+        taken = {x.owner or x for y in self.variables for x in y.location.sites}
+        writable, found = list(filter(self.can_write, self.variables)), {}
+        for site in (x for x in self._activations if (x.owner or x) not in taken):
+            own = (x for x in writable if self._encoding(x, site).explained >= _CARRIES)
+            if variable := next(own, None):
+                found[site] = variable
+        return found
 
     @cached_property
     def _activations(self) -> dict[Site, torch.Tensor]:
         runner = Runner(self.model, self.short.batch, self.short.answers != UNDEFINED)
-        return runner.everywhere({x for y in self.variables for x in y.location.parts})
+        others = () if self.model.is_large else self.model.sites_of("head", "mlp")
+        return runner.everywhere([*(x for y in self.variables for x in y.location.parts), *others])
 
-    def _edit(self, sample: Sample, cells: Cells, outputs: Outputs, first: Edit | None) -> Edit:
-        own = edit(len(sample.answers), cells, outputs, self.model.device)
-        if first is None:
-            return own
-        rows = torch.where(own.rows >= 0, own.rows + len(first.values), first.rows)
-        return Edit(torch.cat([first.values, own.values]), rows)
-
-    def _training(self, variable: Variable) -> tuple[Cells, csr_array, Outputs]:
-        cells = np.flatnonzero(self.short.needs(variable.steps))
-        values = step_values(self.short.trace, variable.steps, cells)
-        return cells, values, self.activations(variable.location.parts, cells)
-
-    def _encoder(self, variable: Variable) -> tuple[bool, Regression]:
-        if variable not in self._encoders:
-            cells, values, outputs = self._training(variable)
-            is_count = not all(self.short.program.step(x).is_boolean for x in variable.steps)
-            fits = []
-            for is_averaged in (False, True) if is_count else (False,):
-                features = _encoded(self.short, cells, values, is_averaged, variable)
-                fit = Regression.fit(features, outputs)
-                fits.append((np.square(fit(features) - outputs).sum(), is_averaged, fit))
-            self._encoders[variable] = min(fits, key=lambda x: x[0])[1:]
-        return self._encoders[variable]
-
-    def _outputs(self, repair: Repair, sample: Sample, cells: Cells, values: csr_array) -> Outputs:
-        """A value that no training position has cannot be copied, and is written."""
-        is_averaged, encoder = self._encoder(variable := repair.variable)
-        outputs = encoder(_encoded(sample, cells, values, is_averaged, variable))
-        if repair.kind == "copied":
-            sources, known, activations = self._training(variable)
-            rows = _nearest(_keys(sample, cells, values), _keys(self.short, sources, known))
-            outputs[rows >= 0] = activations[rows[rows >= 0]]
-        return outputs
+    def _encoding(
+        self, variable: Variable, site: Site, steps: Steps = (), everywhere: bool = False
+    ) -> Encoding:
+        key = variable, site, steps or variable.steps, everywhere
+        if key not in self._encodings:
+            cells = _cells(self.short, variable, everywhere)
+            outputs = self._activations[site].cpu().numpy()[cells].astype(float)
+            by_token = "token" in variable.location.context
+            self._encodings[key] = Encoding(self.short, key[2], cells, outputs, by_token)
+        return self._encodings[key]
 
 
-def step_values(trace: Trace, steps: Sequence[str], cells: Cells) -> csr_array:
-    """A column for each plain step, and for each member of a family."""
-    parts = []
-    for name in steps:
-        if indices := trace.steps[name].indices:
-            points, values = trace.members(name, cells)
-            at, shape = (points.origin, points.bound[indices[0].name]), len(trace.batch.vocab)
-            parts.append(csr_array((values.astype(float), at), (len(cells), shape)))
-        else:
-            parts.append(csr_array(trace.at(name, cells).astype(float)[:, None]))
-    return csr_array(hstack(parts, format="csr"))
+def _cells(sample: Sample, variable: Variable, everywhere: bool) -> Cells:
+    """No step is written at `<bos>` unless it is needed there: heads rest on it."""
+    needs = sample.needs(variable.steps)
+    if everywhere:
+        needs = needs | (sample.batch.mask(live(sample)) & (sample.batch.position > 0))
+    return np.flatnonzero(needs)
 
 
-def _encoded(
-    sample: Sample, cells: Cells, values: csr_array, is_averaged: bool, variable: Variable
-) -> csr_array:
-    """The values and a constant; for each token apart, where the location's context has it."""
-    batch, ones = sample.batch, np.ones((len(cells), 1))
-    if is_averaged:
-        values = diags_array(1 / (batch.place[cells] + 1)) @ hstack([values, ones])
-    size, symbols = len(batch.vocab), batch.symbols[cells]
-    tokens = csr_array((ones[:, 0], (np.arange(len(cells)), symbols)), (len(cells), size))
-    if "token" in variable.location.context and size <= SMALL_ALPHABET:
-        values = hstack([diags_array(1.0 * (symbols == k)) @ values for k in range(size)])
-    return csr_array(hstack([values, tokens], format="csr"))
-
-
-def _keys(
-    sample: Sample, cells: Cells, values: csr_array
-) -> tuple[Float[np.ndarray, "n"], Int[np.ndarray, "n"]]:
-    """A number that is equal where the values and the token are; and the place."""
-    codes = np.random.default_rng(0).integers(1, 2**30, values.shape[1] + 1).astype(float)
-    return values @ codes[1:] + codes[0] * sample.batch.symbols[cells], sample.batch.place[cells]
-
-
-def _nearest(
-    wanted: tuple[np.ndarray, np.ndarray], known: tuple[np.ndarray, np.ndarray]
-) -> Int[np.ndarray, "n"]:
-    """For each wanted key, the known row that has it at the nearest place, or -1."""
-    kinds = np.unique(np.concatenate([known[0], wanted[0]]), return_inverse=True)[1]
-    span = 4 * max(wanted[1].max(initial=0), known[1].max(initial=0)) + 4
-    ours, asked = np.split(kinds * span + np.concatenate([known[1], wanted[1]]), [len(known[0])])
-    order = np.argsort(ours, kind="stable")
-    around = order[(np.searchsorted(ours[order], asked) + [[-1], [0]]).clip(0, len(ours) - 1)]
-    gaps = np.abs(ours[around] - asked)
-    return np.where(gaps.min(0) < span // 2, around[gaps.argmin(0), np.arange(len(asked))], -1)
-
-
-def _shuffled(pairs: Pairs, weights: Weights, rng: np.random.Generator) -> Weights:
-    return weights[np.lexsort([rng.random(len(weights)), pairs.row])]
+def _in_order(sample: Sample, variables: Sequence[Variable]) -> list[Variable]:
+    """By depth, and each after the variables that it reads."""
+    left, found = sorted(variables, key=lambda x: x.location.depth), []
+    while left:
+        steps = {x for y in left for x in y.steps}
+        ready = (x for x in left if structure.before(sample.program, x.steps).isdisjoint(steps))
+        found.append(next(ready, left[0]))
+        left.remove(found[-1])
+    return found

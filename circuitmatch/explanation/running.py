@@ -44,7 +44,10 @@ class Interventions:
             sample.trace.override({name: values[name]})
         for some in chunks(sample, _PAIRS):
             cells = batch.cells(some)
-            own = {k: x[cells] if isinstance(x, np.ndarray) and x.ndim else x for k, x in values.items()}
+            own = {
+                k: x[cells] if isinstance(x, np.ndarray) and x.ndim else x
+                for k, x in values.items()
+            }
             part = sample.of(batch.take(some))
             if len(part.answered):
                 table = self._table(part, list(repairs.values()), own)
@@ -60,7 +63,9 @@ class Interventions:
         trace = sample.trace.override(values)
         runner = Runner(self._repairer.model, batch, sample.answers != UNDEFINED)
         patch = self._repairer.patch(runner, sample, repairs, trace)
-        given = readout.model_predictions(choices(readout, runner.run((), patch).logits).cpu().numpy())
+        given = readout.model_predictions(
+            choices(readout, runner.run((), patch).logits).cpu().numpy()
+        )
         wanted = readout.predictions(trace, cells)
         return pd.DataFrame(
             {
@@ -89,4 +94,4 @@ class Interventions:
     def _writing(self, name: str) -> Repair:
         if not self._repairer.can_write(variable := self._variable(name)):
             raise InputError(f"{name} is a table, which no site stores; set a step that it counts")
-        return Repair(variable, "copied")
+        return self._repairer.writing(variable, "copied")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -21,7 +22,7 @@ Flags = Bool[np.ndarray, "answered"]
 class Answered:
     answers: Answers
     moved: Float[np.ndarray, "answered"]
-    """How far the output probabilities are from the unpatched ones."""
+    """The squared change in the log-odds of the unpatched answer."""
 
 
 class Scorer:
@@ -42,12 +43,15 @@ class Scorer:
 
     def _answered(self, logits: Float[Tensor, "n logit"]) -> Answered:
         readout = self.sample.readout
-        new, old = (
-            x.sigmoid() if readout.mode == "set" else aligned(readout, x).softmax(1)
-            for x in (logits, self._logits)
-        )
+        new, old = (aligned(readout, x) for x in (logits, self._logits))
+        if readout.mode != "set":
+            own = old.argmax(1, keepdim=True)
+            new, old = (
+                x.gather(1, own) - x.scatter(1, own, -torch.inf).logsumexp(1, keepdim=True)
+                for x in (new, old)
+            )
         chosen = readout.model_predictions(choices(readout, logits).cpu().numpy())
-        return Answered(readout.answers(chosen), (new - old).abs().sum(1).cpu().numpy())
+        return Answered(readout.answers(chosen), (new - old).square().sum(1).cpu().numpy())
 
 
 def whole(sample: Sample, flags: Flags) -> Bool[np.ndarray, "seq"]:

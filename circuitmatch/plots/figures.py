@@ -1,10 +1,16 @@
 """The figures that go with every report."""
 
+from collections.abc import Callable
+
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from circuitmatch.plots import alignment, circuit, lengths, probes
+from circuitmatch.plots import alignment, circuit, diagnosis, heads, lengths, probes
 from circuitmatch.plots.style import say
 from circuitmatch.report.records import Report
+from circuitmatch.sites import Site
+
+Plot = Callable[[Report, Axes], Axes]
 
 _COLUMNS = 3
 _MOST_PANELS = 12
@@ -12,18 +18,23 @@ _MOST_PANELS = 12
 
 def draw_all(report: Report) -> dict[str, Figure]:
     """By file name. They are not registered with pyplot, so nothing needs closing."""
-    grid = Figure(alignment.size(report), layout="constrained")
-    alignment.plot_alignment(report, grid.subplots())
-    by_length = Figure(lengths.SIZE, layout="constrained")
-    lengths.plot_lengths(report, by_length.subplots())
-    drawn = Figure(circuit.size(report), layout="constrained")
-    circuit.plot_circuit(report, drawn.subplots())
-    return {
-        "circuit": drawn,
-        "alignment": grid,
-        "probes": _probe_panels(report),
-        "lengths": by_length,
+    plots: dict[str, tuple[Plot, tuple[float, float]]] = {
+        "circuit": (circuit.plot_circuit, circuit.size(report)),
+        "alignment": (alignment.plot_alignment, alignment.size(report)),
+        "lengths": (lengths.plot_lengths, lengths.SIZE),
     }
+    if report.heads:
+        plots["heads"] = heads.plot_heads, heads.size(report)
+    if report.diagnosis:
+        plots["diagnosis"] = diagnosis.plot_diagnosis, diagnosis.SIZE
+    if report.diagnosis and report.diagnosis.repairs:
+        plots["repairs"] = diagnosis.plot_repairs, diagnosis.SIZE
+    figures = {"probes": _probe_panels(report)}
+    for name, (plot, size) in plots.items():
+        figures[name] = Figure(size, layout="constrained")
+        plot(report, figures[name].subplots())
+    sites = (x.site for x in report.attention_pictures)
+    return figures | {f"attention_{Site.parse(x)}": heads.side_by_side(report, x) for x in sites}
 
 
 def _probe_panels(report: Report) -> Figure:

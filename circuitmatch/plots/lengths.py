@@ -38,7 +38,11 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
 
     answers = [record.behaviour for record in bins]
     agreement, intervals = [x.agreement for x in answers], [x.interval for x in answers]
-    draw(np.arange(len(bins)), agreement, intervals, color="black", label="same answers", zorder=3)
+    draw(
+        np.arange(len(bins)), agreement, intervals, color="black", ls="--", label="positions right"
+    )
+    if None not in (exact := [x.exact_match for x in answers]):
+        ax.plot(np.array(exact), color="black", marker="o", label="whole sequences right", zorder=3)
     # Steps often score the same, so each is moved sideways a little.
     shifts = np.linspace(-0.12, 0.12, len(series) + 2)[1:-1]
     styles = zip(series.items(), shifts, cycle(COLOURS), cycle(MARKERS[:5]), strict=False)

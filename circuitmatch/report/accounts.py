@@ -26,14 +26,14 @@ class HeadRecord(BaseModel):
     control: float
     """The same, with the head replaced by its mean at each token."""
     restored: float
-    """The share of the control's change to the output probabilities that the operation undoes."""
+    """The share of the control's squared change to the log-odds that the operation undoes."""
     kept_edited: float | None
     """`kept` on inputs with one letter changed."""
     sequences: int
     reads: str
     carries: str
     active: str = ""
-    """Where its output matters, if not everywhere. Elsewhere it is replaced by its mean."""
+    """Where its output matters, if not everywhere. Elsewhere it is replaced by its mean there."""
     absolute: bool = False
     """Whether the operation depends on absolute position."""
     overlap: float | None = None
@@ -72,7 +72,7 @@ class RepairRecord(Accuracy):
     before: float
     """`exact_match` on the same sequences, with no repair."""
     control: float
-    """The same repair with the steps' values, or the patterns, of other positions."""
+    """The same repair, with each position given what another should have."""
     in_training: float
     """`exact_match` with the same repair at the training lengths."""
 
@@ -99,8 +99,8 @@ class Cause(BaseModel):
 
 
 class Diagnosis(BaseModel):
-    outcome: Literal["generalizes", "fails", "unsure", "never right"]
-    """`never right`: too few sequences are right at the training lengths to speak of longer."""
+    outcome: Literal["generalizes", "fails", "unsure", "disagrees"]
+    """`disagrees`: it differs from the program at the training lengths already."""
     exact_match: float
     """In the longest range."""
     blamed: list[Blame] = []
@@ -108,11 +108,13 @@ class Diagnosis(BaseModel):
     repairs: list[RepairRecord] = []
     """The best of each variable, enough or not."""
     unplaced: list[str] = []
-    """Steps that have no site, and so could not be repaired."""
+    """Steps that have no site, and so could not be repaired. With blame, those before it."""
     by_length: list[Accuracy]
     """The training lengths first."""
+    longest: Accuracy | None = None
+    """The longest fifth of the last range, in tokens, if that is clearly under the mark."""
     holds_to: int | None
-    """The end of the last range up to which the model generalizes."""
+    """The end of the last range up to which 0.9 of the sequences are right."""
     source: str
     unit: Literal["task length", "tokens"]
     split: Literal["sequences", "none"] = "sequences"

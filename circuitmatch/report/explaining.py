@@ -10,7 +10,7 @@ from circuitmatch.report.accounts import (
     HeadRecord,
     RepairKind,
 )
-from circuitmatch.report.records import Report
+from circuitmatch.report.records import Mismatch, Report
 from circuitmatch.sites import joined
 
 REPAIRS: dict[RepairKind, str] = {
@@ -18,6 +18,7 @@ REPAIRS: dict[RepairKind, str] = {
     "written": "its true value written in",
     "copied": "its activation copied from a training length",
 }
+_SHOWN = 5
 _RUNS = {
     "implements": "Yes.",
     "partly": "In part.",
@@ -30,7 +31,9 @@ _RUNS = {
 def answers(report: Report) -> list[tuple[str, str]]:
     """The three questions that a report opens with."""
     instead = [brief(x) for x in report.heads if report.verdict != "implements"]
-    runs = _RUNS[report.verdict] + f" What its heads do: {joined(instead, 4, '; ')}." * bool(instead)
+    runs = _RUNS[report.verdict] + f" What its heads do: {joined(instead, 4, '; ')}." * bool(
+        instead
+    )
     return [
         ("Does it run the program?", runs),
         ("How far does it generalize?", reach(report)),
@@ -52,12 +55,16 @@ def head(x: HeadRecord) -> str:
         "head at its mean)."
     )
     if x.reads == NOT_DESCRIBED:
-        return f"{x.site} is not described. The closest operation is {x.closest}, with which {figures}"
+        return (
+            f"{x.site} is not described. The closest operation is {x.closest}, with which {figures}"
+        )
     carries = "something that is not described" if x.carries == NOT_DESCRIBED else x.carries
     said = f"{x.site} reads {x.reads} and carries {carries}"
     said += f": {x.operation}." if x.operation != NOT_DESCRIBED else "."
     said += f" It matters only {x.active}." * bool(x.active)
     said += f" With the head replaced by that, {figures}"
+    if x.overlap is not None and x.overlap < 0.75:
+        said += f" Its own attention has only {x.overlap:.0%} in common with that pattern."
     if x.kept - x.control < 0.1:
         said += f" Other parts cover for it; the operation gives {x.restored:.2f} of its effect."
     if x.in_crasp is False:
@@ -84,16 +91,21 @@ def reach(report: Report) -> str:
 
     trained, last = found.by_length[0].lengths[1], found.by_length[-1].lengths[1]
     unit = "{} tokens" if found.unit == "tokens" else "length {}"
+    loss = "" if found.holds_to == last else ", with some loss"
     opening = {
-        "generalizes": f"It generalizes as far as was tested, to {unit.format(last)}.",
+        "generalizes": f"It generalizes as far as was tested, to {unit.format(last)}{loss}.",
         "fails": f"It generalizes to {unit.format(found.holds_to)}, and then fails."
         if found.holds_to
         else f"It does not generalize beyond {unit.format(trained)}.",
-        "unsure": "We could not tell: it is under 0.9 on longer inputs, but not clearly worse.",
-        "never right": "It does not give the program's answers even at the training lengths.",
+        "unsure": "We could not tell: the longer inputs do not settle whether it gets worse.",
+        "disagrees": "This program cannot show it, since they differ at the training lengths too.",
     }
     listed = ", ".join(map(figure, found.by_length))
-    return f"{opening[found.outcome]} Whole sequences that agree with the program: {listed}."
+    said = f"{opening[found.outcome]} Whole sequences that agree with the program: {listed}."
+    if x := found.longest:
+        longest = f"the {x.sequences} longest, from {x.lengths[0]} tokens"
+        said += f" On {longest}, that falls to {x.exact_match:.2f}."
+    return said
 
 
 def fault(found: Diagnosis | None) -> str:
@@ -118,6 +130,8 @@ def fault(found: Diagnosis | None) -> str:
         f"{repair.before:.2f} to {repair.exact_match:.2f} ({repair.sequences} inputs; "
         f"{repair.control:.2f} with a scrambled repair). {causes or 'We could not tell why.'}"
     )
+    if twins := [y for x in found.blamed for y in x.tested_with]:
+        said += f" The same sites hold {joined(twins, 4, ', ')}, which the repair cannot set apart."
     return said + f" {unplaced} had no site to repair, and may be at fault." * bool(unplaced)
 
 
@@ -132,24 +146,37 @@ def evidence(kind: CauseKind, step: str | None, sites: list[str], x: Mapping[str
         return (
             f"The position embeddings from id {x['first']:.0f} on look untrained: they are like "
             f"random noise, with norm {x['norm']:.2g} against {x['norm_in_training']:.2g} before. "
-            f"Put into short inputs, they take exact match from {x['in_training']:.2f} to "
-            f"{x['harmed']:.2f}; replacing them by a trained mean takes it from {x['before']:.2f} "
-            f"to {x['repaired']:.2f} on long ones."
+            f"Put into short inputs, they take whole sequences from {x['in_training']:.2f} to "
+            f"{x['harmed']:.2f} (earlier ones, reversed: {x['control']:.2f}). With a trained mean "
+            f"in their place, long inputs go from {x['before']:.2f} to {x['repaired']:.2f}."
         )
-    errors = (
-        f"it is wrong at {x['errors_outside']:.1%} of {x['outside']:,.0f} positions, and "
-        f"elsewhere at {x['errors_inside']:.1%} of {x['inside']:,.0f}."
-    )
+    fit = f"R² {x['fit']:.2f} at length"
     if kind == "count out of range":
         return (
-            f"{step} leaves the range that the model has seen. The heads hold it as it is "
-            f"(R² {x['fit']:.2f}), and it was at most {x['limit']:.0f} in training; above that, "
-            f"{errors}"
+            f"{step} leaves the range that the model has seen, {x['low']:.0f} to {x['high']:.0f}, "
+            f"though the heads still hold it ({fit}). With it cut to that range in model and "
+            f"program, {x['clipped']:.2f} of whole sequences agree, against {x['control']:.2f}."
         )
     return (
-        f"The heads hold {step} divided by the position (R² {x['fit']:.2f}), so its distance from "
-        f"a threshold shrinks. Where that is under {x['limit']:.2g}, the least in training, {errors}"
+        f"The heads hold {step} divided by the position ({fit}), so its distance from a threshold "
+        f"shrinks. Where that is less than ever in training, the model is wrong at "
+        f"{x['errors_outside']:.1%} of {x['outside']:,.0f} positions; elsewhere, at "
+        f"{x['errors_inside']:.1%} of {x['inside']:,.0f}."
     )
+
+
+def counterexamples(report: Report) -> tuple[list[Mismatch], list[Mismatch]]:
+    """Inputs that the task allows, and made-up ones; each with the shortest first."""
+    found, real, made_up = report.counterexamples, list(report.behaviour.mismatches), []
+    if found:
+        real, made_up = real + found.given, list(found.shortest)
+        if found.exhaustive:
+            (real if found.exhaustive.allowed else made_up).extend(found.exhaustive.shortest)
+    one, other = (
+        sorted({x.input: x for x in rows}.values(), key=lambda x: len(x.input.split()))[:_SHOWN]
+        for rows in (real, made_up)
+    )
+    return one, other
 
 
 def every_string(report: Report) -> str:

@@ -5,7 +5,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from circuitmatch.report import text
+from circuitmatch.report import explaining, text
 from circuitmatch.report.records import Report
 
 _MOST_ROWS = 600
@@ -31,6 +31,6 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"text": text, "most": _MOST_ROWS}
+    environment.globals |= {"text": text, "explaining": explaining, "most": _MOST_ROWS}
     environment.filters |= {"number": text.number, "span": text.span}
     return environment

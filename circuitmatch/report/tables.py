@@ -74,15 +74,19 @@ def repairs(report: Report) -> pd.DataFrame:
     if not (found := report.diagnosis):
         return pd.DataFrame(columns=columns)
     own = [([*x.tested_with, x.step], x.sites, x.repair, k) for k, x in enumerate(found.blamed)]
-    blamed = [x[0] for x in own]
-    own += [(x.steps, x.sites, x, 0) for x in found.repairs if x.steps not in blamed]
+    blamed = [{*x[0]} for x in own]
+    own += [(x.steps, x.sites, x, 0) for x in found.repairs if {*x.steps} not in blamed]
     rows = []
     for steps, sites, repair, k in own:
-        causes = found.causes if steps in blamed else []
+        causes = found.causes if {*steps} in blamed else []
         rows.append(
             dict(repair)
             | {"step": steps[-1], "tested_with": steps[:-1], "sites": sites}
-            | {"blamed": steps in blamed, "repair": repair.kinds[k], "repaired": repair.exact_match}
+            | {
+                "blamed": {*steps} in blamed,
+                "repair": repair.kinds[k],
+                "repaired": repair.exact_match,
+            }
             | {"causes": ", ".join(x.kind for x in causes)}
             | {"evidence": " ".join(x.evidence for x in causes)}
         )

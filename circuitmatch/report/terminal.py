@@ -5,10 +5,11 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from circuitmatch.report import text
-from circuitmatch.report.records import Comparison, Report
+from circuitmatch.report import explaining, text
+from circuitmatch.report.records import Comparison, Mismatch, Report
 
 _LONG_NAME = 14
+_LONG_INPUT = 400
 _COLOURS = {
     **dict.fromkeys(("implements", "implemented"), "green"),
     **dict.fromkeys(("partly", "partial"), "yellow"),
@@ -37,15 +38,7 @@ def summary(report: Report) -> Group:
             Text(str(step.pairs or "–")),
         )
         remarks.add_row(Text(step.name, "bold"), Text(text.remarks(step)))
-    lengths = ", ".join(
-        f"{x.lengths[0]}–{x.lengths[1]}: {x.behaviour.agreement:.3f}" for x in report.by_length
-    )
-    facts = [
-        text.answers(report),
-        *[f"By length: {lengths}."] * bool(lengths),
-        text.faithfulness(report),
-        text.completeness(report),
-    ]
+    facts = [text.answers(report), text.faithfulness(report), text.completeness(report)]
     facts += [
         f"{x.source} -> {x.target}: {x.verdict}"
         + (
@@ -56,22 +49,30 @@ def summary(report: Report) -> Group:
         for x in report.wiring
         if x.verdict != "internal"
     ]
-    facts += [f"Differs on: {text.mismatch(x)}" for x in report.behaviour.mismatches[:1]]
-    if report.counterexamples:
-        facts += [
-            f"Differs on a made-up input: {text.mismatch(x)}"
-            for x in report.counterexamples.shortest[:1]
-        ]
+    real, made_up = explaining.counterexamples(report)
+    facts += [f"Differs on: {_clipped(x)}" for x in real[:1]]
+    facts += [f"Differs on a made-up input: {_clipped(x)}" for x in made_up[:1]]
+    facts += filter(None, [explaining.every_string(report)])
+    answers = [Text.assemble((f"{x} ", "bold"), y) for x, y in explaining.answers(report)[1:]]
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     return Group(
         verdict,
         Text(report.summary),
         *(Text(f"Note: {note}", "yellow") for note in report.notes),
+        *answers[: 2 if report.diagnosis else 1],
         table,
         remarks,
         Text(),
+        *(Text(explaining.head(x)) for x in report.heads),
+        *[Text()] * bool(report.heads),
         *map(Text, [*facts, text.inputs(report)]),
     )
+
+
+def _clipped(x: Mismatch) -> str:
+    """`report.json` has the whole input."""
+    short = f"{x.input[: _LONG_INPUT // 2]} ... {x.input[-_LONG_INPUT // 2 :]}"
+    return text.mismatch(x.model_copy(update={"input": min(x.input, short, key=len)}))
 
 
 def ranking(comparison: Comparison, notes: list[str]) -> Group:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from circuitmatch import tasks, theory
+from circuitmatch.alignment import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import CircuitMatchError
+from circuitmatch.explanation import read_longer
 from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import Checkpoint, load_model
-from circuitmatch.result import analyze
+from circuitmatch.progress import silent
+from circuitmatch.result import finished
 from circuitmatch.sweep.grid import FORMAT, Cell
 from circuitmatch.training import FITS, train
 
@@ -101,8 +104,9 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
     if not cell.settings or not program:
         return
     given = None if cell.inputs else cell.task
-    result = analyze(model, program, task=given, inputs=cell.inputs, settings=cell.settings)
-    report = result.report
+    longer = read_longer(model, program, given, cell.longer, cell.settings)
+    analysis = Analysis(model, program, given, cell.inputs, cell.settings, silent)
+    report = finished(analysis, longer, diagnose=True).report
     stem = Path(path).stem if Path(path).parent == folder else "model"
     target = folder / ("" if stem == "model" else stem) / "report.json"
     write_atomically({target: report.model_dump_json(indent=1).encode()})
@@ -115,4 +119,14 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         "step_verdicts": "; ".join(
             f"{x.name} {x.verdict} {'+'.join(x.sites)}".strip() for x in report.steps
         ),
+        "operations": "; ".join(f"{x.site} {x.operation}" for x in report.heads),
     }
+    if found := report.diagnosis:
+        row |= {
+            "at_length": found.outcome,
+            "longer_lengths": "{} to {}".format(*found.by_length[-1].lengths),
+            "longer_exact_match": found.exact_match,
+            "blamed": "; ".join(f"{x.step} {'+'.join(x.sites)}" for x in found.blamed),
+            "repaired": found.blamed[0].repaired if found.blamed else None,
+            "causes": "; ".join(x.kind for x in found.causes),
+        }

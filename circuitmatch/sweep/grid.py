@@ -34,6 +34,7 @@ class _Subject(BaseModel):
     model: str | None = None
     program: str | None = None
     inputs: str | None = None
+    longer: str | None = None
     snapshot_every: int = 0
     label: str = ""
 
@@ -52,11 +53,12 @@ class Cell:
     program: str | None
     inputs: str | None
     settings: Settings | None
+    longer: str | None = None
 
     @property
     def key(self) -> str:
         """Changes with anything that the results depend on, the files' contents included."""
-        paths = [Path(x) for x in (self.model, self.program, self.inputs) if x]
+        paths = [Path(x) for x in (self.model, self.program, self.inputs, self.longer) if x]
         files = [
             f for x in paths for f in (sorted(x.iterdir()) if x.is_dir() else [x]) if f.is_file()
         ]
@@ -118,9 +120,8 @@ def _cell(
     if not (subject.task if trains else subject.model):
         raise InputError(f"{where} needs a {'task' if trains else 'model'}")
     task = tasks.get(subject.task) if subject.task else None
-    program, inputs = (
-        str((folder / x).absolute()) if x else None for x in (subject.program, subject.inputs)
-    )
+    paths = subject.program, subject.inputs, subject.longer
+    program, inputs, longer = (str((folder / x).absolute()) if x else None for x in paths)
     if program:
         load_program(program)
     recipe, model = None, subject.model
@@ -149,6 +150,7 @@ def _cell(
         program,
         inputs,
         settings,
+        longer,
     )
 
 

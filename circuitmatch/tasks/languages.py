@@ -51,7 +51,7 @@ def language_task(
             else:
                 stack += [([*tokens, x], to) for x, to in reversed(moves[state].items())]
 
-    rest = {"any_length": True, "strings": strings} | rest
+    rest.update(any_length=True, strings=strings)
     letters = tuple(alphabet or sorted(set().union(*moves)))
     return Task(
         name, letters, "set", draw, targets, lambda n: n + 2, defaults, summary=summary, **rest

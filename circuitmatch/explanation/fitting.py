@@ -1,0 +1,117 @@
+"""The operations that may stand in for a head, at some of its positions."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Int
+
+from circuitmatch.batch import Cells
+from circuitmatch.explanation import catalogue
+from circuitmatch.explanation.operations import Operation, Outputs, Regression, mixed
+from circuitmatch.explanation.pairs import Pairs, Weights, roles
+from circuitmatch.explanation.patterns import Pattern
+from circuitmatch.explanation.split import Split
+from circuitmatch.sites import Site
+
+T = TypeVar("T")
+Roles = Int[np.ndarray, "role"]
+
+_SHORTLIST = 8
+_GAIN = 0.9
+"""A costlier operation is kept only if its error is at most this share of the cheaper ones'."""
+_ASTRAY = 0.3
+"""A reading is dropped if it misses this much more of the attention than the best."""
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A head at the positions with some roles. With no regression, it keeps its own values."""
+
+    head: Site
+    roles: Roles
+    operation: Operation
+    regression: Regression | None
+
+    def outputs(self, split: Split) -> tuple[Cells, Outputs]:
+        pairs, pattern = queries(split, self.head, self.roles), self.operation.pattern
+        if self.regression:
+            return pairs.cells, self.regression(self.operation.features(pairs))
+        assert pattern
+        values = split.scorer.runner.values(self.head)
+        return pairs.cells, mixed(pairs, pattern.weights(pairs), values)
+
+
+class Fitter:
+    def __init__(self, split: Split, head: Site, own: Roles) -> None:
+        self._split, self._head, self._roles = split, head, own
+        self._pairs = queries(split, head, own)
+
+    def with_own_values(self) -> list[Piece]:
+        """A later head may read plain positions, and carry what earlier layers made of them."""
+        can = self._head.layer > 0 and self._split.model.values_of(self._head)
+        return [Piece(self._head, self._roles, x, None) for x in self._readings(False) if can]
+
+    def pieces(self, tables: bool) -> list[Piece]:
+        """In order of cost, those whose output is closest to the head's for their cost."""
+        pairs, model = self._pairs, self._split.model
+        outputs, found = self._split.outputs(self._head, pairs.cells), []
+        each = torch.eye(outputs.shape[1], device=model.device)
+        written = model.to_residual(self._head, each).cpu().numpy()
+        fold = pairs.sample.batch.sequence[pairs.cells] % 3
+        fitted, held = np.flatnonzero(fold < 2), np.flatnonzero(fold == 2)
+        tried: list[tuple[Operation, Weights | None]]
+        tried = [(Operation(cargo=x), None) for x in catalogue.positional()]
+        cargoes = list(catalogue.cargoes(pairs.sample, self._head.layer))
+        for x in self._readings(tables):
+            assert x.pattern
+            weights = x.pattern.weights(pairs)
+            tried += [(replace(x, cargo=cargo), weights) for cargo in cargoes]
+        for operation, known in (x for x in tried if x[0].is_table == tables):
+            features = operation.features(pairs, known)
+            fit = Regression.fit(features[fitted], outputs[fitted])
+            errors = fit(features[held]) - outputs[held]
+            missed = float((errors @ (written @ written.T) * errors).sum())
+            found.append((operation.cost, missed, (operation, features)))
+        if model.is_large:
+            # A pass is dear, so only those near the best are run.
+            least = min(x[1] for x in found)
+            found = [x for x in found if x[1] <= 2 * least]
+        best = _frontier(found)[: 2 if model.is_large else None]
+        return [Piece(self._head, self._roles, x, Regression.fit(y, outputs)) for x, y in best]
+
+    def _readings(self, tables: bool) -> list[Operation]:
+        """Those that are closest to the head's attention for their cost."""
+        own = [x for x in self._patterns if x[2].is_table <= tables]
+        least = min((x[1] for x in own), default=0)
+        return _frontier([x for x in own if x[1] <= least + _ASTRAY])[-_SHORTLIST:]
+
+    @cached_property
+    def _patterns(self) -> list[tuple[float, float, Operation]]:
+        """The readings that have most of the head's attention, with their cost and misfit."""
+        pairs, found = self._pairs, []
+        attention = pairs.attention(self._split.model, (self._head,))[self._head]
+        read = attention * ~pairs.is_sink
+        for reading in catalogue.readings(pairs, attention):
+            if 2 * read[reading.selector(pairs)].sum() >= read.sum():
+                pattern = Pattern.fit(reading.selector, reading.factors, pairs, attention)
+                missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
+                # Gains among fits that are all but exact are noise.
+                found.append((reading.cost, missed + 0.01, Operation(reading, pattern)))
+        return found
+
+
+def queries(split: Split, head: Site, own: Roles) -> Pairs:
+    cells = split.cells(head)
+    return Pairs.of(split.sample, cells[np.isin(roles(split.sample)[0][cells], own)])
+
+
+def _frontier(options: list[tuple[float, float, T]]) -> list[T]:
+    """From the cheapest on, each option whose error is clearly below that of all before it."""
+    found, least = list[T](), np.inf
+    for _, error, option in sorted(options, key=lambda x: x[:2]):
+        if error < _GAIN * least:
+            found, least = [*found, option], error
+    return found

@@ -1,0 +1,71 @@
+"""What each head does: the answers that its operation keeps, and its attention on one input."""
+
+import textwrap
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from circuitmatch.errors import InputError
+from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say
+from circuitmatch.report.records import Report
+
+
+def size(report: Report) -> tuple[float, float]:
+    return 8.5, 1.3 + 0.5 * max(len(report.heads), 1)
+
+
+def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
+    """The whole sequences that keep their answers with each head replaced, and the control."""
+    ax, heads = ax or new_axes(size(report)), report.heads
+    if not heads:
+        return say(ax, "No head was described")
+    rows, kept = np.arange(len(heads)), [x.kept for x in heads]
+    errors = np.abs(np.array([x.interval for x in heads]).T - kept)
+    ax.barh(rows - 0.18, kept, 0.36, xerr=errors, color=COLOURS[0], label="by its operation")
+    ax.barh(rows + 0.18, [x.control for x in heads], 0.36, color="#bbbbbb", label="by its mean")
+    texts = (textwrap.wrap(f"{x.site}: {x.operation}", 48, max_lines=2) for x in heads)
+    ax.set_yticks(rows, ["\n".join(x) for x in texts], fontsize=8)
+    ax.set(xlim=(0, 1.02), ylim=(len(heads) - 0.5, -0.5))
+    ax.set_xlabel(f"Whole sequences that keep their answers (of {heads[0].sequences})")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=8)
+    return plain(ax)
+
+
+def plot_attention(
+    report: Report, head: str, ax: Axes | None = None, prescribed: bool = False
+) -> Axes:
+    """A head's attention on one real input, or the pattern that is prescribed for it there."""
+    pictures = {x.site: x for x in report.attention_pictures}
+    if str(head) not in pictures:
+        listed = ", ".join(pictures) or "none"
+        raise InputError(f"the report has no picture of {head}; those that it has: {listed}")
+    ax, picture = ax or new_axes((4.6, 4.6)), pictures[str(head)]
+    rows, n = picture.prescribed if prescribed else picture.attention, len(picture.tokens)
+    if rows is None:
+        return say(ax, "No step or operation prescribes a pattern")
+    table = np.full((n, n), np.nan)
+    for k, row in enumerate(rows):
+        table[k, : len(row)] = row
+    # Even attention over many positions would be invisible on a linear scale.
+    ax.imshow(np.sqrt(table), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    labels, font = [x[:10] for x in picture.tokens], min(8, 190 / n)
+    ax.set_xticks(range(n), labels, rotation=90, fontsize=font)
+    ax.set_yticks(range(n), labels, fontsize=font)
+    ax.tick_params(length=0)
+    ax.set_facecolor("#ececec")
+    ax.spines[:].set_visible(False)
+    ax.set_xlabel("Key (darker is more, by the square root)", color=GREY, size=8)
+    ax.set_ylabel("Query", color=GREY, size=8)
+    source = f"What {picture.step} prescribes" if picture.step else "Its operation's pattern"
+    ax.set_title(source if prescribed else f"Attention of {head}", loc="left", size=10)
+    return plain(ax)
+
+
+def side_by_side(report: Report, head: str) -> Figure:
+    """Its layout is fixed, since measuring so many labels would be most of the cost."""
+    figure = Figure((8.6, 4.3))
+    for left, prescribed in ((0.09, False), (0.58, True)):
+        plot_attention(report, head, figure.add_axes((left, 0.17, 0.38, 0.76)), prescribed)
+    return figure

@@ -29,7 +29,8 @@ def test_the_notebooks_run():
     whole = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(whole, resources={"metadata": {"path": paths[0].parent}}).execute()
     shown = str([cell.outputs for cell in whole.cells if cell.cell_type == "code"])
-    assert len(paths) == 3 and "'intact': 99" in shown and "'erased': 99" not in shown
+    assert len(paths) == 4 and "'intact': 99" in shown and "'erased': 99" not in shown
+    assert "DEPTH at L0H0. With" in shown
     assert "image/png" in shown and "tomita4.crasp fits better than window" in shown
 
 

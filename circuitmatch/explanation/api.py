@@ -17,7 +17,7 @@ from circuitmatch.explanation.pictures import pictures
 from circuitmatch.explanation.prescribed import Prescription
 from circuitmatch.explanation.repair import Repair, Repairer
 from circuitmatch.explanation.running import Interventions
-from circuitmatch.explanation.scoring import affordable
+from circuitmatch.explanation.scoring import affordable, effort
 from circuitmatch.explanation.split import Split
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
@@ -100,7 +100,9 @@ def explain(
         is_task = inputs.record.source == "task"
         task = analysis.bound.task if is_task else None
         examples.given = exhaustive.shortest_given(model, samples)
-        examples.exhaustive = exhaustive.every_string(model, inputs.report, task)
+        examples.exhaustive = exhaustive.every_string(
+            model, inputs.report, task, effort(model, settings)
+        )
         report.counterexamples = examples
         progress("Checking every string", 1, 1)
     return Interventions(repairer, inputs.report, blamed, settings.add_bos)
@@ -111,16 +113,20 @@ def _describe(
 ) -> Sites:
     """The heads of the hypothesis, and the others that the model needs."""
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
-    selection, test = (
-        Split(model, sample, settings.rng(f"{name} edits"), report.verdict != "disagrees")
-        for name, sample in (("selection", inputs.select), ("test", inputs.report))
-    )
+    agrees = report.verdict != "disagrees"
+    size = agrees, effort(model, settings)
+    # No pass of a large model is patched on the selection split, so it can have every input.
+    least = len(inputs.select.batch) if model.is_large else _LEAST // 2
+    selection = Split(model, inputs.select, settings.rng("selection edits"), *size, least)
+    test = Split(model, inputs.report, settings.rng("test edits"), *size)
     every = credited if model.is_large else model.sites_of("head")
     describers = {x: heads.Describer(selection, test, x) for x in every}
     if model.is_large:
-        chosen = heads.strongest(describers, selection, MOST_HEADS)
+        chosen = heads.strongest(describers, test, MOST_HEADS)
     else:
         chosen = site_set([*credited, *heads.needed(describers, selection)])
+    selection.watch(chosen)
+    test.watch(chosen)
     patterns = {}
     for head in track(chosen, "Describing heads", progress):
         record, account = describers[head].describe()

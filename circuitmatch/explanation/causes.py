@@ -21,7 +21,7 @@ from circuitmatch.explanation.scoring import accuracy, whole
 from circuitmatch.models import Runner
 from circuitmatch.probes.linear import least_squares
 from circuitmatch.report import explaining
-from circuitmatch.report.accounts import Accuracy, Cause, CauseKind
+from circuitmatch.report.accounts import Accuracy, Cause, CauseKind, RepairKind
 from circuitmatch.sites import Site, Sites, names, site_set
 
 _HELPS = 0.5
@@ -139,8 +139,8 @@ def _is_noise(rows: Float[np.ndarray, "place d"]) -> bool:
 def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
     """A count that the heads still hold, at a size that training never showed.
 
-    A raw count leaves its range by growing. One that is divided by the position does so as its
-    distance from a threshold shrinks, and the errors must then lie where that is so.
+    It may grow too large. Or, divided by the position, it may come too near a threshold, and the
+    errors must then lie where it does.
     """
     short, program = diagnoser.repairer.short, diagnoser.repairer.short.program
     trials = [diagnoser.trials(x.whole) for x in diagnoser.longer.ranges]
@@ -155,9 +155,10 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
     }
     held = _held(diagnoser, heads, [x.name for x in program.steps if x.name in growing & near])
 
-    raw = [x for x in held if not held[x][0] and not program.step(x).indices]
-    for some in (*([x] for x in raw), *[raw] * (len(raw) > 1)):
-        if found := _clipped(diagnoser, some):
+    plain = [x for x in reversed(held) if not program.step(x).indices]
+    for some in (*([x] for x in plain), *[plain] * (len(plain) > 1)):
+        kinds: list[RepairKind] = ["copied", "written"]
+        if found := next(filter(None, (_clipped(diagnoser, some, x) for x in kinds)), None):
             yield _cause("count out of range", some[0], heads, **found, fit=held[some[0]][1])
             break
     averaged = [x for x in held if held[x][0]]
@@ -180,24 +181,27 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
         yield _cause("diluted count", name, heads, **errors, **sizes, fit=held[name][1])
 
 
-def _clipped(diagnoser: Diagnoser, counts: list[str]) -> dict[str, float] | None:
+def _clipped(diagnoser: Diagnoser, counts: list[str], kind: RepairKind) -> dict[str, float] | None:
     """Whether the model follows the program again when both have these counts cut to the range of
     training. The control writes their true values in the same way."""
     repairer, short = diagnoser.repairer, diagnoser.repairer.short
     assert diagnoser.examined
     trials = diagnoser.trials(sample := diagnoser.examined.test)
     own = [x for x in repairer.variables if not {*counts}.isdisjoint(x.steps)]
-    repairs = tuple(repairer.writing(x) for x in own if repairer.can_write(x))
-    if not repairs:
-        return None
+    repairs = tuple(repairer.writing(x, kind) for x in own if repairer.can_write(x))
     seen = {x: short.trace[x][short.needs([x])] for x in counts if short.needs([x]).any()}
+    if not repairs or all(
+        np.ptp(np.append(x, sample.trace[k])) == np.ptp(x) for k, x in seen.items()
+    ):
+        return None
     trace = sample.trace.override(
         {k: sample.trace[k].clip(x.min(), x.max()) for k, x in seen.items()}
     )
     (given,) = trials.scorer.run([repairer.patch(trials.scorer.runner, sample, repairs, trace)])
     wanted = sample.readout.answers_at(trace, sample.answered)
     clipped, control = float(whole(sample, given.answers == wanted).mean()), trials.exact(repairs)
-    if diagnoser.won_back(trials, clipped) - diagnoser.won_back(trials, control) < _HELPS:
+    gain = diagnoser.won_back(trials, clipped)
+    if min(gain, gain - diagnoser.won_back(trials, control)) < _HELPS:
         return None
     own_range = seen.get(counts[0], np.zeros(1))
     return {"low": own_range.min(), "high": own_range.max(), "clipped": clipped, "control": control}

@@ -21,7 +21,7 @@ _MOST_SYMBOLS = 32
 Strings = Callable[[int], Iterable[list[str]]]
 
 
-def every_string(model: Model, real: Sample, task: Task | None) -> Exhaustive | None:
+def every_string(model: Model, real: Sample, task: Task | None, effort: float) -> Exhaustive | None:
     """Those that the task allows. With no task, all strings in the frame of the given inputs."""
     vocab = real.batch.vocab
     used = [vocab.tokens[k] for k in np.unique(real.batch.symbols) if vocab.sigma[k]]
@@ -29,7 +29,7 @@ def every_string(model: Model, real: Sample, task: Task | None) -> Exhaustive | 
     if strings is None or len(used) > _MOST_SYMBOLS:
         return None
     found = Exhaustive(allowed=bool(task and task.strings), length=0, strings=0, failing=0)
-    left = _WORK
+    left = _WORK * effort
     for length in range(1, model.cfg.n_ctx + 1):
         rows = list(islice(strings(length), _MOST_STRINGS + 1))
         sizes = np.array([len(x) for x in rows], int)

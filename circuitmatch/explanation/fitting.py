@@ -6,22 +6,21 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Int
 
 from circuitmatch.batch import Cells
 from circuitmatch.explanation import catalogue
 from circuitmatch.explanation.operations import Operation, Outputs, Regression, mixed
-from circuitmatch.explanation.pairs import Pairs, Weights, roles
+from circuitmatch.explanation.pairs import Weights
 from circuitmatch.explanation.patterns import Pattern
-from circuitmatch.explanation.split import Split
+from circuitmatch.explanation.split import Roles, Split
 from circuitmatch.sites import Site
 
 T = TypeVar("T")
-Roles = Int[np.ndarray, "role"]
 
 _SHORTLIST = 8
 _GAIN = 0.9
 """A costlier operation is kept only if its error is at most this share of the cheaper ones'."""
+_UNEXPLAINED = 0.25
 _ASTRAY = 0.3
 """A reading is dropped if it misses this much more of the attention than the best."""
 
@@ -36,7 +35,7 @@ class Piece:
     regression: Regression | None
 
     def outputs(self, split: Split) -> tuple[Cells, Outputs]:
-        pairs, pattern = queries(split, self.head, self.roles), self.operation.pattern
+        pairs, pattern = split.queries(self.head, self.roles), self.operation.pattern
         if self.regression:
             return pairs.cells, self.regression(self.operation.features(pairs))
         assert pattern
@@ -47,11 +46,11 @@ class Piece:
 class Fitter:
     def __init__(self, split: Split, head: Site, own: Roles) -> None:
         self._split, self._head, self._roles = split, head, own
-        self._pairs = queries(split, head, own)
+        self._pairs = split.queries(head, own)
 
     def with_own_values(self) -> list[Piece]:
-        """A later head may read plain positions, and carry what earlier layers made of them."""
-        can = self._head.layer > 0 and self._split.model.values_of(self._head)
+        """A head may read plain positions, and carry more of them than we have a name for."""
+        can = self._split.model.values_of(self._head)
         return [Piece(self._head, self._roles, x, None) for x in self._readings(False) if can]
 
     def pieces(self, tables: bool) -> list[Piece]:
@@ -75,11 +74,12 @@ class Fitter:
             errors = fit(features[held]) - outputs[held]
             missed = float((errors @ (written @ written.T) * errors).sum())
             found.append((operation.cost, missed, (operation, features)))
+        best = _frontier(found)
         if model.is_large:
-            # A pass is dear, so only those near the best are run.
-            least = min(x[1] for x in found)
-            found = [x for x in found if x[1] <= 2 * least]
-        best = _frontier(found)[: 2 if model.is_large else None]
+            # A pass is dear, so the output alone decides, and it must be well explained.
+            spread = outputs[held] - outputs[fitted].mean(0)
+            limit = _UNEXPLAINED * (spread @ (written @ written.T) * spread).sum()
+            best = _frontier([x for x in found if x[1] <= limit])[:1]
         return [Piece(self._head, self._roles, x, Regression.fit(y, outputs)) for x, y in best]
 
     def _readings(self, tables: bool) -> list[Operation]:
@@ -92,7 +92,7 @@ class Fitter:
     def _patterns(self) -> list[tuple[float, float, Operation]]:
         """The readings that have most of the head's attention, with their cost and misfit."""
         pairs, found = self._pairs, []
-        attention = pairs.attention(self._split.model, (self._head,))[self._head]
+        attention = self._split.attention(self._head, pairs)
         read = attention * ~pairs.is_sink
         for reading in catalogue.readings(pairs, attention):
             if 2 * read[reading.selector(pairs)].sum() >= read.sum():
@@ -101,11 +101,6 @@ class Fitter:
                 # Gains among fits that are all but exact are noise.
                 found.append((reading.cost, missed + 0.01, Operation(reading, pattern)))
         return found
-
-
-def queries(split: Split, head: Site, own: Roles) -> Pairs:
-    cells = split.cells(head)
-    return Pairs.of(split.sample, cells[np.isin(roles(split.sample)[0][cells], own)])
 
 
 def _frontier(options: list[tuple[float, float, T]]) -> list[T]:

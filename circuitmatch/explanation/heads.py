@@ -11,10 +11,10 @@ from jaxtyping import Bool
 
 from circuitmatch.batch import Cells
 from circuitmatch.causal.metric import PASSES, wilson
-from circuitmatch.explanation.fitting import Fitter, Piece, Roles, queries
+from circuitmatch.explanation.fitting import Fitter, Piece
 from circuitmatch.explanation.operations import Regression
 from circuitmatch.explanation.pairs import roles, separator
-from circuitmatch.explanation.split import Result, Split
+from circuitmatch.explanation.split import Result, Roles, Split
 from circuitmatch.models import Edit
 from circuitmatch.report.accounts import NOT_DESCRIBED, HeadRecord
 from circuitmatch.sites import Site, Sites, joined, site_set
@@ -48,15 +48,18 @@ class Describer:
         return split.edit(cells, self._means[by_side](split.tokens(cells, by_side)))
 
     def describe(self) -> tuple[HeadRecord, Account]:
-        """The first account that holds, or else the first."""
-        tried = []
+        """The first account that holds, or else the one that restores most."""
+        if self.selection.model.is_large:
+            fitter = Fitter(self.selection, self.head, self._active)
+            best = tuple(fitter.pieces(tables=False) or fitter.with_own_values()[:1])
+            return self._record(best), best
+        tried = {}
         for account in self._accounts():
-            tried.append(account)
-            if self.selection.model.is_large or _holds(
-                *self._measure(self.selection, [account])[0]
-            ):
+            ((result, tried[account]),) = self._measure(self.selection, [account])
+            if _holds(result, tried[account]):
                 return self._record(account), account
-        return self._record(tried[0]), tried[0]
+        best = max(tried, key=tried.__getitem__)
+        return self._record(best), best
 
     def _accounts(self) -> Iterator[Account]:
         """Plain operations come first. A table over distances or positions can imitate most, so
@@ -69,9 +72,9 @@ class Describer:
                 Fitter(self.selection, self.head, self._active[x]) for x in (~is_after, is_after)
             )
             yield tuple(self._choose(x.pieces(tables=False)) for x in each)
-        if own := fitter.with_own_values():
+        if self.head.layer and (own := fitter.with_own_values()):
             yield (self._choose(own),)
-        if self._control(self.selection).kept.mean() < PASSES:
+        if self.control(self.selection).kept.mean() < PASSES:
             yield (self._choose(fitter.pieces(tables=True)),)
 
     @cached_property
@@ -87,7 +90,7 @@ class Describer:
         edits = [self.mean(split, cells[np.isin(role, x)]) for x in groups]
         results = split.results([{self.head: x} for x in edits])
         most = max(x.moved for x in results)
-        if most < _IDLE * self._control(split).moved:
+        if most < _IDLE * self.control(split).moved:
             return every
         matter = (x.moved >= _IDLE * most or x.kept.mean() < _SPARE for x in results)
         return np.concatenate([x for x, is_used in zip(groups, matter, strict=True) if is_used])
@@ -103,7 +106,7 @@ class Describer:
             outputs[np.searchsorted(cells, own)] = values
         return split.edit(cells, outputs)
 
-    def _control(self, split: Split) -> Result:
+    def control(self, split: Split) -> Result:
         if split not in self._controls:
             self._controls[split] = split.results([{self.head: self.mean(split)}])[0]
         return self._controls[split]
@@ -111,7 +114,7 @@ class Describer:
     def _measure(self, split: Split, accounts: Sequence[Account]) -> list[tuple[Result, float]]:
         """Each with the share of the control's effect that it undoes."""
         found = split.results([{self.head: self._replaced(split, x)} for x in accounts])
-        return [(x, 1 - x.moved / max(self._control(split).moved, 1e-12)) for x in found]
+        return [(x, 1 - x.moved / max(self.control(split).moved, 1e-12)) for x in found]
 
     def _choose(self, options: list[Piece]) -> Piece:
         """The simplest that keeps as many answers as any, and leaves at most twice as much of the
@@ -126,7 +129,10 @@ class Describer:
         return options[int(np.argmax(is_close & (restored >= least)))]
 
     def _record(self, account: Account) -> HeadRecord:
-        ((result, restored),) = self._measure(self.test, [account])
+        """With no account, the figures are those of the control."""
+        ((result, restored),) = (
+            self._measure(self.test, [account]) if account else [(self.control(self.test), 0)]
+        )
         operations, holds = [x.operation for x in account], _holds(result, restored)
         is_whole, in_crasp = (
             holds and all(x.cargo for x in operations),
@@ -136,7 +142,7 @@ class Describer:
         carries = _each([x.cargo.words if x.cargo else NOT_DESCRIBED for x in operations])
         text = (
             _text([str(x) for x in operations])
-            if operations[0].cargo
+            if all(x.cargo for x in operations)
             else f"its own values, from {reads}"
         )
         return HeadRecord(
@@ -145,7 +151,7 @@ class Describer:
             in_crasp=in_crasp if is_whole or (holds and not in_crasp) else None,
             kept=result.kept.mean(),
             interval=wilson(int(result.kept.sum()), len(result.kept)),
-            control=self._control(self.test).kept.mean(),
+            control=self.control(self.test).kept.mean(),
             restored=restored,
             kept_edited=result.kept_edited.mean() if len(result.kept_edited) else None,
             sequences=len(result.kept),
@@ -161,8 +167,8 @@ class Describer:
         shares, sizes = [], []
         for piece in account:
             if pattern := piece.operation.pattern:
-                pairs = queries(self.test, self.head, piece.roles)
-                attention = pairs.attention(self.test.model, (self.head,))[self.head]
+                pairs = self.test.queries(self.head, piece.roles)
+                attention = self.test.attention(self.head, pairs)
                 shares.append(pairs.overlap(attention, pattern.weights(pairs)))
                 sizes.append(len(pairs.cells) + 1)
         return float(np.average(shares, weights=sizes)) if shares else None
@@ -185,7 +191,7 @@ class Describer:
 def needed(describers: dict[Site, Describer], split: Split) -> Sites:
     """The heads that are left when all that can be spared together are at their means."""
     means = {head: x.mean(split) for head, x in describers.items()}
-    alone = dict(zip(means, split.results([{x: y} for x, y in means.items()]), strict=True))
+    alone = {head: x.control(split) for head, x in describers.items()}
     spared: dict[Site, Edit] = {}
     for head in sorted(means, key=lambda x: alone[x].moved):
         more = spared | {head: means[head]}
@@ -196,8 +202,7 @@ def needed(describers: dict[Site, Describer], split: Split) -> Sites:
 
 def strongest(describers: dict[Site, Describer], split: Split, most: int) -> Sites:
     """The heads whose mean moves the outputs most."""
-    results = split.results([{head: x.mean(split)} for head, x in describers.items()])
-    moved = dict(zip(describers, (x.moved for x in results), strict=True))
+    moved = {head: x.control(split).moved for head, x in describers.items()}
     return site_set(sorted(moved, key=lambda x: -moved[x])[:most])
 
 
@@ -211,14 +216,14 @@ def _holds(result: Result, restored: float) -> bool:
 
 
 def _each(words: list[str]) -> str:
-    if len(set(words)) == 1:
-        return words[0]
+    if len(set(words)) < 2:
+        return "".join(words[:1])
     return " and ".join(f"{x} ({side})" for x, side in zip(words, _SIDES, strict=True))
 
 
 def _text(operations: list[str]) -> str:
-    if len(set(operations)) == 1:
-        return operations[0]
+    if len(set(operations)) < 2:
+        return "".join(operations[:1])
     (before, _, one), (after, _, other) = (x.partition(" //") for x in operations)
     remark = f" //{one or other}" * bool(one or other)
     return f"#[j < i] Q[{SEP}] == 0 ? ({before}) : ({after}){remark}"

@@ -11,7 +11,7 @@ from circuitmatch.alignment.inputs import Inputs, Lengths, draw_for
 from circuitmatch.alignment.settings import Settings
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.scoring import affordable
+from circuitmatch.explanation.scoring import affordable, effort
 
 MOST_TOKENS = 1_024
 """No longer input is drawn from a task, whatever the model's context."""
@@ -53,7 +53,10 @@ def from_task(bound: Binding, inputs: Inputs, settings: Settings) -> Longer | No
     ends = [high, *(k * high for k in (2, 3) if (k + 0.5) * high < last), max(last, high)]
     spans = [(a + 1, b) for a, b in pairwise(ends) if task.lengths_in((a + 1, b))]
     rng, bound = settings.rng("longer"), replace(bound, task=task)
-    batches = {x: draw_for(bound, _MOST, x, rng) for x in spans}
+    batches = {
+        x: draw_for(bound, max(int(_MOST * min(effort(bound.model, settings), 1)), _LEAST), x, rng)
+        for x in spans
+    }
     return _longer(bound, inputs, batches, rng, f"the task {task.name}", "task length")
 
 

@@ -126,10 +126,13 @@ class Repairer:
                 continue
             cells = _cells(sample, variable, repair.everywhere)
             given = scramble.permutation(cells) if scramble else cells
-            values = step_values(trace or sample.trace, variable.steps, given)
+            steps = _read(sample, variable) if repair.kind == "copied" else variable.steps
+            values = step_values(trace or sample.trace, steps, given)
             encode = Encoding.copied if repair.kind == "copied" else Encoding.written
             new = {
-                x: encode(self._encoding(variable, x, (), repair.everywhere), sample, cells, values)
+                x: encode(
+                    self._encoding(variable, x, steps, repair.everywhere), sample, cells, values
+                )
                 for x in repair.sites
             }
             if location.subspace and new.keys() >= {*location.parts}:
@@ -173,6 +176,13 @@ class Repairer:
             by_token = "token" in variable.location.context
             self._encodings[key] = Encoding(self.short, key[2], cells, outputs, by_token)
         return self._encodings[key]
+
+
+def _read(sample: Sample, variable: Variable) -> Steps:
+    """The steps that matter outside the variable: a depth, and not the two counts behind it."""
+    readers = structure.readers(sample.program, variable.steps)
+    named = sample.readout.steps.union(*(x.expr.steps for x in readers))
+    return tuple(x for x in variable.steps if x in named) or variable.steps
 
 
 def _cells(sample: Sample, variable: Variable, everywhere: bool) -> Cells:

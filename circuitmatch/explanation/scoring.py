@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuitmatch.alignment import Settings
 from circuitmatch.causal.metric import wilson
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.sample import Sample
@@ -69,6 +70,11 @@ def accuracy(sample: Sample, right: Flags, lengths: tuple[int, int]) -> Accuracy
         agreement=right.mean(),
         sequences=len(exact),
     )
+
+
+def effort(model: Model, settings: Settings) -> float:
+    """`pairs` as a share of its default. The numbers of sequences here follow it."""
+    return settings.pairs / Settings().sized(model.is_large).pairs
 
 
 def affordable(model: Model, sample: Sample, work: float, most: int, least: int) -> Sample:

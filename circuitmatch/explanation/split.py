@@ -7,18 +7,20 @@ a head uses.
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from scipy.sparse import csr_array
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.operations import Outputs, edit
-from circuitmatch.explanation.pairs import earlier, live, separator
+from circuitmatch.explanation.pairs import Pairs, Weights, earlier, live, roles, separator
 from circuitmatch.explanation.scoring import Answered, Scorer, affordable, whole
 from circuitmatch.models import Edit, Model
-from circuitmatch.sites import Site
+from circuitmatch.sites import Site, Sites
 
-_WORK, _MOST, _LEAST = 2e9, 192, 12
+Roles = Int[np.ndarray, "role"]
+
+_WORK, _MOST, _LEAST = 2e9, 192, 16
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,40 @@ class Split:
     a patch that mends one of its slips still keeps the answer."""
 
     def __init__(
-        self, model: Model, sample: Sample, rng: np.random.Generator, agrees: bool
+        self,
+        model: Model,
+        sample: Sample,
+        rng: np.random.Generator,
+        agrees: bool,
+        effort: float,
+        least: int = _LEAST,
     ) -> None:
-        real = affordable(model, sample, _WORK, _MOST, _LEAST)
-        edited = _edited(real, rng)
+        work, most = _WORK * effort, max(int(_MOST * effort), least)
+        real = affordable(model, sample, work, most, least)
+        edited = _edited(real, most, rng)
         self.model, self.size, self._agrees = model, len(real.batch), agrees
         if len(edited.batch) and len(edited.answered):
-            real = real.of(real.batch + affordable(model, edited, _WORK / 2, _MOST, 4).batch)
+            real = real.of(real.batch + affordable(model, edited, work / 2, most, 4).batch)
         self.sample, self.scorer = real, Scorer(model, real)
+        self._pairs, self._attention = Pairs.of(real, live(real)), dict[Site, Weights]()
         self._outputs = self.scorer.runner.everywhere(model.sites_of("head"))
 
     def cells(self, head: Site) -> Cells:
         """Where its output can reach an answer."""
         is_last = head.layer == self.model.cfg.n_layers - 1
         return self.sample.answered if is_last else live(self.sample)
+
+    def queries(self, head: Site, own: Roles) -> Pairs:
+        """Those of its cells that have these roles."""
+        cells = self.cells(head)
+        return Pairs.of(self.sample, cells[np.isin(roles(self.sample)[0][cells], own)])
+
+    def watch(self, heads: Sites) -> None:
+        """Read the attention of these heads, in one pass."""
+        self._attention = self._pairs.attention(self.model, heads) if heads else {}
+
+    def attention(self, head: Site, pairs: Pairs) -> Weights:
+        return self._attention[head][self.sample.batch.mask(pairs.cells)[self._pairs.query]]
 
     def outputs(self, head: Site, cells: Cells) -> Outputs:
         return self._outputs[head].cpu().numpy()[cells].astype(float)
@@ -69,11 +91,11 @@ class Split:
         return csr_array((np.ones(n), (np.arange(n), columns)), (n, 2 * len(batch.vocab)))
 
 
-def _edited(sample: Sample, rng: np.random.Generator) -> Sample:
+def _edited(sample: Sample, size: int, rng: np.random.Generator) -> Sample:
     """Inputs with one letter left out, or changed to another that is seen after the same token."""
     batch, before, rows = sample.batch, earlier(sample, 1), []
     letters = np.intersect1d(np.flatnonzero(batch.vocab.sigma[batch.symbols]), live(sample))
-    for turn, n in enumerate((np.arange(_MOST) % len(batch)).tolist()):
+    for turn, n in enumerate((np.arange(size) % len(batch)).tolist()):
         if len(own := letters[batch.sequence[letters] == n]) and batch.lengths[n] > 1:
             cell = rng.choice(own)
             others = batch.symbols[letters[before[letters] == before[cell]]]

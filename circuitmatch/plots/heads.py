@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from circuitmatch.errors import InputError
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say
+from circuitmatch.report.accounts import NOT_DESCRIBED
 from circuitmatch.report.records import Report
 
 
@@ -24,7 +25,12 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
     errors = np.abs(np.array([x.interval for x in heads]).T - kept)
     ax.barh(rows - 0.18, kept, 0.36, xerr=errors, color=COLOURS[0], label="by its operation")
     ax.barh(rows + 0.18, [x.control for x in heads], 0.36, color="#bbbbbb", label="by its mean")
-    texts = (textwrap.wrap(f"{x.site}: {x.operation}", 48, max_lines=2) for x in heads)
+    labels = (
+        f"reads {x.reads}" if x.carries == NOT_DESCRIBED != x.reads else x.operation for x in heads
+    )
+    texts = (
+        textwrap.wrap(f"{x.site}: {y}", 48, max_lines=2) for x, y in zip(heads, labels, strict=True)
+    )
     ax.set_yticks(rows, ["\n".join(x) for x in texts], fontsize=8)
     ax.set(xlim=(0, 1.02), ylim=(len(heads) - 0.5, -0.5))
     ax.set_xlabel(f"Whole sequences that keep their answers (of {heads[0].sequences})")

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from circuitmatch.causal.metric import PASSES
 from circuitmatch.report.accounts import (
     NOT_DESCRIBED,
     Accuracy,
     CauseKind,
-    Diagnosis,
     HeadRecord,
     RepairKind,
 )
@@ -19,8 +19,9 @@ REPAIRS: dict[RepairKind, str] = {
     "copied": "its activation copied from a training length",
 }
 _SHOWN = 5
+_ALIKE = 0.75
 _RUNS = {
-    "implements": "Yes.",
+    "implements": "Yes, on inputs of {}.",
     "partly": "In part.",
     "differs": "No: it gives the same answers in another way.",
     "disagrees": "No: it gives other answers.",
@@ -30,14 +31,14 @@ _RUNS = {
 
 def answers(report: Report) -> list[tuple[str, str]]:
     """The three questions that a report opens with."""
-    instead = [brief(x) for x in report.heads if report.verdict != "implements"]
-    runs = _RUNS[report.verdict] + f" What its heads do: {joined(instead, 4, '; ')}." * bool(
-        instead
-    )
+    used = report.inputs
+    runs = _RUNS[report.verdict].format(_span(used.unit, used.lengths))
+    if instead := [brief(x) for x in report.heads if report.verdict != "implements"]:
+        runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [
         ("Does it run the program?", runs),
         ("How far does it generalize?", reach(report)),
-        ("If it fails, at which step and why?", fault(report.diagnosis)),
+        ("If it fails, at which step and why?", fault(report)),
     ]
 
 
@@ -51,43 +52,47 @@ def brief(head: HeadRecord) -> str:
 
 def head(x: HeadRecord) -> str:
     figures = (
-        f"{x.kept:.2f} of {x.sequences} sequences keep their answers ({x.control:.2f} with the "
-        "head at its mean)."
+        f"{round(x.kept * x.sequences)} of {x.sequences} sequences keep their answers "
+        f"({round(x.control * x.sequences)} with the head at its mean)."
     )
     if x.reads == NOT_DESCRIBED:
-        return (
-            f"{x.site} is not described. The closest operation is {x.closest}, with which {figures}"
-        )
+        said = f"{x.site} is not described."
+        if not x.closest:
+            return f"{said} No simple set of positions has most of its attention."
+        effect = f"It gives {max(x.restored, 0):.0%} of the head's effect"
+        return f"{said} The closest operation is {x.closest}. {effect}, and {figures}"
     carries = "something that is not described" if x.carries == NOT_DESCRIBED else x.carries
     said = f"{x.site} reads {x.reads} and carries {carries}"
     said += f": {x.operation}." if x.operation != NOT_DESCRIBED else "."
     said += f" It matters only {x.active}." * bool(x.active)
     said += f" With the head replaced by that, {figures}"
-    if x.overlap is not None and x.overlap < 0.75:
+    if x.overlap is not None and x.overlap < _ALIKE:
         said += f" Its own attention has only {x.overlap:.0%} in common with that pattern."
-    if x.kept - x.control < 0.1:
-        said += f" Other parts cover for it; the operation gives {x.restored:.2f} of its effect."
+    if x.control >= PASSES:
+        said += f" Other parts cover for it; the operation gives {x.restored:.0%} of its effect."
     if x.in_crasp is False:
         how = "depends on absolute position" if x.absolute else "lies outside C-RASP"
         said += f" This {how}, so the theorem promises no length generalization."
     return said
 
 
-def span(diagnosis: Diagnosis, lengths: tuple[int, int]) -> str:
-    numbers = str(lengths[0]) if lengths[0] == lengths[1] else "{} to {}".format(*lengths)
-    return f"{numbers} tokens" if diagnosis.unit == "tokens" else f"lengths {numbers}"
+def _span(unit: str, lengths: tuple[int, int]) -> str:
+    numbers = " to ".join(map(str, dict.fromkeys(lengths)))
+    return f"{numbers} tokens" if unit == "tokens" else f"lengths {numbers}"
 
 
 def reach(report: Report) -> str:
     if (found := report.diagnosis) is None:
-        if report.settings.get("brief") and report.inputs.source == "task":
-            return "This was not tested in a brief analysis."
-        if report.inputs.source == "task":
-            return "This was not tested: there are no longer inputs, or the context holds none."
-        return "This was not tested: give longer inputs with --longer."
+        if report.inputs.source != "task":
+            return "This was not tested: give longer inputs with --longer."
+        return (
+            "This was not tested"
+            + " in a brief analysis" * bool(report.settings.get("brief"))
+            + "."
+        )
 
     def figure(x: Accuracy) -> str:
-        return f"{x.exact_match:.2f} at {span(found, x.lengths)} ({x.sequences} inputs)"
+        return f"{x.exact_match:.2f} at {_span(found.unit, x.lengths)} ({x.sequences} inputs)"
 
     trained, last = found.by_length[0].lengths[1], found.by_length[-1].lengths[1]
     unit = "{} tokens" if found.unit == "tokens" else "length {}"
@@ -108,8 +113,8 @@ def reach(report: Report) -> str:
     return said
 
 
-def fault(found: Diagnosis | None) -> str:
-    if found is None:
+def fault(report: Report) -> str:
+    if (found := report.diagnosis) is None:
         return "No longer inputs were tested."
     if found.outcome != "fails":
         return "No step is blamed, since no failure that is due to length was shown."
@@ -126,12 +131,13 @@ def fault(found: Diagnosis | None) -> str:
     steps = " and ".join(f"{x.step} at {joined(x.sites)}" for x in found.blamed)
     how = REPAIRS[repair.kinds[0]] if len(found.blamed) == 1 else "these repaired together"
     said = (
-        f"{steps}. With {how}, whole sequences at {span(found, repair.lengths)} go from "
+        f"{steps}. With {how}, whole sequences at {_span(found.unit, repair.lengths)} go from "
         f"{repair.before:.2f} to {repair.exact_match:.2f} ({repair.sequences} inputs; "
         f"{repair.control:.2f} with a scrambled repair). {causes or 'We could not tell why.'}"
     )
-    if twins := [y for x in found.blamed for y in x.tested_with]:
-        said += f" The same sites hold {joined(twins, 4, ', ')}, which the repair cannot set apart."
+    blamed = [x.step for x in found.blamed]
+    if twins := [y for x in report.steps if x.name in blamed for y in x.tested_with]:
+        said += f" The repair also sets {joined(twins, 4, ', ')}, which may be the step at fault."
     return said + f" {unplaced} had no site to repair, and may be at fault." * bool(unplaced)
 
 
@@ -140,7 +146,7 @@ def evidence(kind: CauseKind, step: str | None, sites: list[str], x: Mapping[str
         return (
             f"The attention of {sites[0]} spreads as the input grows: {x['astray']:.1%} of it is "
             f"off the pattern of {step}, against {x['astray_in_training']:.1%} at the training "
-            f"lengths. Only sharpening it gives {x['sharpened']:.2f}."
+            f"lengths. Merely sharpening it gives {x['sharpened']:.2f}."
         )
     if kind == "untrained positions":
         return (

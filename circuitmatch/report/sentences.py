@@ -159,7 +159,8 @@ def notes(report: Report, agrees: float) -> list[str]:
         low, high = report.inputs.lengths
         found.append(
             f"The verdict is for lengths {low} to {high} together. At lengths {worst.lengths[0]} "
-            f"to {worst.lengths[1]} agreement is {worst.behaviour.agreement:.1%}."
+            f"to {worst.lengths[1]} they agree at {worst.behaviour.agreement:.1%} of positions, "
+            f"and on {worst.behaviour.exact_match:.1%} of whole sequences."
         )
     if absent := [f"{x.source} to {x.target}" for x in report.wiring if x.verdict == "absent"]:
         found.append(f"Path patching does not find the program's edge from {'; '.join(absent)}.")

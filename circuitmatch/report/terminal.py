@@ -10,6 +10,7 @@ from circuitmatch.report.records import Comparison, Mismatch, Report
 
 _LONG_NAME = 14
 _LONG_INPUT = 400
+_MOST_HEADS = 6
 _COLOURS = {
     **dict.fromkeys(("implements", "implemented"), "green"),
     **dict.fromkeys(("partly", "partial"), "yellow"),
@@ -54,6 +55,7 @@ def summary(report: Report) -> Group:
     facts += [f"Differs on a made-up input: {_clipped(x)}" for x in made_up[:1]]
     facts += filter(None, [explaining.every_string(report)])
     answers = [Text.assemble((f"{x} ", "bold"), y) for x, y in explaining.answers(report)[1:]]
+    describe = explaining.head if len(report.heads) <= _MOST_HEADS else explaining.brief
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     return Group(
         verdict,
@@ -63,7 +65,7 @@ def summary(report: Report) -> Group:
         table,
         remarks,
         Text(),
-        *(Text(explaining.head(x)) for x in report.heads),
+        *(Text(describe(x)) for x in report.heads),
         *[Text()] * bool(report.heads),
         *map(Text, [*facts, text.inputs(report)]),
     )

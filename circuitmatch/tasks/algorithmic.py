@@ -29,8 +29,11 @@ def question_task(
     allows: Callable[[Word], bool] | None = None,
     **rest: Any,
 ) -> Task:
-    """`question(rng, n)` draws x, `allows(x)` says whether it could, and `answer(x)` gives y. The
-    rest are fields of `Task`."""
+    """`question(rng, n)` draws x, and `answer(x)` gives y. The rest are fields of `Task`.
+
+    `allows(x)` says whether x is a question. With it, every string can be checked, and lengths
+    beyond `max_length` are drawn.
+    """
 
     def strings(n: int) -> Iterator[Word]:
         words = map(list, product(alphabet, repeat=n)) if n in task.lengths_in((n, n)) else ()
@@ -44,7 +47,8 @@ def question_task(
         start = tokens.index(SEP)
         return [*[None] * start, *((token,) for token in answer(tokens[1:start])), None]
 
-    rest = {"any_length": question is not _distinct, "strings": allows and strings} | rest
+    if allows:
+        rest.update(any_length="max_length" not in rest, strings=strings)
     task = Task(name, alphabet, "token", draw, targets, tokens_at, defaults, **rest)
     return task
 

@@ -51,7 +51,7 @@ def language_task(
             else:
                 stack += [([*tokens, x], to) for x, to in reversed(moves[state].items())]
 
-    rest.update(any_length=True, strings=strings)
+    rest.update(any_length="max_length" not in rest, strings=strings)
     letters = tuple(alphabet or sorted(set().union(*moves)))
     return Task(
         name, letters, "set", draw, targets, lambda n: n + 2, defaults, summary=summary, **rest

@@ -81,8 +81,9 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         yield replace(window, factors=("token", "distance"))
     yield from (_period(m, shift) for m in _PERIODS for shift in range(m))
     yield from map(_weighted_by_period, _PERIODS)
+    yield _match(0, 0)
     for back in _BACK:
-        yield (match := _match(back))
+        yield (match := _match(back, int(back == 0)))
         yield _latest(match, f"{_named(format_expr(_at(back, s.IsToken(_S)), 'j'))}, s = token i")
     for words, test in _tests(pairs, attention):
         selector = partial(_passing, test)
@@ -162,6 +163,7 @@ def _tests(pairs: Pairs, attention: Weights) -> Iterator[tuple[str, s.Expr]]:
             test = s.Logic("or", tests) if len(tests) > 1 else tests[0]
             words = f"positions {'just after' if back else 'of'} {' or '.join(tokens)}"
             yield words, _at(back, test)
+    yield "the first position", s.Compare("==", s.Count(_TRUE), s.Number(1))
     for m in _PERIODS:
         r = int(np.bincount(pairs.sample.batch.position[pairs.key] % m, read).argmax())
         yield f"positions with j % {m} == {r}", s.Periodic(m, r)
@@ -222,25 +224,23 @@ def _weighted_by_period(modulus: int) -> Reading:
     return Reading(words, lambda x: x.distance >= 0, 4 + modulus / 10, written, ("token", modulus))
 
 
-def _match(back: int) -> Reading:
+def _match(back: int, near: int) -> Reading:
     def selector(pairs: Pairs) -> Mask:
         same = earlier(pairs.sample, back)[pairs.key] == pairs.sample.batch.symbols[pairs.query]
-        return same & (pairs.distance >= (back == 0))
+        return same & (pairs.distance >= near)
 
     def written(carried: s.Expr) -> str:
-        count = s.Count(_and(_at(back, s.IsToken(_S)), carried), int(back == 0))
+        count = s.Count(_and(_at(back, s.IsToken(_S)), carried), near)
         chosen = s.Conditional(s.IsToken(_S), count, s.Number(0))
         return format_expr(s.Quantifier(chosen, "sum", s.Index(_S.name)))
 
-    after = ("earlier positions of", "positions just after", f"positions {back} after")[
-        min(back, 2)
-    ]
-    return Reading(f"{after} the current token", selector, 3, written)
+    after = ("earlier " * near + "positions of", "positions just after", f"positions {back} after")
+    return Reading(f"{after[min(back, 2)]} the current token", selector, 3, written)
 
 
 def _latest(reading: Reading, condition: str) -> Reading:
     def selector(pairs: Pairs) -> Mask:
-        mask = reading.selector(pairs) & ~pairs.is_sink
+        mask = reading.selector(pairs) & (pairs.sample.batch.position[pairs.key] > 0)
         last = np.full(len(pairs.cells), -1)
         last[pairs.row[mask]] = pairs.key[mask]
         return pairs.key == last[pairs.row]

@@ -137,7 +137,7 @@ def _is_noise(rows: Float[np.ndarray, "place d"]) -> bool:
 
 
 def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
-    """A count that the heads still hold, at a size that training never showed.
+    """A count at a size that training never showed.
 
     It may grow too large. Or, divided by the position, it may come too near a threshold, and the
     errors must then lie where it does.
@@ -153,14 +153,15 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
         if not x.is_boolean and len(x.indices) < 2
         if any(isinstance(y.expr, s.Count) and y.expr.far is None for y in program.lineage(x.name))
     }
-    held = _held(diagnoser, heads, [x.name for x in program.steps if x.name in growing & near])
+    counts = [x.name for x in program.steps if x.name in growing & near]
 
-    plain = [x for x in reversed(held) if not program.step(x).indices]
+    plain = [x for x in reversed(counts) if not program.step(x).indices]
     for some in (*([x] for x in plain), *[plain] * (len(plain) > 1)):
         kinds: list[RepairKind] = ["copied", "written"]
         if found := next(filter(None, (_clipped(diagnoser, some, x) for x in kinds)), None):
-            yield _cause("count out of range", some[0], heads, **found, fit=held[some[0]][1])
+            yield _cause("count out of range", some[0], heads, **found)
             break
+    held = _held(diagnoser, heads, counts)
     averaged = [x for x in held if held[x][0]]
     tests = [
         (name, x)

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from circuitmatch.causal import Variable
-from circuitmatch.causal.metric import PASSES
+from circuitmatch.causal.metric import MIN_SEQUENCES, PASSES
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.longer import Longer, Range
 from circuitmatch.explanation.repair import Repair, Repairer
@@ -70,7 +70,7 @@ class Diagnoser:
         beyond = by_length[1:]
         failing = [x for x, y in zip(longer.ranges, beyond, strict=True) if self._fails(y)]
         holding = [*takewhile(lambda x: x.exact_match >= PASSES, beyond)]
-        holds = all(x.exact_match >= GENERALIZES for x in beyond)
+        holds = all(x.exact_match >= GENERALIZES and x.sequences >= MIN_SEQUENCES for x in beyond)
         found = Diagnosis(
             outcome="generalizes" if holds else "fails" if failing else "unsure",
             exact_match=beyond[-1].exact_match,
@@ -124,7 +124,7 @@ class Diagnoser:
 
     def _best(self, trials: Trials, variable: Variable, given: Repairs = ()) -> Repair:
         """The mildest repair that is enough and about as good as any, or else the one with most
-        positions right."""
+        positions right of those that do no harm at the training lengths."""
         options = self.repairer.options(variable)
         if (first := trials.exact((*given, options[0]))) >= 1 - _CLOSE:
             return options[0]
@@ -132,7 +132,9 @@ class Diagnoser:
         best = next(x for x in options if exact[x] >= max(exact.values()) - _CLOSE)
         if self._is_enough(trials, (*given, best)):
             return best
-        return max(options, key=lambda x: trials.right((*given, x)).mean())
+        options.sort(key=lambda x: -trials.right((*given, x)).mean())
+        trained = self.trials(self.repairer.short)
+        return next((x for x in options if trained.exact((x,)) >= PASSES * trained.exact()), best)
 
     def _blame(self, trials: Trials) -> tuple[list[Repair], Repairs]:
         """Each variable's best repair; and the earliest that are enough, alone or else together.

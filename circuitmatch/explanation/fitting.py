@@ -62,7 +62,7 @@ class Fitter:
         fold = pairs.sample.batch.sequence[pairs.cells] % 3
         fitted, held = np.flatnonzero(fold < 2), np.flatnonzero(fold == 2)
         tried: list[tuple[Operation, Weights | None]]
-        tried = [(Operation(cargo=x), None) for x in catalogue.positional()]
+        tried = [(Operation(cargo=x), None) for x in catalogue.positional() if not model.is_large]
         cargoes = list(catalogue.cargoes(pairs.sample, self._head.layer))
         for x in self._readings(tables):
             assert x.pattern

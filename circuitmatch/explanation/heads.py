@@ -134,6 +134,9 @@ class Describer:
             self._measure(self.test, [account]) if account else [(self.control(self.test), 0)]
         )
         operations, holds = [x.operation for x in account], _holds(result, restored)
+        interval = wilson(int(result.kept.sum()), len(result.kept))
+        if any(x.is_table for x in operations):
+            holds = holds and interval[0] > self.control(self.test).kept.mean()
         is_whole, in_crasp = (
             holds and all(x.cargo for x in operations),
             all(x.in_crasp for x in operations),
@@ -150,7 +153,7 @@ class Describer:
             operation=text if is_whole else NOT_DESCRIBED,
             in_crasp=in_crasp if is_whole or (holds and not in_crasp) else None,
             kept=result.kept.mean(),
-            interval=wilson(int(result.kept.sum()), len(result.kept)),
+            interval=interval,
             control=self.control(self.test).kept.mean(),
             restored=restored,
             kept_edited=result.kept_edited.mean() if len(result.kept_edited) else None,
@@ -175,7 +178,7 @@ class Describer:
 
     def _where(self) -> str:
         sample, cells = self.selection.sample, self.selection.cells(self.head)
-        cells = cells[sample.batch.position[cells] > 0]
+        cells = cells[sample.batch.place[cells] > 0]
         used = np.isin(roles(sample)[0][cells], self._active)
         after, symbols = _is_after(self.selection)[cells], sample.batch.symbols[cells]
         sides = dict(zip(_SIDES, (~after, after), strict=True))

@@ -66,7 +66,10 @@ class Operation:
         if self.pattern is None:
             return _rows(np.arange(n), (labels[pairs.cells] * size + symbols), np.ones(n), n)
         weights = self.pattern.weights(pairs) if weights is None else weights
-        some = np.flatnonzero((weights > 0) & ~pairs.is_sink)
+        is_counted = self.pattern.selector(pairs) & (batch.position[pairs.key] > 0)
+        some = np.flatnonzero((weights > 0) & is_counted)
+        # A first token that is counted may also be where the head rests.
+        labels = 2 * labels + (batch.place == 0)
         return _rows(
             np.concatenate([np.arange(n), pairs.row[some]]),
             np.concatenate([symbols, size + labels[pairs.key[some]]]),

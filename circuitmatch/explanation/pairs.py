@@ -52,8 +52,8 @@ class Pairs:
 
     @cached_property
     def is_sink(self) -> Mask:
-        """Heads rest on `<bos>` when they have nothing to add, and no count includes it."""
-        return self.sample.batch.position[self.key] == 0
+        """Heads rest on the first token, mostly `<bos>`, when they have nothing to add."""
+        return self.sample.batch.place[self.key] == 0
 
     def total(self, weights: Weights | Mask) -> Float[np.ndarray, "query"]:
         return np.bincount(self.row, weights, len(self.cells))
@@ -62,7 +62,7 @@ class Pairs:
         return weights / self.total(weights).clip(1e-30)[self.row]
 
     def overlap(self, one: Weights, other: Weights) -> float:
-        """The share of attention that two patterns have in common, `<bos>` aside."""
+        """The share of attention that two patterns have in common, the first token aside."""
         one, other = one * ~self.is_sink, other * ~self.is_sink
         return float(np.minimum(one, other).sum() / max(one.sum(), other.sum(), 1e-30))
 
@@ -113,8 +113,9 @@ def separator(sample: Sample) -> Int[np.ndarray, "cell"]:
 
 def roles(sample: Sample) -> tuple[Int[np.ndarray, "cell"], int]:
     """A number for each token on each side of `<sep>`, and how many there can be. The symbols of a
-    large alphabet share one."""
+    large alphabet share one, and the first token has its own."""
     sigma = sample.batch.vocab.sigma
     own = ~sigma | (sigma.sum() <= SMALL_ALPHABET)
-    kinds = np.cumsum(own) * own
-    return 2 * kinds[sample.batch.symbols] + (separator(sample) >= 0), 2 * int(own.sum()) + 2
+    kinds = (np.cumsum(own) * own)[sample.batch.symbols]
+    kinds = np.where(sample.batch.place == 0, own.sum() + 1, kinds)
+    return 2 * kinds + (separator(sample) >= 0), 2 * int(own.sum()) + 4

@@ -27,7 +27,7 @@ class Pattern:
     selector: Selector
     tables: dict[Factor, Float[np.ndarray, "entry"]]
     sink: tuple[float, float]
-    """`<bos>` weighs `a + b * n` beside `n` keys, so the head may sum or average."""
+    """The first token weighs `a + b * n` beside `n` keys, so the head may sum or average."""
 
     @classmethod
     def fit(
@@ -81,7 +81,7 @@ def _resting(pairs: Pairs, count: Float[np.ndarray, "query"], sink: tuple[float,
 def _sink(
     pairs: Pairs, attention: Weights, weights: Weights, count: Float[np.ndarray, "query"]
 ) -> tuple[float, float]:
-    """A line through the weights that `<bos>` would need, or a constant if that fits as well."""
+    """A line through the weights that the first token would need, if one fits."""
     rest, read, own, others = (
         pairs.total(x * side)
         for x in (attention, weights)

@@ -10,6 +10,7 @@ from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.crasp.trace import Override
 from circuitmatch.errors import InputError
+from circuitmatch.explanation.diagnosis import Trials
 from circuitmatch.explanation.pairs import chunks
 from circuitmatch.explanation.repair import Repair, Repairer
 from circuitmatch.inputs import Sequences, read_inputs, with_bos, without_padding
@@ -89,7 +90,9 @@ class Interventions:
         variable = self._variable(name)
         if not (options := self._repairer.options(variable)):
             raise InputError(f"{name} is a table at no head's attention, and cannot be repaired")
-        return self._blamed.get(variable, options[0])
+        # Else the mildest of those that do least harm at the training lengths.
+        trials = Trials(self._repairer, self._repairer.short)
+        return self._blamed.get(variable) or max(options, key=lambda x: trials.exact((x,)))
 
     def _writing(self, name: str) -> Repair:
         if not self._repairer.can_write(variable := self._variable(name)):

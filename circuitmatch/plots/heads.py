@@ -23,8 +23,19 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
         return say(ax, "No head was described")
     rows, kept = np.arange(len(heads)), [x.kept for x in heads]
     errors = np.abs(np.array([x.interval for x in heads]).T - kept)
-    ax.barh(rows - 0.18, kept, 0.36, xerr=errors, color=COLOURS[0], label="by its operation")
-    ax.barh(rows + 0.18, [x.control for x in heads], 0.36, color="#bbbbbb", label="by its mean")
+    ax.barh(rows - 0.18, kept, 0.36, xerr=errors, color=COLOURS[0], label="with its operation")
+    ax.barh(rows + 0.18, [x.control for x in heads], 0.36, color="#bbbbbb", label="with its mean")
+    restored = [max(x.restored, 0) for x in heads]
+    ax.plot(
+        restored,
+        rows - 0.18,
+        "D",
+        ms=5,
+        color=COLOURS[4],
+        label="share of its effect",
+        zorder=3,
+        clip_on=False,
+    )
     labels = (
         f"reads {x.reads}" if x.carries == NOT_DESCRIBED != x.reads else x.operation for x in heads
     )
@@ -35,7 +46,7 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, 1.02), ylim=(len(heads) - 0.5, -0.5))
     ax.set_xlabel(f"Whole sequences that keep their answers (of {heads[0].sequences})")
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=8)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
     return plain(ax)
 
 

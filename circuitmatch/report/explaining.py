@@ -33,7 +33,8 @@ def answers(report: Report) -> list[tuple[str, str]]:
     """The three questions that a report opens with."""
     used = report.inputs
     runs = _RUNS[report.verdict].format(_span(used.unit, used.lengths))
-    if instead := [brief(x) for x in report.heads if report.verdict != "implements"]:
+    heads = sorted(report.heads, key=lambda x: (x.reads == NOT_DESCRIBED, x.control >= PASSES))
+    if instead := [brief(x) for x in heads if report.verdict != "implements"]:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [
         ("Does it run the program?", runs),
@@ -156,13 +157,13 @@ def evidence(kind: CauseKind, step: str | None, sites: list[str], x: Mapping[str
             f"{x['harmed']:.2f} (earlier ones, reversed: {x['control']:.2f}). With a trained mean "
             f"in their place, long inputs go from {x['before']:.2f} to {x['repaired']:.2f}."
         )
-    fit = f"R² {x['fit']:.2f} at length"
     if kind == "count out of range":
         return (
-            f"{step} leaves the range that the model has seen, {x['low']:.0f} to {x['high']:.0f}, "
-            f"though the heads still hold it ({fit}). With it cut to that range in model and "
-            f"program, {x['clipped']:.2f} of whole sequences agree, against {x['control']:.2f}."
+            f"{step} leaves the range that the model has seen, {x['low']:.0f} to {x['high']:.0f}. "
+            f"With it cut to that range in model and program, {x['clipped']:.2f} of whole "
+            f"sequences agree; with its true value set in the same way, {x['control']:.2f}."
         )
+    fit = f"R² {x['fit']:.2f} at length"
     return (
         f"The heads hold {step} divided by the position ({fit}), so its distance from a threshold "
         f"shrinks. Where that is less than ever in training, the model is wrong at "

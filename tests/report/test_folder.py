@@ -108,7 +108,7 @@ def test_the_page_needs_nothing_else_and_answers_on_its_first_screen(analysed, t
         timeout=120,
     )
     bottom, width, images = json.loads(re.search("<title>(.*)</title>", shown.stdout)[1])
-    assert bottom < 700 and width <= 1_200 and len(images) == 4 and all(images)
+    assert bottom < 800 and width <= 1_200 and len(images) == 8 and all(images)
 
 
 def test_plots_draw_on_the_axes_given_and_change_no_setting(analysed):

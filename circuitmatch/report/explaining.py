@@ -127,7 +127,9 @@ def fault(report: Report) -> str:
         if best:
             why = f"no repair is enough; that of {best.steps[-1]} gives {best.exact_match:.2f}"
         why += f", and {unplaced} could not be repaired" * bool(best and unplaced)
-        return f"We could not tell which step: {why}. {causes}".strip()
+        if outside := [x.site for x in report.heads if x.in_crasp is False]:
+            causes += f" No C-RASP operation describes {joined(outside, 4, ', ')}."
+        return f"We could not tell which step: {why}. {causes.strip()}".strip()
     repair = found.blamed[0].repair
     steps = " and ".join(f"{x.step} at {joined(x.sites)}" for x in found.blamed)
     how = REPAIRS[repair.kinds[0]] if len(found.blamed) == 1 else "these repaired together"

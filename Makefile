@@ -37,4 +37,5 @@ results: $(READY)
 	$(BIN)/python -m analyses.inference
 	$(BIN)/python -m analyses.planted --methods baselines --half calibration --seeds 108
 	$(BIN)/python -m analyses.planted --half report --coverage
+	$(BIN)/python -m analyses.faults --half report
 	$(BIN)/python -m analyses.discovery compiled

@@ -56,10 +56,8 @@ def _attention(diagnoser: Diagnoser, trials: Trials, repair: Repair) -> Iterator
     heads = site_set(x.owner for x in repair.sites if x.owner in every and model.values_of(x.owner))
     if not heads:
         return
-    prescribed, ideal_attention = (
-        {x: every[x] for x in heads},
-        Repair(repair.variable, "attention", heads),
-    )
+    prescribed = {x: every[x] for x in heads}
+    ideal_attention = Repair(repair.variable, "attention", heads)
     repaired = trials.exact(tuple(ideal_attention if x == repair else x for x in diagnoser.blamed))
     without = trials.exact(tuple(x for x in diagnoser.blamed if x != repair))
     if repaired - without < _HELPS * (trials.exact(diagnoser.blamed) - without):
@@ -154,7 +152,6 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
         if any(isinstance(y.expr, s.Count) and y.expr.far is None for y in program.lineage(x.name))
     }
     counts = [x.name for x in program.steps if x.name in growing & near]
-
     plain = [x for x in reversed(counts) if not program.step(x).indices]
     for some in (*([x] for x in plain), *[plain] * (len(plain) > 1)):
         kinds: list[RepairKind] = ["copied", "written"]

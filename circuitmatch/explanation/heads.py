@@ -137,10 +137,8 @@ class Describer:
         interval = wilson(int(result.kept.sum()), len(result.kept))
         if any(x.is_table for x in operations):
             holds = holds and interval[0] > self.control(self.test).kept.mean()
-        is_whole, in_crasp = (
-            holds and all(x.cargo for x in operations),
-            all(x.in_crasp for x in operations),
-        )
+        is_whole = holds and all(x.cargo for x in operations)
+        in_crasp = all(x.in_crasp for x in operations)
         reads = _each([x.reading.words if x.reading else "no other token" for x in operations])
         carries = _each([x.cargo.words if x.cargo else NOT_DESCRIBED for x in operations])
         text = (

@@ -1,6 +1,7 @@
 """The sentences on what heads do, on length, and on counterexamples."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 from circuitmatch.causal.metric import PASSES
 from circuitmatch.report.accounts import (
@@ -139,6 +140,9 @@ def fault(report: Report) -> str:
         f"{repair.control:.2f} with a scrambled repair). {causes or 'We could not tell why.'}"
     )
     blamed = [x.step for x in found.blamed]
+    earlier = [*takewhile(lambda x: {*x.steps}.isdisjoint(blamed), found.repairs)]
+    if best := max(earlier, key=lambda x: x.exact_match, default=None):
+        said += f" Repairing an earlier step gives at most {best.exact_match:.2f}."
     if twins := [y for x in report.steps if x.name in blamed for y in x.tested_with]:
         said += f" The repair also sets {joined(twins, 4, ', ')}, which may be the step at fault."
     return said + f" {unplaced} had no site to repair, and may be at fault." * bool(unplaced)

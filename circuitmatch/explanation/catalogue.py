@@ -27,6 +27,8 @@ Labels = Callable[[Sample], Int[np.ndarray, "cell"]]
 _OFFSETS = range(9)
 _WINDOWS = (1, 2, 3, 4, 6, 8)
 _PERIODS = (2, 3, 4, 5, 6)
+PLACEBO = 7
+"""Any remainder of the position fits some noise. A real period must fit better than this one."""
 _BACK = (0, 1, 2)
 _MOST_TOKENS = 3
 _A, _B, _S = (s.Symbol(x, is_index=True) for x in "abs")
@@ -47,6 +49,7 @@ class Reading:
     absolute: bool = False
     is_table: bool = False
     """It can imitate most others, and is tried only when they fail."""
+    period: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,7 @@ class Cargo:
     cost: float
     absolute: bool = False
     remark: str = ""
+    period: int = 0
 
 
 _POSITION = Cargo(
@@ -80,7 +84,7 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         window = _range(near, far, f"a window, {near} to {far} positions back", 3 + far / 2)
         yield replace(window, factors=("token", "distance"))
     yield from (_period(m, shift) for m in _PERIODS for shift in range(m))
-    yield from map(_weighted_by_period, _PERIODS)
+    yield from map(_weighted_by_period, (*_PERIODS, PLACEBO))
     yield _match(0, 0)
     for back in _BACK:
         yield (match := _match(back, int(back == 0)))
@@ -113,7 +117,7 @@ def cargoes(sample: Sample, layer: int) -> Iterator[Cargo]:
     token = Cargo("the token", s.IsToken(_A), partial(earlier, back=0), 0)
     yield token
     if is_small := sample.batch.vocab.sigma.sum() <= SMALL_ALPHABET:
-        yield from (_both(token, _remainder(m), 2) for m in _PERIODS)
+        yield from (_both(token, _remainder(m), 2) for m in (*_PERIODS, PLACEBO))
         yield _both(token, _POSITION, 10)
     if not layer:
         return
@@ -130,7 +134,7 @@ def cargoes(sample: Sample, layer: int) -> Iterator[Cargo]:
 
 def positional() -> Iterator[Cargo]:
     """What a head's output may be, beside the current token, without reading other tokens."""
-    yield from map(_remainder, _PERIODS)
+    yield from map(_remainder, (*_PERIODS, PLACEBO))
     yield _POSITION
 
 
@@ -221,7 +225,14 @@ def _weighted_by_period(modulus: int) -> Reading:
         return _counted(s.Periodic(modulus, 0), 0, None, carried) + _remainder(modulus).remark
 
     words = f"the whole prefix, with a weight for each value of (i - j) % {modulus}"
-    return Reading(words, lambda x: x.distance >= 0, 4 + modulus / 10, written, ("token", modulus))
+    return Reading(
+        words,
+        lambda x: x.distance >= 0,
+        4 + modulus / 10,
+        written,
+        ("token", modulus),
+        period=modulus,
+    )
 
 
 def _match(back: int, near: int) -> Reading:
@@ -274,6 +285,7 @@ def _remainder(modulus: int) -> Cargo:
         lambda x: x.batch.position % modulus,
         modulus / 10,
         remark=" // and each other remainder" * (modulus > 2),
+        period=modulus,
     )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from circuitmatch.batch import Cells
 from circuitmatch.explanation import catalogue
+from circuitmatch.explanation.catalogue import PLACEBO
 from circuitmatch.explanation.operations import Operation, Outputs, Regression, mixed
 from circuitmatch.explanation.pairs import Weights
 from circuitmatch.explanation.patterns import Pattern
@@ -74,6 +75,8 @@ class Fitter:
             errors = fit(features[held]) - outputs[held]
             missed = float((errors @ (written @ written.T) * errors).sum())
             found.append((operation.cost, missed, (operation, features)))
+        placebo = {x.reading: error for _, error, (x, _) in found if _period(x) == PLACEBO}
+        found = [x for x in found if not _period(y := x[2][0]) or x[1] < _GAIN * placebo[y.reading]]
         best = _frontier(found)
         if model.is_large:
             # A pass is dear, so the output alone decides, and it must be well explained.
@@ -100,7 +103,13 @@ class Fitter:
                 missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
                 # Gains among fits that are all but exact are noise.
                 found.append((reading.cost, missed + 0.01, Operation(reading, pattern)))
-        return found
+        periods = [x.reading.period if x.reading else 0 for *_, x in found]
+        limit = _GAIN * found[periods.index(PLACEBO)][1]
+        return [x for x, period in zip(found, periods, strict=True) if not period or x[1] < limit]
+
+
+def _period(operation: Operation) -> int:
+    return operation.cargo.period if operation.cargo else 0
 
 
 def _frontier(options: list[tuple[float, float, T]]) -> list[T]:

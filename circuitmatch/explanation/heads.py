@@ -123,7 +123,9 @@ class Describer:
             return options[0]
         measured = self._measure(self.selection, [(x,) for x in options])
         kept, restored = np.array([(x.kept.mean(), y) for x, y in measured]).T
-        is_close = kept >= kept.max() - _KEPT_TIE
+        # Among few sequences, one more or less says nothing.
+        is_close = kept >= kept.max() - max(_KEPT_TIE, 1.5 / self.selection.size)
+        is_close &= (kept >= PASSES) | (kept.max() < PASSES)
         best = restored[is_close].max()
         least = min(max(1 - 2 * (1 - best) - _RESTORED_TIE, RESTORES), best)
         return options[int(np.argmax(is_close & (restored >= least)))]

@@ -118,6 +118,8 @@ def reach(report: Report) -> str:
 def fault(report: Report) -> str:
     if (found := report.diagnosis) is None:
         return "No longer inputs were tested."
+    if found.longest:
+        return "No range fails as a whole. To diagnose the longest inputs, give them as --longer."
     if found.outcome != "fails":
         return "No step is blamed, since no failure that is due to length was shown."
     causes = " ".join(x.evidence for x in found.causes)

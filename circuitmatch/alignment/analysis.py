@@ -70,6 +70,7 @@ class Analysis:
         self.behaviour.near_miss = near_miss(inputs.written, self.experiments[is_whole:])
         self.findings, self._edits = validate_variables(test, self.hypothesis, progress)
         credited = list(dict.fromkeys(x.credited for x in self.findings.values() if x.credited))
+        self.credited = credited
         self._faithfulness = faithfulness(test, credited) if credited else None
         is_asked = credited or verdict.only_token(self.findings)
         self._others = completeness(test, credited) if is_asked else None

@@ -53,6 +53,13 @@ class Sample:
         return np.flatnonzero(self.answers != UNDEFINED)
 
     @cached_property
+    def live(self) -> Cells:
+        """The cells up to each sequence's last answer. Later ones cannot matter."""
+        batch, answered = self.batch, self.answers != UNDEFINED
+        last = np.maximum.reduceat(np.where(answered, batch.place, -1), batch.starts)
+        return np.flatnonzero(batch.place <= last[batch.sequence])
+
+    @cached_property
     def answered_predictions(self) -> csr_array:
         """One row for each cell of `answered`."""
         return self.predictions[np.flatnonzero(self.answers[self.is_scored] != UNDEFINED)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from circuitmatch import tasks
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
+from circuitmatch.alignment.validate.behaviour import mismatches
 from circuitmatch.alignment.verdict import Level
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, structure
@@ -69,9 +70,8 @@ def explain(
 ) -> Interventions:
     """A brief analysis gets only the diagnosis, and that only with `diagnose` or longer inputs."""
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
-    variables = list(dict.fromkeys(x.credited for x in analysis.findings.values() if x.credited))
-    repairer = Repairer(model, inputs.select, variables)
-    found = site_set(head for x in variables for head in x.heads)
+    repairer = Repairer(model, inputs.select, analysis.credited)
+    found = site_set(head for x in analysis.credited for head in x.heads)
     if not settings.brief:
         found = _describe(analysis, report, repairer, found, progress)
     beyond, blamed = None, list[Repair]()
@@ -96,10 +96,10 @@ def explain(
     if not settings.brief:
         progress("Checking every string", 0, 1)
         examples = report.counterexamples or Counterexamples(tried=0, failing=0, shortest=[])
-        samples = [inputs.report, *(x.whole for x in (beyond.ranges if beyond else ()))]
+        further = (mismatches(model, x.whole) for x in (beyond.ranges if beyond else ()))
         is_task = inputs.record.source == "task"
         task = analysis.bound.task if is_task else None
-        examples.given = exhaustive.shortest_given(model, samples)
+        examples.given = list(report.behaviour.mismatches) or next(filter(None, further), [])
         examples.exhaustive = exhaustive.every_string(
             model, inputs.report, task, effort(model, settings)
         )

@@ -199,9 +199,7 @@ def _passing(test: s.Expr, pairs: Pairs) -> Mask:
 
 
 def _range(near: int, far: int | None, words: str, cost: float) -> Reading:
-    def selector(pairs: Pairs) -> Mask:
-        return (pairs.distance >= near) & (pairs.distance <= (np.inf if far is None else far))
-
+    selector = partial(Pairs.within, near=near, far=far)
     return Reading(words, selector, cost, partial(_counted, _TRUE, near, far))
 
 

@@ -15,7 +15,6 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.diagnosis import Diagnoser, Trials
 from circuitmatch.explanation.encoding import step_values
 from circuitmatch.explanation.operations import edit, mixed
-from circuitmatch.explanation.pairs import live
 from circuitmatch.explanation.repair import Repair
 from circuitmatch.explanation.scoring import accuracy, whole
 from circuitmatch.models import Runner
@@ -92,7 +91,7 @@ def _positions(diagnoser: Diagnoser) -> Iterator[Cause]:
     model, short, site = diagnoser.repairer.model, diagnoser.short, Site("pos")
     assert diagnoser.examined
     long = diagnoser.trials(diagnoser.examined.test)
-    reach = max(x.batch.place[live(x)].max() for x in (short.sample, diagnoser.repairer.short)) + 1
+    reach = max(x.batch.place[x.live].max() for x in (short.sample, diagnoser.repairer.short)) + 1
     batch = long.sample.batch.take(np.array([long.sample.batch.lengths.argmax()]))
     if site not in model.sites or batch.lengths[0] < reach + _LEAST_ROWS:
         return

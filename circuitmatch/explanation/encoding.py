@@ -12,7 +12,7 @@ from circuitmatch.batch import Cells
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.operations import Outputs, Regression
+from circuitmatch.explanation.operations import Outputs, Regression, one_hot
 from circuitmatch.explanation.pairs import SMALL_ALPHABET
 
 Keys = tuple[Float[np.ndarray, "n"], Int[np.ndarray, "n"]]
@@ -74,8 +74,7 @@ class Encoding:
 
 
 def _tokens(sample: Sample, cells: Cells) -> csr_array:
-    batch, n = sample.batch, len(cells)
-    return csr_array((np.ones(n), (np.arange(n), batch.symbols[cells])), (n, len(batch.vocab)))
+    return one_hot(sample.batch.symbols[cells], len(sample.batch.vocab))
 
 
 def step_values(trace: Trace, steps: Sequence[str], cells: Cells) -> csr_array:

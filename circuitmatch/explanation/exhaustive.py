@@ -5,12 +5,12 @@ from itertools import islice, product
 
 import numpy as np
 
-from circuitmatch.alignment.validate.behaviour import SHOWN_MISMATCHES, mismatches, model_answers
+from circuitmatch.alignment.validate.behaviour import mismatches, model_answers
 from circuitmatch.batch import Batch
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.scoring import cost
 from circuitmatch.models import Model
-from circuitmatch.report.records import Exhaustive, Mismatch
+from circuitmatch.report.records import Exhaustive
 from circuitmatch.tasks import Task
 
 _WORK = 4e10
@@ -47,12 +47,6 @@ def every_string(model: Model, real: Sample, task: Task | None, effort: float) -
             found.shortest = mismatches(model, sample)
             break
     return found if found.strings else None
-
-
-def shortest_given(model: Model, samples: Iterable[Sample]) -> list[Mismatch]:
-    """From samples in order of length, until one has a difference."""
-    found = (mismatches(model, x) for x in samples if len(x.answered))
-    return next(filter(None, found), [])[:SHOWN_MISMATCHES]
 
 
 def _framed(real: Sample, letters: list[str]) -> Strings | None:

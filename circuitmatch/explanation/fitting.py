@@ -60,6 +60,7 @@ class Fitter:
         outputs, found = self._split.outputs(self._head, pairs.cells), []
         each = torch.eye(outputs.shape[1], device=model.device)
         written = model.to_residual(self._head, each).cpu().numpy()
+        metric = written @ written.T
         fold = pairs.sample.batch.sequence[pairs.cells] % 3
         fitted, held = np.flatnonzero(fold < 2), np.flatnonzero(fold == 2)
         tried: list[tuple[Operation, Weights | None]]
@@ -73,7 +74,7 @@ class Fitter:
             features = operation.features(pairs, known)
             fit = Regression.fit(features[fitted], outputs[fitted])
             errors = fit(features[held]) - outputs[held]
-            missed = float((errors @ (written @ written.T) * errors).sum())
+            missed = float((errors @ metric * errors).sum())
             found.append((operation.cost, missed, (operation, features)))
         placebo = {x.reading: error for _, error, (x, _) in found if _period(x) == PLACEBO}
         found = [x for x in found if not _period(y := x[2][0]) or x[1] < _GAIN * placebo[y.reading]]
@@ -81,7 +82,7 @@ class Fitter:
         if model.is_large:
             # A pass is dear, so the output alone decides, and it must be well explained.
             spread = outputs[held] - outputs[fitted].mean(0)
-            limit = _UNEXPLAINED * (spread @ (written @ written.T) * spread).sum()
+            limit = _UNEXPLAINED * (spread @ metric * spread).sum()
             best = _frontier([x for x in found if x[1] <= limit])[:1]
         return [Piece(self._head, self._roles, x, Regression.fit(y, outputs)) for x, y in best]
 

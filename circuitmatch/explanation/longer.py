@@ -14,7 +14,7 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.scoring import affordable, effort
 
 MOST_TOKENS = 1_024
-"""No longer input is drawn from a task, whatever the model's context."""
+"""The most in an input that is drawn from a task, whatever the model's context."""
 
 _RANGES = 3
 _LEAST_IN_RANGE = 10

@@ -116,6 +116,11 @@ def edit(size: int, cells: Cells, outputs: Outputs, device: torch.device) -> Edi
     return Edit(torch.from_numpy(padded).to(device), torch.from_numpy(rows).to(device))
 
 
+def one_hot(columns: Int[np.ndarray, "n"], width: int) -> csr_array:
+    n = len(columns)
+    return csr_array((np.ones(n), (np.arange(n), columns)), (n, width))
+
+
 def _rows(rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, n: int) -> csr_array:
     return csr_array((entries, (rows, columns)), (n, int(columns.max(initial=0)) + 1))
 

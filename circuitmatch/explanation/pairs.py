@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from circuitmatch.batch import Cells, spans
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
-from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.models import Model
 from circuitmatch.sites import Site, Sites
@@ -55,6 +54,10 @@ class Pairs:
         """Heads rest on the first token, mostly `<bos>`, when they have nothing to add."""
         return self.sample.batch.place[self.key] == 0
 
+    def within(self, near: int, far: int | None) -> Mask:
+        """The keys in a count's range."""
+        return (self.distance >= near) & (self.distance <= (np.inf if far is None else far))
+
     def total(self, weights: Weights | Mask) -> Float[np.ndarray, "query"]:
         return np.bincount(self.row, weights, len(self.cells))
 
@@ -83,13 +86,6 @@ def chunks(sample: Sample, pairs: int) -> Iterator[Int[np.ndarray, "seq"]]:
     size = max(pairs // int(sample.batch.lengths.max()) ** 2, 1)
     every = np.arange(len(sample.batch))
     return (every[k : k + size] for k in range(0, len(every), size))
-
-
-def live(sample: Sample) -> Cells:
-    """The cells up to each sequence's last answer. Later ones cannot matter."""
-    batch, answered = sample.batch, sample.answers != UNDEFINED
-    last = np.maximum.reduceat(np.where(answered, batch.place, -1), batch.starts)
-    return np.flatnonzero(batch.place <= last[batch.sequence])
 
 
 def values(sample: Sample, expr: s.Expr) -> Int[np.ndarray, "cell"]:

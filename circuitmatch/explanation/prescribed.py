@@ -66,14 +66,9 @@ def _selectors(program: Program, name: str) -> Iterator[Selector]:
     """A head may attend to a count's whole range, or only to the positions that it counts."""
     count = own_count(program.step(name))
     assert count
-    yield partial(_in_range, count)
+    yield partial(Pairs.within, near=count.near, far=count.far)
     if count.near != count.far:
         yield partial(_counted, count, name)
-
-
-def _in_range(count: s.Count, pairs: Pairs) -> Mask:
-    far = np.inf if count.far is None else count.far
-    return (pairs.distance >= count.near) & (pairs.distance <= far)
 
 
 def _counted(count: s.Count, name: str, pairs: Pairs) -> Mask:

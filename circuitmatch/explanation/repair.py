@@ -24,7 +24,6 @@ from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.encoding import Encoding, step_values
 from circuitmatch.explanation.operations import Outputs, edit, mixed
-from circuitmatch.explanation.pairs import live
 from circuitmatch.explanation.prescribed import Prescription, prescriptions
 from circuitmatch.explanation.scoring import affordable
 from circuitmatch.models import Edit, Model, Runner
@@ -189,7 +188,7 @@ def _cells(sample: Sample, variable: Variable, everywhere: bool) -> Cells:
     """No step is written at `<bos>` unless it is needed there: heads rest on it."""
     needs = sample.needs(variable.steps)
     if everywhere:
-        needs = needs | (sample.batch.mask(live(sample)) & (sample.batch.position > 0))
+        needs = needs | (sample.batch.mask(sample.live) & (sample.batch.position > 0))
     return np.flatnonzero(needs)
 
 

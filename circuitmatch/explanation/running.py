@@ -41,8 +41,7 @@ class Interventions:
         repairs = {x.variable: x for x in map(self._repair, repair)}
         repairs |= {x.variable: x for x in map(self._writing, values)}
         sample, tables = self._test.of(batch), []
-        for name in values:
-            sample.trace.override({name: values[name]})
+        sample.trace.override(values)  # Refuses a wrong shape, before the values are cut up.
         for some in chunks(sample, _PAIRS):
             cells = batch.cells(some)
             own = {

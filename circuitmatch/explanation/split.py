@@ -12,8 +12,8 @@ from scipy.sparse import csr_array
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.operations import Outputs, edit
-from circuitmatch.explanation.pairs import Pairs, Weights, earlier, live, roles, separator
+from circuitmatch.explanation.operations import Outputs, edit, one_hot
+from circuitmatch.explanation.pairs import Pairs, Weights, earlier, roles, separator
 from circuitmatch.explanation.scoring import Answered, Scorer, affordable, whole
 from circuitmatch.models import Edit, Model
 from circuitmatch.sites import Site, Sites
@@ -50,13 +50,13 @@ class Split:
         if len(edited.batch) and len(edited.answered):
             real = real.of(real.batch + affordable(model, edited, work / 2, most, 4).batch)
         self.sample, self.scorer = real, Scorer(model, real)
-        self._pairs, self._attention = Pairs.of(real, live(real)), dict[Site, Weights]()
+        self._pairs, self._attention = Pairs.of(real, real.live), dict[Site, Weights]()
         self._outputs = self.scorer.runner.everywhere(model.sites_of("head"))
 
     def cells(self, head: Site) -> Cells:
         """Where its output can reach an answer."""
         is_last = head.layer == self.model.cfg.n_layers - 1
-        return self.sample.answered if is_last else live(self.sample)
+        return self.sample.answered if is_last else self.sample.live
 
     def queries(self, head: Site, own: Roles) -> Pairs:
         """Those of its cells that have these roles."""
@@ -86,15 +86,15 @@ class Split:
 
     def tokens(self, cells: Cells, by_side: bool) -> csr_array:
         """A column for each token, or for each token on each side of `<sep>`."""
-        batch, n = self.sample.batch, len(cells)
+        batch = self.sample.batch
         columns = 2 * batch.symbols[cells] + by_side * (separator(self.sample)[cells] >= 0)
-        return csr_array((np.ones(n), (np.arange(n), columns)), (n, 2 * len(batch.vocab)))
+        return one_hot(columns, 2 * len(batch.vocab))
 
 
 def _edited(sample: Sample, size: int, rng: np.random.Generator) -> Sample:
     """Inputs with one letter left out, or changed to another that is seen after the same token."""
     batch, before, rows = sample.batch, earlier(sample, 1), []
-    letters = np.intersect1d(np.flatnonzero(batch.vocab.sigma[batch.symbols]), live(sample))
+    letters = np.intersect1d(np.flatnonzero(batch.vocab.sigma[batch.symbols]), sample.live)
     for turn, n in enumerate((np.arange(size) % len(batch)).tolist()):
         if len(own := letters[batch.sequence[letters] == n]) and batch.lengths[n] > 1:
             cell = rng.choice(own)

@@ -118,8 +118,8 @@ class Candidates:
         )
         active = self._experiment.active
         mlps = [(x,) for x in active if x.kind == "mlp" and x.depth >= near[-1].depth]
-        shares = {x: self._shares(Variable(steps, Location(x))) for x in mlps}
-        least = min(self._shares(Variable(steps, Location(x)))[0] for x in (near, *mlps))
+        shares = {x: self._shares(Variable(steps, Location(x))) for x in {near, *mlps}}
+        least = min(x[0] for x in shares.values())
         exact = [x for x in mlps if shares[x][0] <= max(_EXACT, least)]
         # A sum is as readable from its terms, so it goes to the MLP that holds least else.
         if not self._program.step(steps[-1]).is_boolean:

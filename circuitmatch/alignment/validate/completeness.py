@@ -85,9 +85,7 @@ def resampled(
 ) -> list[Outcome]:
     """For each set of sites, the pass in which they come from other cells with this context."""
     sampler, sample, runner = experiment.sampler, experiment.sample, experiment.runner
-    batch, answered = sample.batch, sample.answers != UNDEFINED
-    last = np.maximum.reduceat(np.where(answered, batch.place, -1), batch.starts)
-    live = batch.place <= last[batch.sequence]
+    live, answered = sample.batch.mask(sample.live), sample.answers != UNDEFINED
     sources = {}
     for depth in sorted({site.depth for sites in sets for site in sites}):
         earlier = [x.steps[-1] for x in given if x.location.depth < depth]

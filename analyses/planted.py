@@ -84,7 +84,7 @@ def _step(
     score: float | None = None,
     implemented: bool = True,
 ) -> Row:
-    owners, truth = {site.partition(".")[0] for site in sites}, case.model.truth.get(name, [])
+    owners, truth = {site.partition(".")[0] for site in sites}, case.truth.get(name, [])
     return {
         "step": name,
         "sites": "+".join(sites),
@@ -98,7 +98,7 @@ def _step(
 def _is_with(case: Case, step: StepRecord) -> bool:
     """Whether its sites are those of the steps that the report says it cannot tell from it."""
     names = (step.name, *step.indistinguishable_from)
-    truth = {site for name in names for site in case.model.truth.get(whole_of(name), [])}
+    truth = {site for name in names for site in case.truth.get(whole_of(name), [])}
     owners = {site.partition(".")[0] for site in step.sites}
     return step.verdict == "implemented" and bool(owners) and owners <= truth
 

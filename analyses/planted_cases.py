@@ -3,8 +3,6 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -13,9 +11,8 @@ from analyses.lookalikes import TEMPLATES, lookalikes
 from analyses.programs import random_program, strings
 from analyses.rewritings import detours, near_misses, rare_clauses
 from analyses.step_values import informative, is_absent, matters
-from circuitmatch.compiler import CompiledModel, Disguise, needed_tokens
+from circuitmatch.compiler import Disguise, needed_tokens
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 CONTEXT = 40
 SEQUENCES = 600
 REWRITINGS = {"rare clause": rare_clauses, "detour": detours, "near miss": near_misses}
@@ -41,13 +38,16 @@ class Case:
     """`true`, or one of `KINDS`, where the model does not run the program."""
     look: str
     """One of `LOOKS`: how the model holds its counts."""
-    model: CompiledModel
+    model: cm.Model
     program: cm.Program
     inputs: cm.Batch
     compiled_from: cm.Program
     source: str
     """`random`, or the name of a program of the paper."""
     noise: float
+    truth: dict[str, list[str]]
+    decoys: list[str]
+    """Heads that compute no step which the model uses."""
 
     @property
     def invented(self) -> list[str]:
@@ -58,11 +58,7 @@ class Case:
     def placeable(self) -> list[str]:
         """The steps of a true case that have a site and say more than the current token."""
         steps = informative(self.program, self.inputs) if self.kind == "true" else []
-        return [name for name in steps if self.model.truth[name]]
-
-    @property
-    def decoys(self) -> list[str]:
-        return [] if self.kind == "untrained" else self.model.decoys
+        return [name for name in steps if self.truth[name]]
 
 
 def planted(seed: int) -> tuple[Case, Case]:
@@ -70,8 +66,7 @@ def planted(seed: int) -> tuple[Case, Case]:
     true = true_case(seed)
     kind, rng = KINDS[seed % len(KINDS)], random.Random(f"wrong {seed}")
     if kind == "untrained":
-        shuffled = cast(CompiledModel, true.model.shuffled(seed + 1))
-        return true, replace(true, kind=kind, model=shuffled)
+        return true, replace(true, kind=kind, model=true.model.shuffled(seed + 1), decoys=[])
     for run, tested in _candidates(kind, true.program, rng):
         if run is true.program:
             if is_wrong(kind, run, tested, true.inputs):
@@ -90,12 +85,18 @@ def true_case(seed: int) -> Case:
     if source == "random":
         program = next(x for x in _random_programs(rng) if shows(look, x))
     else:
-        program = cm.load_program(EXAMPLES / f"{source}.crasp")
-    if source in ALPHABETS:
-        vocab = cm.Vocab.parse(f"{ALPHABETS[source]} <bos> <sep> <eos> <pad>")
-        program = replace(program, vocab=vocab, task=None)
+        program = paper_program(source)
     inputs = sample(source, program, SEQUENCES, seed)
     return replace(_compiled(program, inputs, look, rng), source=source)
+
+
+def paper_program(name: str) -> cm.Program:
+    program = cm.tasks.get(name).program
+    assert program
+    if name not in ALPHABETS:
+        return program
+    vocab = cm.Vocab.parse(f"{ALPHABETS[name]} <bos> <sep> <eos> <pad>")
+    return replace(program, vocab=vocab, task=None)
 
 
 def sample(source: str, program: cm.Program, n: int, seed: int) -> cm.Batch:
@@ -182,4 +183,4 @@ def _compiled(program: cm.Program, inputs: cm.Batch, look: str, rng: random.Rand
         model = cm.compile(program, CONTEXT, replace(disguise, noise=noise), "cpu")
         if np.mean((model.predict(program, some) == wanted)[wanted >= 0]) >= 0.998:
             break
-    return Case("true", look, model, program, inputs, program, "random", noise)
+    return Case("true", look, model, program, inputs, program, "random", noise, model.truth, model.decoys)

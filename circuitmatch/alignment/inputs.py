@@ -223,7 +223,7 @@ def _random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Ba
     vocab: Vocab = empty.batch.vocab
     named = {symbol.name for symbol in empty.program.literals() if is_special(symbol.name)}
     before, after = [BOS] * (BOS in vocab), [SEP] * (SEP in named)
-    low, high = settings.lengths or _RANDOM_LENGTHS
+    low, high = settings.lengths or model.train_lengths or _RANDOM_LENGTHS
     high = min(high, model.cfg.n_ctx - len(before + after))
     sigma = [token for token in vocab.tokens if not is_special(token)]
     shape = " ".join([*before, f"{low} to {high} symbols", *after])

@@ -1,18 +1,22 @@
 """Commands that make models."""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from circuitmatch import tasks
-from circuitmatch.cli.shared import Device, ProgramPath, Seed, progress_bars
+from circuitmatch.cli.shared import Column, Device, InputsPath, KeepEmpty, ProgramPath, Seed, progress_bars
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import InputError
 from circuitmatch.files import check_writable
 from circuitmatch.outputs import check_apart, write_keeping
 from circuitmatch.tasks.registry import task_files
+
+_FITTED = "Default: the task's, or what the program needs."
 
 
 def compile(
@@ -34,7 +38,7 @@ def compile(
     import circuitmatch as cm
 
     model = cm.compile(parsed, context, device="cpu")
-    sites_file = {truth: (json.dumps(model.truth, indent=1) + "\n").encode()} if truth else {}
+    sites_file = {truth: _sites_file(model.truth)} if truth else {}
     write_keeping({out: model.checkpoint.to_bytes(), **sites_file})
     cfg = model.cfg
     typer.echo(
@@ -46,57 +50,77 @@ def compile(
 
 
 def train(
-    task: Annotated[str, typer.Argument(help="See: circuitmatch tasks.")],
+    task: Annotated[
+        str, typer.Argument(metavar="TASK|PROGRAM", help="A task's name, or a .crasp file.")
+    ],
     out: Annotated[Path, typer.Option(metavar="MODEL.pt", help="Where the checkpoint goes.")],
-    layers: Annotated[int | None, typer.Option(help="Default: the task's.")] = None,
-    heads: Annotated[int | None, typer.Option(help="Per layer. Default: the task's.")] = None,
-    d_model: Annotated[int | None, typer.Option(help="Width. Default: the task's.")] = None,
+    towards: Annotated[
+        Path | None, typer.Option(metavar="PROGRAM", help="Also teach it this program's steps.")
+    ] = None,
+    truth: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="With --towards: each step's sites.")
+    ] = None,
+    inputs: InputsPath = None,
+    column: Column = None,
+    keep_empty: KeepEmpty = False,
+    layers: Annotated[int | None, typer.Option(help=_FITTED)] = None,
+    heads: Annotated[int | None, typer.Option(help=f"Per layer. {_FITTED}")] = None,
+    d_model: Annotated[int | None, typer.Option(help=f"Width. {_FITTED}")] = None,
     max_length: Annotated[int | None, typer.Option(help="Longest input. Default: 50.")] = None,
-    steps: Annotated[int, typer.Option(help="The most steps to take.")] = 30_000,
+    bins: Annotated[int, typer.Option(metavar="N", help="The context is N times that.")] = 3,
+    steps: Annotated[int | None, typer.Option(help="Default: 30,000; 1,000 with --towards.")] = None,
     lr: Annotated[float | None, typer.Option(help="Falls to 0. Default: the task's.")] = None,
-    batch_size: int = 64,
+    batch_size: Annotated[int | None, typer.Option(help="Default: 64; 32 with --towards.")] = None,
     dropout: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
     eval_every: Annotated[int, typer.Option(help="Steps between checks for 100%.")] = 3_000,
     positions: Annotated[str, typer.Option(help="ape (learned) or nope (none).")] = "ape",
     penalty: Annotated[float, typer.Option(help="On position-to-position attention.")] = 0.0,
-    warmup: Annotated[int, typer.Option(help="Steps over which the rate rises.")] = 0,
+    warmup: Annotated[int | None, typer.Option(help="Steps over which the rate rises.")] = None,
     snapshot_every: Annotated[
         int, typer.Option(min=0, metavar="N", help="Also save MODEL.stepN.pt every N steps.")
     ] = 0,
     seed: Seed = 0,
     device: Device = "auto",
 ) -> None:
-    """Train a small GPT-2 on TASK, with random position offsets.
+    """Train a small GPT-2 on a task's or a program's answers, with random position offsets.
 
     If it is killed, the same command goes on from MODEL.pt.state.
 
-    Example: circuitmatch train bin_majority --out model.pt
+    Example: circuitmatch train d4 --towards examples/d4.crasp --bins 10 --out model.pt
     """
-    chosen = tasks.get(task)
-    check_apart([out], task_files())
-    _check_file(out)
+    is_file = task.lower() not in tasks.names() and bool(Path(task).suffix or Path(task).is_file())
+    source = load_program(Path(task)) if is_file else tasks.get(task)
+    guide = load_program(towards) if towards else None
+    if truth and not towards:
+        raise InputError("--truth has the sites of a model trained --towards a program; add that")
+    state = out.with_name(f"{out.name}.state")
+    read = [x for x in (task if is_file else None, towards, inputs) if x]
+    check_apart([out, truth, state], [*read, *task_files()])
+    for path in filter(None, (out, truth)):
+        _check_file(path)
     from circuitmatch import training
 
-    recipe = training.Recipe(
-        layers=layers,
-        heads=heads,
-        d_model=d_model,
-        max_length=max_length,
-        steps=steps,
-        lr=lr,
-        batch_size=batch_size,
-        dropout=dropout,
-        eval_every=eval_every,
-        seed=seed,
-        positions=positions,
-        penalty=penalty,
-        warmup=warmup,
-    )
-    state = out.with_name(f"{out.name}.state")
+    given: dict[str, Any] = {
+        "layers": layers,
+        "heads": heads,
+        "d_model": d_model,
+        "max_length": max_length,
+        "bins": bins,
+        "steps": steps,
+        "lr": lr,
+        "batch_size": batch_size,
+        "dropout": dropout,
+        "eval_every": eval_every,
+        "seed": seed,
+        "positions": positions,
+        "penalty": penalty,
+        "warmup": warmup,
+    }
+    usual = training.GUIDED if guide else training.Recipe()
     with progress_bars() as progress:
         checkpoint = training.train(
-            chosen,
-            recipe,
+            source,
+            replace(usual, **{name: x for name, x in given.items() if x is not None}),
             device,
             progress,
             state=state,
@@ -104,16 +128,18 @@ def train(
             on_snapshot=lambda step, x: write_keeping(
                 {out.with_suffix(f".step{step}{out.suffix}"): x.to_bytes()}
             ),
+            towards=guide,
+            inputs=inputs,
+            column=column,
+            keep_empty=keep_empty,
         )
-    write_keeping({out: checkpoint.to_bytes()})
+    record = checkpoint.training
+    sites_file = {truth: _sites_file(record["towards"]["truth"])} if truth else {}
+    write_keeping({out: checkpoint.to_bytes(), **sites_file})
     state.unlink(missing_ok=True)
-    accuracy = checkpoint.training["accuracy"]
-    typer.echo(f"Saved {out} after {checkpoint.training['steps_taken']:,} steps.")
-    typer.echo(f"Sequences right, of {recipe.eval_size:,} in each range of lengths:")
-    for span, share in accuracy.items():
-        typer.echo(f"  {span}: {share:.2%}")
-    if next(iter(accuracy.values())) < training.FITS:
-        typer.echo("It has not learnt the training lengths; try another --seed or --lr.")
+    typer.echo(f"Saved {out} after {record['steps_taken']:,} steps.")
+    for line in training.summary(record):
+        typer.echo(line)
 
 
 def sweep(
@@ -153,3 +179,7 @@ def _check_file(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of a file")
     check_writable(path.parent)
+
+
+def _sites_file(truth: Mapping[str, Sequence[str]]) -> bytes:
+    return (json.dumps(truth, indent=1) + "\n").encode()

@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Bool
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Batch, Cells
+from circuitmatch.batch import Batch, Cells, spans
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.readout import UNDEFINED, Answers, Readout
 from circuitmatch.crasp.relevance import needed
-from circuitmatch.crasp.rewrite import separate_bodies
+from circuitmatch.crasp.rewrite import own_count, separate_bodies
 from circuitmatch.crasp.trace import Trace
 
 
@@ -76,3 +76,12 @@ class Sample:
     def needs(self, steps: Iterable[str]) -> Bool[np.ndarray, "cell"]:
         """The cells from which any of the steps can reach a scored output."""
         return np.any([self.batch.mask(self.needed[name].cells) for name in steps], axis=0)
+
+    def counted(self, step: str) -> tuple[Cells, Cells]:
+        """Each cell that needs a count, with each cell that a needed member counts there."""
+        count, points = own_count(self.program.step(step)), self.needed[step]
+        assert count
+        events = self.trace.events(count)
+        first, last = events.ranges(points)
+        which, found = spans(first, last - first)
+        return points.cells[which], events.points.cells[found]

@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from circuitmatch.batch import Cells, spans
+from circuitmatch.batch import Cells
 from circuitmatch.causal import Variable
 from circuitmatch.crasp import Program
-from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.explanation.pairs import Mask, Pairs, Weights
@@ -68,16 +67,13 @@ def _selectors(program: Program, name: str) -> Iterator[Selector]:
     assert count
     yield partial(Pairs.within, near=count.near, far=count.far)
     if count.near != count.far:
-        yield partial(_counted, count, name)
+        yield partial(_counted, name)
 
 
-def _counted(count: s.Count, name: str, pairs: Pairs) -> Mask:
+def _counted(name: str, pairs: Pairs) -> Mask:
     """Of a family, the members that are needed at the query."""
-    points, size = pairs.sample.needed[name], len(pairs.sample.answers)
-    events = pairs.sample.trace.events(count)
-    first, last = events.ranges(points)
-    which, found = spans(first, last - first)
-    counted, every = points.cells[which] * size + events.points.cells[found], pairs.query * size
+    (query, key), size = pairs.sample.counted(name), len(pairs.sample.answers)
+    counted, every = query * size + key, pairs.query * size
     every, mask = every + pairs.key, np.zeros(len(pairs.key), bool)
     at = np.searchsorted(every, counted).clip(max=len(every) - 1)
     mask[at[every[at] == counted]] = True

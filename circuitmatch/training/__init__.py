@@ -1,6 +1,7 @@
-"""Training small transformers on tasks."""
+"""Training small transformers on tasks and programs."""
 
 from circuitmatch.training.loop import train
-from circuitmatch.training.recipe import FITS, Recipe
+from circuitmatch.training.recipe import FITS, GUIDED, Recipe
+from circuitmatch.training.summary import summary
 
-__all__ = ["FITS", "Recipe", "train"]
+__all__ = ["FITS", "GUIDED", "Recipe", "summary", "train"]

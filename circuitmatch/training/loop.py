@@ -1,32 +1,28 @@
-"""The training recipe of Huang et al. (arXiv 2410.02140), on a Hugging Face GPT-2."""
+"""The training loop: steps, evaluations, snapshots and the state that survives a kill."""
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from transformers import GPT2Config, GPT2LMHeadModel
-
+from circuitmatch.crasp import Program
 from circuitmatch.errors import InputError
+from circuitmatch.inputs import Sequences
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import own_random_state, pick_device
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
 from circuitmatch.training import resume
-from circuitmatch.training.forward import position_penalty
-from circuitmatch.training.objective import Labelled
-from circuitmatch.training.recipe import Recipe
-from circuitmatch.vocab import BOS, EOS, PAD
+from circuitmatch.training.data import Given, training_data
+from circuitmatch.training.guided.run import GuidedRun
+from circuitmatch.training.recipe import GUIDED, Recipe
+from circuitmatch.training.run import Run
 
 SAVE_SECONDS = 20.0
 """The most work that a kill loses."""
 
 
 def train(
-    task: Task,
+    task: Task | Program,
     recipe: Recipe | None = None,
     device: str = "auto",
     progress: Progress = silent,
@@ -34,14 +30,30 @@ def train(
     state: str | Path | None = None,
     snapshot_every: int = 0,
     on_snapshot: Callable[[int, Checkpoint], None] | None = None,
+    towards: Program | None = None,
+    inputs: Sequences | None = None,
+    column: str | None = None,
+    keep_empty: bool = False,
 ) -> Checkpoint:
     """Train on fresh samples, each at a random position offset, and measure the result.
+
+    A program in the place of a task gives the labels: for `inputs`, for its own task, or else for
+    strings that show all its cases. With `towards`, the model is trained to compute that program's
+    steps at the sites in `training["towards"]["truth"]`, and the default recipe is `GUIDED`.
 
     With `state`, the run keeps its progress in that file, and a later call goes on from there to
     the weights that an unbroken run would reach. The caller deletes it once the result is safe.
     """
-    run = _Run(task, (recipe or Recipe()).resolved(task), pick_device(device))
-    recipe, identity = run.recipe, {"task": task.name, **asdict(run.recipe)}
+    recipe = recipe or (GUIDED if towards else Recipe())
+    if inputs is None and (column or keep_empty):
+        raise InputError("--column and --keep-empty say how to read --inputs, and none were given")
+    given = None if inputs is None else Given(inputs, column, keep_empty)
+    data = training_data(task, recipe, given, towards.vocab if towards else None)
+    if towards:
+        run: Run = GuidedRun(data, recipe, towards, pick_device(device))
+    else:
+        run = Run(data, data.recipe, pick_device(device))
+    recipe, identity = run.recipe, run.identity
     step = resume.load(Path(state), identity, run.model, run.optimizer) if state else 0
     saved = time.monotonic()
     with own_random_state(run.model.device):
@@ -51,97 +63,11 @@ def train(
             if on_snapshot and snapshot_every and step % snapshot_every == 0:
                 on_snapshot(step, run.checkpoint(step))
             if step % recipe.eval_every == 0:
-                right, loss = run.stopping.measure(run.model)
+                right, loss = run.stopping.measure(run.finished())
                 progress(f"Step {step}: loss {loss:.4f}, {right:.2%} of sequences right", 1, 1)
-                if right == 1:
+                if right == 1 and not towards:
                     break
             if state and time.monotonic() - saved >= SAVE_SECONDS:
                 resume.save(Path(state), identity, step, run.model, run.optimizer)
                 saved = time.monotonic()
     return run.checkpoint(step)
-
-
-class _Run:
-    def __init__(self, task: Task, recipe: Recipe, device: torch.device) -> None:
-        self.task, self.recipe, self.bins = task, recipe, recipe.length_bins(task)
-        rng = np.random.default_rng([recipe.seed, 0])
-        # Stopping is decided on its own sample, so that the reported accuracy is not selected on.
-        self.stopping, *self.held_out = (
-            Labelled.of(task, task.sample(recipe.eval_size, lengths, rng))
-            for lengths in (self.bins[0], *self.bins)
-        )
-        with own_random_state(device):
-            torch.manual_seed(recipe.seed)
-            self.model = _new_model(task, recipe, task.tokens_at(self.bins[-1][1])).to(device)
-        self.weights = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [
-            {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": 0.01},
-            {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
-
-    @torch.enable_grad()
-    def step(self, step: int) -> None:
-        """All that is random in a step follows from its number, which makes resuming exact."""
-        recipe, model = self.recipe, self.model.train()
-        assert recipe.lr
-        rng = np.random.default_rng([recipe.seed, step])
-        if recipe.dropout:
-            torch.manual_seed(int(rng.integers(2**62)))
-        batch = self.task.sample(recipe.batch_size, self.bins[0], rng)
-        # Random offsets let short sequences train the whole position table.
-        batch = batch.with_offsets(rng.integers(model.config.n_positions - batch.lengths + 1))
-        loss = Labelled.of(self.task, batch).loss(model)
-        if recipe.penalty:
-            loss = loss + recipe.penalty * position_penalty(model)
-        if not loss.isfinite():
-            raise InputError(f"the loss is not finite at step {step}; try a lower learning rate")
-        falling = (recipe.steps - step + 1) / max(recipe.steps - recipe.warmup, 1)
-        for group in self.optimizer.param_groups:
-            group["lr"] = recipe.lr * min(step / max(recipe.warmup, 1), falling)
-        self.optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=loss.is_cpu or None)
-        self.optimizer.step()
-
-    def checkpoint(self, step: int) -> Checkpoint:
-        measured = [sample.measure(self.model) for sample in self.held_out]
-        names = [f"{low}-{high}" for low, high in self.bins]
-        accuracy, loss = (dict(zip(names, x, strict=True)) for x in zip(*measured, strict=True))
-        weights = {key: x.detach().cpu().clone() for key, x in self.model.state_dict().items()}
-        weights["lm_head.weight"] = weights["transformer.wte.weight"]
-        return Checkpoint(
-            config=self.model.config.to_diff_dict(),
-            weights=weights,
-            vocab=list(self.task.vocab.tokens),
-            task=self.task.name,
-            train_lengths=self.bins[0],
-            training={
-                "recipe": asdict(self.recipe),
-                "steps_taken": step,
-                "accuracy": accuracy,
-                "loss": loss,
-            },
-        )
-
-
-def _new_model(task: Task, recipe: Recipe, n_ctx: int) -> Any:
-    assert recipe.layers and recipe.heads and recipe.d_model and recipe.dropout is not None
-    ids = task.vocab.symbols
-    config = GPT2Config(
-        vocab_size=len(ids),
-        n_positions=n_ctx,
-        n_embd=recipe.d_model,
-        n_layer=recipe.layers,
-        n_head=recipe.heads,
-        resid_pdrop=recipe.dropout,
-        embd_pdrop=recipe.dropout,
-        attn_pdrop=recipe.dropout,
-        bos_token_id=ids[BOS],
-        eos_token_id=ids[EOS],
-        pad_token_id=ids[PAD],
-    )
-    model = GPT2LMHeadModel(config)
-    if recipe.positions == "nope":
-        model.transformer.wpe.weight.requires_grad_(False).zero_()
-    return model

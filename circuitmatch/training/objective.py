@@ -1,4 +1,4 @@
-"""A task's loss and accuracy."""
+"""The labels of a task or a program, and the loss and accuracy on them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from circuitmatch.batch import Batch
+from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.models.frames import frame, groups
 from circuitmatch.tasks import Task
 from circuitmatch.training.forward import wanted_logits
@@ -19,16 +21,17 @@ _EVALUATION_TOKENS = 8_192
 
 @dataclass(frozen=True)
 class Labelled:
-    """A batch, the cells that the loss covers, and the tokens that may follow each."""
+    """A batch, the cells that the loss covers, and the logits that are right at each."""
 
     batch: Batch
     score: str
     covered: Bool[np.ndarray, "cell"]
-    allowed: Bool[np.ndarray, "cell vocab"]
+    allowed: Bool[np.ndarray, "cell logit"]
 
     @classmethod
     def of(cls, task: Task, batch: Batch) -> "Labelled":
         kinds: dict[tuple[str, ...] | None, int] = {None: 0}
+        vocab = batch.vocab
         kind = np.array(
             [
                 kinds.setdefault(None if target is None else tuple(target), len(kinds))
@@ -36,14 +39,20 @@ class Labelled:
                 for target in task.targets(batch.tokens(n))
             ]
         )
-        table = np.zeros((len(kinds), len(batch.vocab)), bool)
+        table = np.zeros((len(kinds), max(vocab.ids) + 1), bool)
         for tokens, row in kinds.items():
-            table[row, [batch.vocab.symbols[token] for token in tokens or ()]] = True
+            table[row, [vocab.ids[vocab.symbols[token]] for token in tokens or ()]] = True
         return cls(batch, task.score, kind > 0, table[kind])
+
+    @classmethod
+    def by_program(cls, sample: Sample) -> "Labelled":
+        allowed = np.zeros((len(sample.answers), sample.readout.width), bool)
+        allowed[sample.answered] = sample.answered_predictions.toarray()
+        return cls(sample.batch, sample.readout.mode, sample.answers != UNDEFINED, allowed)
 
     def loss(self, model: Any) -> Float[Tensor, ""]:
         logits, wanted, _ = self._forward(model, np.arange(len(self.batch)))
-        return self._losses(logits, wanted).mean()
+        return losses(logits, wanted, self.score).mean()
 
     @torch.no_grad()
     def measure(self, model: Any) -> tuple[float, float]:
@@ -54,12 +63,8 @@ class Labelled:
             given = logits > 0 if self.score == "set" else logits == logits.amax(1, keepdim=True)
             missed = cells[(given != wanted).any(1).cpu().numpy()]
             wrong += len(np.unique(self.batch.sequence[missed]))
-            loss += float(self._losses(logits, wanted).sum())
-        return 1 - wrong / len(self.batch), loss / int(self.covered.sum())
-
-    def _losses(self, logits: Tensor, wanted: Tensor) -> Float[Tensor, "n"]:
-        criterion = F.cross_entropy if self.score == "token" else F.binary_cross_entropy_with_logits
-        return criterion(logits, wanted.float(), reduction="none").view(len(logits), -1).mean(1)
+            loss += float(losses(logits, wanted, self.score).sum())
+        return 1 - wrong / len(self.batch), loss / max(int(self.covered.sum()), 1)
 
     def _forward(
         self, model: Any, sequences: Int[np.ndarray, "seq"]
@@ -67,3 +72,11 @@ class Labelled:
         one = frame(self.batch, self.covered, sequences, model.device)
         wanted = torch.from_numpy(self.allowed[one.wanted.flat]).to(model.device)
         return wanted_logits(model, one), wanted, one.wanted.flat
+
+
+def losses(
+    logits: Float[Tensor, "n logit"], wanted: Shaped[Tensor, "n logit"], score: str
+) -> Float[Tensor, "n"]:
+    if score == "set":
+        return F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(1)
+    return F.cross_entropy(logits, wanted.float(), reduction="none")

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 
 from circuitmatch.errors import InputError
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.task import Defaults
 
 FITS = 0.99
 """A run has learnt the training lengths if this share of their sequences is right."""
@@ -46,8 +47,12 @@ class Recipe:
 
     def resolved(self, task: Task) -> "Recipe":
         """With the task's own settings filled in, and all of them checked."""
+        return self.filled(task.defaults, task.train_lengths[1])
+
+    def filled(self, defaults: Defaults, max_length: int) -> "Recipe":
+        """The same for inputs that are not a task's."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        full = {**asdict(task.defaults), "max_length": task.train_lengths[1], **given}
+        full = {**asdict(defaults), "max_length": max_length, **given}
         if self.positions not in POSITIONS:
             raise InputError(f"positions are ape (learned) or nope (none), not {self.positions}")
         for name, value in full.items():
@@ -71,7 +76,14 @@ class Recipe:
 
     def length_bins(self, task: Task) -> list[tuple[int, int]]:
         """The training lengths, and then those beyond them that the task has."""
+        first, *rest = self.spans()
+        return [first, *filter(task.lengths_in, ((x, min(y, task.max_length)) for x, y in rest))]
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The `bins` ranges of lengths."""
         assert self.max_length
-        size = self.max_length
-        beyond = [(k * size + 1, min((k + 1) * size, task.max_length)) for k in range(1, self.bins)]
-        return [(1, size), *filter(task.lengths_in, beyond)]
+        return [(k * self.max_length + 1, (k + 1) * self.max_length) for k in range(self.bins)]
+
+
+GUIDED = Recipe(steps=1_500, lr=1e-2, batch_size=32, dropout=0.0, warmup=50, eval_size=500)
+"""The settings with which a model is trained towards a program, unless others are given."""

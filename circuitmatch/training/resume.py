@@ -25,23 +25,25 @@ def save(
     write_atomically({path: buffer.getvalue()})
 
 
-def load(
-    path: Path, identity: dict[str, Any], model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> int:
+def load(path: Path, identity: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer) -> int:
     """Restore the model and the optimizer, and return the steps taken: 0 if there is no file."""
     if not path.exists():
         return 0
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
-        theirs = {"format": stored["format"], **stored["run"]}
+        theirs = {"format": stored["format"], "program": "", "towards": "", **stored["run"]}
     except Exception:  # A damaged archive surfaces as almost any exception.
         raise InputError(f"{path} is not a training state; delete it to start afresh") from None
     for name, value in ({"format": FORMAT} | identity).items():
         if theirs.get(name, value) != value:
             raise InputError(
-                f"{path} is from an unfinished run with {name} {theirs[name]}, not {value}; "
+                f"{path} is from an unfinished run with {name} {theirs[name]!r}, not {value!r}; "
                 "repeat that run's settings to finish it, or delete the file to start afresh"
             )
+    # Earlier releases cut the context at the task's longest input, and such a run keeps its own.
+    table = stored["model"]["transformer.wpe.weight"]
+    model.transformer.wpe.weight.data = table.to(model.device)
+    model.config.n_positions = len(table)
     model.load_state_dict(stored["model"])
     optimizer.load_state_dict(stored["optimizer"])
     return int(stored["step"])

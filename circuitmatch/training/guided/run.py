@@ -1,0 +1,102 @@
+"""A training run towards a program."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuitmatch.crasp import Program
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.errors import InputError
+from circuitmatch.tasks.task import Defaults
+from circuitmatch.training.data import Data, digest
+from circuitmatch.training.guided.guide import Guide
+from circuitmatch.training.guided.layout import Layout
+from circuitmatch.training.guided.soap import Soap
+from circuitmatch.training.objective import Labelled
+from circuitmatch.training.recipe import FITS, GUIDED, Recipe
+from circuitmatch.training.run import Run
+from circuitmatch.training.strings import lengthened
+
+HOLDS = 0.95
+"""The objective holds if the labels are fitted, and every other measure of it reaches this."""
+
+_SEQUENCES = 512
+_LONGER_TOKENS = 200_000
+
+
+class GuidedRun(Run):
+    """`given` is the recipe as the user gave it, with the sizes that were left open still so."""
+
+    _is_tied = False
+
+    def __init__(self, data: Data, given: Recipe, towards: Program, device: torch.device) -> None:
+        if towards.vocab not in (None, data.vocab):
+            raise InputError(f"{towards.name} has another vocabulary than the labels' program")
+        rng = np.random.default_rng([given.seed, 0, 1])
+        labelled = data.label(data.draw(_SEQUENCES, data.bins[0], rng))
+        classes = towards.classes or (data.readout.classes if data.readout else None)
+        towards = replace(towards, vocab=data.vocab, classes=classes)
+        self.layout = layout = Layout(towards, labelled.score)
+        own = Labelled.by_program(Sample(layout.program, layout.readout, labelled.batch))
+        _check_labels(labelled, own, towards)
+        if given.positions == "nope" and (layout.position_width or layout.periods):
+            raise InputError("the program reads positions or distances, so it needs --positions ape")
+        if given.dropout or given.penalty:
+            raise InputError("training towards a program has no dropout and no penalty")
+        # What the labels ask beyond the program's answers is left to a head of its own.
+        spare = int((labelled.covered & ~own.covered).any())
+        shape = layout.shape(given.layers, given.heads, given.d_model, spare)
+        assert GUIDED.lr and data.recipe.max_length
+        recipe = given.filled(Defaults(*shape, GUIDED.lr), data.recipe.max_length)
+        self.period = layout.period
+        super().__init__(data, recipe, device)
+        self.identity["towards"] = digest(str(towards))
+
+    def _prepare(self) -> None:
+        rng, data = np.random.default_rng([self.recipe.seed, 0, 2]), self.data
+        short = data.draw(max(_LONGER_TOKENS // data.context, 16), data.bins[0], rng)
+        self.guide = Guide(self.model, self.layout, lengthened(short, data.context, rng))
+
+    def finished(self) -> Any:
+        return self.guide.network.exported()
+
+    def _loss(self, labelled: Labelled, rng: np.random.Generator) -> Float[Tensor, ""]:
+        return self.guide.loss(labelled, rng)
+
+    def _update(self) -> None:
+        self.guide.network.constrain()
+        super()._update()
+        self.guide.network.constrain(gradients=False)
+
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        own = ([x for x in y.parameters(False) if x.requires_grad] for y in self.model.modules())
+        return Soap([x for x in own if x])
+
+    def _record(self) -> dict[str, Any]:
+        rng, data = np.random.default_rng([self.recipe.seed, 0, 3]), self.data
+        found = self.guide.measure(data.held_out(_SEQUENCES, data.bins[0], rng), rng)
+        least = min(found["resampled"], found["attention"], *found["interchange"].values())
+        holds = least >= HOLDS and self.held_out[0].measure(self.finished())[0] >= FITS
+        about = {"program": str(self.layout.written), "truth": self.layout.truth}
+        return {"towards": {**about, **found, "holds": bool(holds)}}
+
+
+def _check_labels(labelled: Labelled, own: Labelled, towards: Program) -> None:
+    name, both = towards.name or "the program", labelled.covered & own.covered
+    if (labelled.score, labelled.allowed.shape) != (own.score, own.allowed.shape) or not both.any():
+        raise InputError(
+            f"{name} does not answer as the labels do (score {labelled.score}, with "
+            f"{labelled.allowed.shape[1]} logits); give it predict and score lines that match"
+        )
+    batch, wrong = own.batch, np.flatnonzero(both & (labelled.allowed != own.allowed).any(1))
+    if len(wrong):
+        cell = wrong[batch.place[wrong].argmin()]
+        shown = " ".join(batch.tokens(batch.sequence[cell])[: batch.place[cell] + 1])
+        raise InputError(
+            f"{name} contradicts the labels at {len(wrong):,} of {both.sum():,} positions, as after "
+            f"{shown}; to train on its own answers, give it in the place of the task too"
+        )

@@ -1,0 +1,33 @@
+"""What a finished run tells its user."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from circuitmatch.training.recipe import FITS
+
+
+def summary(record: dict[str, Any]) -> Iterator[str]:
+    """Lines about a checkpoint's `training`."""
+    yield f"Sequences right in each range of lengths, on {record['measured_on']}:"
+    for span, share in record["accuracy"].items():
+        yield f"  {span}: {share:.2%} of {record['sequences'][span]:,}"
+    if next(iter(record["accuracy"].values())) < FITS:
+        yield "It has not learnt the training lengths; try more --steps, or another --seed or --lr."
+    if not (towards := record.get("towards")):
+        return
+    yield "Each step's sites, and its interchange intervention accuracy at the training lengths:"
+    for step, sites in towards["truth"].items():
+        own = [x for name, x in towards["interchange"].items() if name.partition(".")[0] == step]
+        score = f", {min(own):.2f}" if own else ""
+        yield f"  {step}: {' + '.join(sites) or 'no site'}{score}"
+    yield (
+        f"With all else resampled, {towards['resampled']:.2%} of the answers stay. Heads overlap "
+        f"their patterns by {towards['attention']:.2f} or more."
+    )
+    if not towards["holds"]:
+        yield "The training objective does not hold, so do not take these sites as the truth."
+    if len(record["accuracy"]) > 1:
+        yield (
+            "No longer input was labelled by the task. Heads saw unlabelled filler at every "
+            "position, and later layers saw the program's counts for lengthened training inputs."
+        )

@@ -35,7 +35,10 @@ figures: $(READY)
 results: $(READY)
 	$(BIN)/python -m analyses.study
 	$(BIN)/python -m analyses.inference
-	$(BIN)/python -m analyses.planted --methods baselines --half calibration --seeds 108
+	$(BIN)/python -m analyses.planted --methods baselines --half calibration
 	$(BIN)/python -m analyses.planted --half report --coverage
+	$(BIN)/python -m analyses.trained --methods baselines --half calibration
+	$(BIN)/python -m analyses.trained --half report --coverage
+	$(BIN)/python -m analyses.guidance
 	$(BIN)/python -m analyses.faults --half report
 	$(BIN)/python -m analyses.discovery compiled

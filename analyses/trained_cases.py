@@ -10,6 +10,7 @@ from analyses.lookalikes import TEMPLATES, lookalikes
 from analyses.planted_cases import ALPHABETS, SEQUENCES, Case, is_wrong, paper_program, sample
 from analyses.programs import LONGEST, random_program
 from analyses.rewritings import detours
+from analyses.running import Row
 from circuitmatch import training
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.training.guided.layout import Layout
@@ -20,7 +21,7 @@ PAPER = (
     *("d4", "tomita4", "bin_majority", "unique_copy", "tomita7"),
     *("majority", "aastar", "ab_d_bc", "d12", "abcde"),
 )
-RECIPE = replace(training.GUIDED, steps=500, max_length=LONGEST, bins=1)
+RECIPE = replace(training.GUIDED, steps=500, batch_size=32, max_length=LONGEST, bins=1)
 TRAINING_SEQUENCES = 8_000
 
 
@@ -55,7 +56,7 @@ def checkpoint(seed: int) -> Path:
         program, inputs = one.program, None
         if one.source == "random" or one.source in ALPHABETS:
             inputs = sample(one.source, program, TRAINING_SEQUENCES, seed + 2**31)
-        heads = 1 + max(1, *(x.site.head + 1 for x in Layout(program).heads), 1)
+        heads = 2 + max((x.site.head for x in Layout(program, LONGEST).heads), default=0)
         longest = int(inputs.lengths.max()) if inputs else LONGEST
         recipe = replace(RECIPE, heads=heads, seed=seed, max_length=longest)
         MODELS.mkdir(parents=True, exist_ok=True)
@@ -63,19 +64,38 @@ def checkpoint(seed: int) -> Path:
     return path
 
 
-def record(seed: int) -> dict:
-    return Checkpoint.load(checkpoint(seed)).training
+def objective(seed: int) -> list[Row]:
+    """How well the model meets its own training objective on fresh data."""
+    record, one = Checkpoint.load(checkpoint(seed)).training, plan(seed)
+    towards, heads = record["towards"], Layout(one.program, LONGEST).heads
+    row = {"seed": seed, "source": one.source, "steps": len(one.program.steps)}
+    row |= {x: record["recipe"][x] for x in ("layers", "heads", "d_model")}
+    row["shared_heads"] = sum(len(x.channels) > 1 for x in heads)
+    row["accuracy"] = next(iter(record["accuracy"].values()))
+    row["interchange"] = min(towards["interchange"].values(), default=None)
+    return [row | {x: towards[x] for x in ("resampled", "attention", "holds")}]
 
 
 def trained(seed: int) -> list[Case]:
     """The true case and the wrong ones; none if the model misses its own training objective."""
-    towards = record(seed)["towards"]
+    towards = Checkpoint.load(checkpoint(seed)).training["towards"]
     if not towards["holds"]:
         return []
     one, model, truth = plan(seed), cm.load_model(checkpoint(seed), "cpu"), towards["truth"]
     used = {site for sites in truth.values() for site in sites}
     spare = [str(x) for x in model.sites_of("head") if str(x) not in used]
-    true = Case("true", "trained", model, one.program, one.inputs, one.program, one.source, 0.0, truth, spare)
+    true = Case(
+        "true",
+        "trained",
+        model,
+        one.program,
+        one.inputs,
+        one.program,
+        one.source,
+        0.0,
+        truth,
+        spare,
+    )
     return [true, *(replace(true, kind=kind, program=x) for kind, x in one.wrong.items())]
 
 

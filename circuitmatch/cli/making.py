@@ -9,7 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from circuitmatch import tasks
-from circuitmatch.cli.shared import Column, Device, InputsPath, KeepEmpty, ProgramPath, Seed, progress_bars
+from circuitmatch.cli.shared import (
+    Column,
+    Device,
+    InputsPath,
+    KeepEmpty,
+    ProgramPath,
+    Seed,
+    progress_bars,
+)
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import InputError
 from circuitmatch.files import check_writable
@@ -68,9 +76,11 @@ def train(
     d_model: Annotated[int | None, typer.Option(help=f"Width. {_FITTED}")] = None,
     max_length: Annotated[int | None, typer.Option(help="Longest input. Default: 50.")] = None,
     bins: Annotated[int, typer.Option(metavar="N", help="The context is N times that.")] = 3,
-    steps: Annotated[int | None, typer.Option(help="Default: 30,000; 1,000 with --towards.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="Default: 30,000; 1,000 with --towards.")
+    ] = None,
     lr: Annotated[float | None, typer.Option(help="Falls to 0. Default: the task's.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Default: 64; 32 with --towards.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Default: 64; 16 with --towards.")] = None,
     dropout: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
     eval_every: Annotated[int, typer.Option(help="Steps between checks for 100%.")] = 3_000,
     positions: Annotated[str, typer.Option(help="ape (learned) or nope (none).")] = "ape",

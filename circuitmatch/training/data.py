@@ -100,7 +100,9 @@ def _of_task(task: Task, vocab: Vocab, recipe: Recipe) -> Data:
 
     label, bins = partial(Labelled.of, task), recipe.length_bins(task)
     identity = {"task": task.name, "program": ""}
-    return Data(recipe, vocab, task, None, label, draw, draw, bins, task.tokens_at(longest), identity)
+    return Data(
+        recipe, vocab, task, None, label, draw, draw, bins, task.tokens_at(longest), identity
+    )
 
 
 def _of_strings(empty: Sample, recipe: Recipe) -> Data:
@@ -109,7 +111,9 @@ def _of_strings(empty: Sample, recipe: Recipe) -> Data:
     own, other = (Strings(empty, 2 * recipe.seed + k) for k in (0, 1))
     bins, label = recipe.spans(), partial(_label, empty)
     context = bins[-1][1] + own.extra
-    return Data(recipe, empty.batch.vocab, None, None, label, own.draw, other.draw, bins, context, {})
+    return Data(
+        recipe, empty.batch.vocab, None, None, label, own.draw, other.draw, bins, context, {}
+    )
 
 
 def _of_batch(batch: Batch, empty: Sample, recipe: Recipe) -> Data:
@@ -128,7 +132,9 @@ def _of_batch(batch: Batch, empty: Sample, recipe: Recipe) -> Data:
     cut = len(short) // _HELD_OUT * (len(short) >= _SMALL_FILE)
 
     def held_out(n: int, lengths: Lengths, rng: np.random.Generator) -> Batch:
-        return batch.take(rng.permutation(short[:cut] if cut and lengths == spans[0] else among(lengths))[:n])
+        return batch.take(
+            rng.permutation(short[:cut] if cut and lengths == spans[0] else among(lengths))[:n]
+        )
 
     return Data(
         recipe,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from circuitmatch.crasp import Program
@@ -48,10 +49,12 @@ def train(
     if inputs is None and (column or keep_empty):
         raise InputError("--column and --keep-empty say how to read --inputs, and none were given")
     given = None if inputs is None else Given(inputs, column, keep_empty)
-    data = training_data(task, recipe, given, towards.vocab if towards else None)
     if towards:
+        unsized = replace(recipe, layers=None, heads=None, d_model=None)
+        data = training_data(task, unsized, given, towards.vocab)
         run: Run = GuidedRun(data, recipe, towards, pick_device(device))
     else:
+        data = training_data(task, recipe, given, None)
         run = Run(data, data.recipe, pick_device(device))
     recipe, identity = run.recipe, run.identity
     step = resume.load(Path(state), identity, run.model, run.optimizer) if state else 0

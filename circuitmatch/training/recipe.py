@@ -85,5 +85,5 @@ class Recipe:
         return [(k * self.max_length + 1, (k + 1) * self.max_length) for k in range(self.bins)]
 
 
-GUIDED = Recipe(steps=1_500, lr=1e-2, batch_size=32, dropout=0.0, warmup=50, eval_size=500)
+GUIDED = Recipe(steps=1_000, lr=1e-2, batch_size=16, dropout=0.0, warmup=50, eval_size=500)
 """The settings with which a model is trained towards a program, unless others are given."""

@@ -31,7 +31,10 @@ class Run:
         # Stopping is decided on its own sample, so that the reported accuracy is not selected on.
         self.stopping, *self.held_out = (
             data.label(draw(recipe.eval_size, lengths, rng))
-            for draw, lengths in [(data.draw, data.bins[0]), *((data.held_out, x) for x in data.bins)]
+            for draw, lengths in [
+                (data.draw, data.bins[0]),
+                *((data.held_out, x) for x in data.bins),
+            ]
         )
         if not self.stopping.covered.any():
             raise InputError(

@@ -24,8 +24,9 @@ _KEPT = 4
 class Strings:
     """Words over Sigma, after `<bos>` if there is one, and before `<sep>` if the program names it.
 
-    Half are random. The others are edits of a corpus, which is grown as a coverage-guided fuzzer
-    grows one: the strings that reach a rare case are edited, and the edits join them.
+    A corpus is grown as a coverage-guided fuzzer grows one: the strings that reach a rare case are
+    edited, and the edits join them. A third of a draw is random, a third is edits, and a third is
+    from the corpus, with every answer as likely.
     """
 
     def __init__(self, empty: Sample, seed: int) -> None:
@@ -42,20 +43,36 @@ class Strings:
 
     def draw(self, n: int, lengths: Lengths, rng: np.random.Generator) -> Batch:
         batch, cases = self._corpus(lengths)
-        words = [self._random(x, rng) for x in rng.integers(lengths[0], lengths[1] + 1, n - n // 2)]
-        words += [self._edited(batch, x, lengths, rng) for x in cases.draw(n // 2, rng)]
-        return self._batch(words)
+        sizes = rng.integers(lengths[0], lengths[1] + 1, n - 2 * (n // 3))
+        words = [self._random(x, rng) for x in sizes]
+        words += [self._edited(batch, x, lengths, rng) for x in cases.draw(n // 3, rng)]
+        return self._batch(words) + batch.take(batch.sequence[cases.draw(n // 3, rng, answers=1)])
 
     def _grown(self, lengths: Lengths) -> tuple[Batch, Cases]:
         rng, (low, high) = np.random.default_rng([self._seed, *lengths]), lengths
         n = max(2 * _ROUND_TOKENS // (low + high), 8)
         batch = self._batch([self._random(x, rng) for x in rng.integers(low, high + 1, _KEPT * n)])
+        if low > 1:
+            batch += self._batch(self._multiplied(_KEPT * n, lengths, rng))
         for _ in range(_ROUNDS if low == 1 else _ROUNDS_BEYOND):
             cases = Cases(self._empty.of(batch))
-            kept = np.unique(batch.sequence[cases.draw(_KEPT * n, rng)])
-            edits = [self._edited(batch, x, lengths, rng) for x in cases.draw(n, rng, rarity=1.0)]
+            kept = np.unique(batch.sequence[cases.draw(_KEPT * n, rng, answers=0.5)])
+            edits = [
+                self._edited(batch, x, lengths, rng)
+                for x in cases.draw(n, rng, rarity=1.0, answers=0.25)
+            ]
             batch = batch.take(kept) + self._batch(edits)
         return batch, Cases(self._empty.of(batch))
+
+    def _multiplied(self, n: int, lengths: Lengths, rng: np.random.Generator) -> list[Word]:
+        """Short words repeated, whole or letter by letter, which often keeps a rare answer."""
+        (low, high), words = lengths, []
+        batch, cases = self._corpus((1, high - low + 1))
+        for row in map(batch.row, batch.sequence[cases.draw(n, rng, answers=0.75)]):
+            word = row[batch.vocab.sigma[row]]
+            times = rng.integers(-(-low // len(word)), high // len(word) + 1)
+            words.append(np.tile(word, times) if rng.random() < 0.5 else np.repeat(word, times))
+        return words
 
     def _random(self, size: int, rng: np.random.Generator) -> Word:
         """Each word has its own frequencies of letters, and some have long runs."""

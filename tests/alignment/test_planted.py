@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from analyses.planted import run_seed
+from analyses.error_rates import run_seed
 from analyses.programs import OUTPUT, strings
 from circuitmatch.compiler import Disguise
 
@@ -29,7 +29,7 @@ def analyse(planted, tested, disguise=None, **settings):
 
 @pytest.mark.parametrize("seed", [7, 9, 1_016])
 def test_a_slice_of_the_benchmark(seed):
-    rows = pd.DataFrame(run_seed(seed, coverage=False)).query("method == 'circuitmatch'")
+    rows = pd.DataFrame(run_seed("planted", seed, coverage=False)).query("method == 'circuitmatch'")
     assert rows.query("placeable").right.all()
     assert not rows.query("step_verdict == 'implemented'").decoy.any()
     assert ((rows.verdict == "implements") == (rows.kind == "true")).all()

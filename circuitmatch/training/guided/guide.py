@@ -1,7 +1,7 @@
 """The loss of guided training, and the check that a model meets it."""
 
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 from circuitmatch.batch import Batch
 from circuitmatch.causal import Counterfactuals, Sampler, iia
 from circuitmatch.causal.metric import is_testable
-from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.models.outputs import choices
 from circuitmatch.sites import Site
@@ -24,23 +25,30 @@ from circuitmatch.training.guided.network import Network, Pass
 from circuitmatch.training.guided.values import Longer, counted, held, ideal
 from circuitmatch.training.objective import Labelled, losses
 
-E_ = lambda k, d: float(os.environ.get(k, d))
 _FILLER_QUERIES = 128
 _CHECKED = 256
+_ANYWHERE = s.Compare("==", s.Number(0), s.Number(0))
 
 
 class Guide:
-    """`longer` are inputs whose counts are written into the heads. The model never reads them."""
+    """`longer` are inputs whose counts are written into the heads. The model never reads them.
 
-    def __init__(self, model: Any, layout: Layout, longer: Batch) -> None:
-        self.layout, self._empty = layout, Sample(layout.program, layout.readout, longer)
-        self._longer = Longer(layout, self._empty)
+    With `everywhere`, interventions are scored at all positions, as if each were the last. One
+    answer a sequence would say too little of which sites it must follow.
+    """
+
+    def __init__(self, model: Any, layout: Layout, longer: Batch, everywhere: bool) -> None:
+        self.layout, self._longer = (
+            layout,
+            Longer(layout, Sample(layout.program, layout.readout, longer)),
+        )
+        self._trained = replace(layout.readout, where=_ANYWHERE) if everywhere else layout.readout
         self.network = Network(model, layout, self._longer.whitening())
         self._interventions = Interventions(self.network, self._longer)
 
     def loss(self, labelled: Labelled, rng: np.random.Generator) -> Float[Tensor, ""]:
         """One pass has the batch itself, and then bases whose sources are in the batch."""
-        batch, sample = labelled.batch, self._sample(labelled.batch)
+        batch, sample = labelled.batch, self._sample(labelled.batch, self._trained)
         sampler = Sampler(sample, len(batch), rng)
         parts = self._interventions.drawn(sampler, rng)
         found = self._run(batch, sampler, parts, rng)
@@ -54,16 +62,15 @@ class Guide:
             # Few outputs change, and those say the most.
             for cases in (data.differs[rows], ~data.differs[rows]):
                 terms.append(each[self._tensor(cases)].sum() / max(cases.sum(), 16))
-        terms += [E_("ATT", 1) * self._attention(found, x, sample, parts, rng) for x in self.layout.heads]
-        terms += [E_("VAL", 1) * x for x in self._values(found, sample, parts)]
-        self.terms = terms
+        terms += [self._attention(found, x, sample, parts, rng) for x in self.layout.heads]
+        terms += self._values(found, sample, parts)
         return torch.stack(terms).sum()
 
     @torch.no_grad()
     def measure(self, batch: Batch, rng: np.random.Generator) -> dict[str, Any]:
         """The IIA of each step alone; the answers kept when all else is resampled; and the least
         overlap of a head's attention with its pattern."""
-        sample = self._sample(batch)
+        sample = self._sample(batch, self.layout.readout)
         sampler, readout = Sampler(sample, _CHECKED, rng), self.layout.readout
         batch = sample.batch
 
@@ -89,9 +96,9 @@ class Guide:
             "attention": min(overlaps, default=1.0),
         }
 
-    def _sample(self, batch: Batch) -> Sample:
+    def _sample(self, batch: Batch, readout: Readout) -> Sample:
         """Sources are matched by their place, whatever offsets the model is given."""
-        return self._empty.of(batch.with_offsets(0 * batch.offsets))
+        return Sample(self.layout.program, readout, batch.with_offsets(0 * batch.offsets))
 
     def _run(
         self,
@@ -106,27 +113,37 @@ class Guide:
         whole = sum((x.with_offsets(offsets) for x in bases), first)
         return self.network.run(whole, self._interventions.swaps(sampler, parts, rng, rest))
 
-    def _values(self, found: Pass, sample: Sample, parts: Sequence[Counterfactuals]) -> list[Tensor]:
+    def _values(
+        self, found: Pass, sample: Sample, parts: Sequence[Counterfactuals]
+    ) -> list[Tensor]:
         """Each site against its step's value, which follows from the swaps before it."""
         has_table, terms = any(x.table for x in self.layout.heads), []
         traces = [sample.trace, *(x.trace for x in parts if not has_table)]
         for site, channel, dims in held(self.layout):
             if head := next((x for x in self.layout.heads if x.site == site and x.window), None):
-                wanted = np.concatenate([counted(x, None if head.limit else channel) for x in traces])
+                wanted = np.concatenate(
+                    [counted(x, None if head.limit else channel) for x in traces]
+                )
                 given = found.values[site.layer][: len(wanted), self.network.columns(site, dims)]
-                terms.append(E_("VW", 1) * F.smooth_l1_loss(given, self._tensor(wanted), reduction="none", beta=E_("VB", 0.01)).sum(1).mean())
+                error = F.smooth_l1_loss(given, self._tensor(wanted), reduction="none", beta=0.01)
+                terms.append(error.sum(1).mean())
                 continue
             wanted = np.concatenate([ideal(self.layout, x, site, channel) for x in traces])
             output = found.outputs[Site(site.kind, site.layer)]
             given = output[: len(wanted), self.network.columns(site, dims)]
-            error = F.smooth_l1_loss(given, self._tensor(wanted), reduction="none", beta=E_("BETA", 1)).sum(1)
+            error = F.smooth_l1_loss(given, self._tensor(wanted), reduction="none").sum(1)
             # A table is looked up only where it is needed.
             needs = sample.needs([channel.step.name]) if has_table and channel else None
             terms.append(error.mean() if needs is None else error[self._tensor(needs)].mean())
         return terms
 
     def _attention(
-        self, found: Pass, head: Head, sample: Sample, parts: Sequence[Counterfactuals], rng: np.random.Generator
+        self,
+        found: Pass,
+        head: Head,
+        sample: Sample,
+        parts: Sequence[Counterfactuals],
+        rng: np.random.Generator,
     ) -> Float[Tensor, ""]:
         loss = patterns.distance(*self._patterns(found, head, sample, parts)).mean()
         if not head.reads_positions:
@@ -137,7 +154,9 @@ class Guide:
         rows = self._tensor(np.append(0, rng.choice(pool, n_ctx - 1)))
         queries = self._tensor(rng.permutation(n_ctx)[:_FILLER_QUERIES])
         log_attention = self.network.on_filler(head, stream[rows], queries)
-        return loss + patterns.distance(log_attention, patterns.weights(head, queries, n_ctx)).mean()
+        return (
+            loss + patterns.distance(log_attention, patterns.weights(head, queries, n_ctx)).mean()
+        )
 
     def _patterns(
         self, found: Pass, head: Head, sample: Sample, parts: Sequence[Counterfactuals] = ()
@@ -154,8 +173,13 @@ class Guide:
         elif head.limit:
             traces = [sample.trace, *(x.trace for x in parts)]
             batch = sum((x.batch for x in traces[1:]), batch)
-            cells, marks = np.arange(len(batch.symbols)), np.zeros((len(batch), every.shape[2]), np.float32)
-            marks[batch.sequence, batch.place] = np.concatenate([counted(x, head.channels[0]) for x in traces])[:, 0]
+            cells, marks = (
+                np.arange(len(batch.symbols)),
+                np.zeros((len(batch), every.shape[2]), np.float32),
+            )
+            marks[batch.sequence, batch.place] = np.concatenate(
+                [counted(x, head.channels[0]) for x in traces]
+            )[:, 0]
             marks[:, 0] = head.limit
             marks = marks[batch.sequence] * (np.arange(every.shape[2]) <= batch.place[:, None])
             wanted = self._tensor(marks / marks.sum(1, keepdims=True))

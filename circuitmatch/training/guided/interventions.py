@@ -4,11 +4,12 @@ A step's dimensions are swapped as the program's step is, and all others are res
 effect on the labels.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
-from collections.abc import Sequence
-
+from circuitmatch.batch import Batch
 from circuitmatch.causal import Counterfactuals, Interchange, Sampler
 from circuitmatch.causal.hypothesis import Context
 from circuitmatch.causal.sources import CellMask
@@ -37,7 +38,9 @@ class Interventions:
 
         def some(site: Site, share: float) -> CellMask:
             density = rng.uniform(*_DENSITY, len(batch)) * (rng.random(len(batch)) < share)
-            return (rng.random(len(batch.place)) < density[batch.sequence]) & self._open(site, batch)
+            return (rng.random(len(batch.place)) < density[batch.sequence]) & self._open(
+                site, batch
+            )
 
         swaps = []
         for channel in channels:
@@ -61,7 +64,11 @@ class Interventions:
     ) -> dict[Site, Swap]:
         """For a pass over the pool and then the bases of each part. What holds no step is
         resampled at the share `rest` of the cells, or else at a random share of each base's."""
-        config, batch, start = self._network.model.config, sampler.base.batch, len(sampler.pool.answers)
+        config, batch, start = (
+            self._network.model.config,
+            sampler.base.batch,
+            len(sampler.pool.answers),
+        )
         columns, size = self._network.columns, len(batch.symbols)
         layers = [Site(kind, n) for n in range(config.n_layer) for kind in ("head", "mlp")]
         own = np.arange(start + len(parts) * size)
@@ -78,7 +85,10 @@ class Interventions:
             rows[Site(site.kind, site.layer)][:, columns(site, dims)] = own[:, None]
         for k, data in enumerate(parts):
             for swap in data.interchanges:
-                at, cells = start + k * size + np.flatnonzero(swap.cells >= 0), swap.cells[swap.cells >= 0]
+                at, cells = (
+                    start + k * size + np.flatnonzero(swap.cells >= 0),
+                    swap.cells[swap.cells >= 0],
+                )
                 if swap.source is sampler.pool:
                     channel = self._channels[swap.steps[0]]
                     site = Site(channel.site.kind, channel.site.layer)
@@ -94,6 +104,6 @@ class Interventions:
             for x in layers
         }
 
-    def _open(self, site: Site, batch) -> CellMask:
+    def _open(self, site: Site, batch: Batch) -> CellMask:
         """Heads rely on `<bos>` being always the same, so it is left alone before the last."""
         return (batch.position > 0) | (site.depth >= self._last)

@@ -19,8 +19,7 @@ Window = tuple[int, int | None]
 PREFIX: Window = 0, None
 CODE_WIDTH = 48
 """The dimensions that the members of a larger family, or the tokens, share."""
-POSITION_WIDTH = 25
-_FREE_WIDTH = 12
+_FREE_WIDTH = 10
 _EMBED = Site("embed")
 
 
@@ -66,8 +65,9 @@ class Layout:
     A sum stays at the sites of its terms, if nothing else reads those.
     """
 
-    def __init__(self, written: Program, mode: str | None = None) -> None:
+    def __init__(self, written: Program, context: int, mode: str | None = None) -> None:
         assert written.vocab
+        self._context = context
         self.written, self.program = written, lifting.lifted(written)
         self.readout = Readout.of(self.program, default_mode=mode)
         self.heads: list[Head] = []
@@ -101,7 +101,14 @@ class Layout:
 
     @property
     def position_width(self) -> int:
-        return POSITION_WIDTH * any(x.reads_positions for x in self.heads)
+        """Room for a sine and a cosine of about four frequencies for every three bits."""
+        waves = max(round(4 / 3 * math.log2(self._context)), 6)
+        return (2 * waves + 1) * any(x.reads_positions for x in self.heads)
+
+    @property
+    def fixed_width(self) -> int:
+        """The end of the stream, which nothing writes: tests of `i`, a constant, the position."""
+        return 2 * len(self.periods) + 2 + self.position_width
 
     @property
     def truth(self) -> dict[str, list[str]]:
@@ -127,8 +134,7 @@ class Layout:
         layers = _at_least("layers", layers, 1 + max(x.layer for x in sites))
         used = 1 + max(x.head for x in sites)
         heads = _at_least("heads", heads or used + spare, used)
-        stream = self.position_width + 2 * len(self.periods)
-        stream += sum(len(x.dims) for x in self.channels)
+        stream = self.fixed_width + sum(len(x.dims) for x in self.channels)
         head = max((x.width + x.averages for x in self.heads), default=1)
         least = max(stream + 2, heads * head)
         roomy = max(
@@ -136,7 +142,7 @@ class Layout:
             heads * max(head, self.position_width - 1),
             32,
         )
-        roomy = heads * math.ceil(roomy / heads / 4) * 4
+        roomy = heads * math.ceil(roomy / heads / 2) * 2
         return layers, heads, _at_least("d_model", d_model or roomy, least)
 
     def _place(self, step: s.Step) -> tuple[Site, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuitmatch.batch import Batch
@@ -21,10 +21,11 @@ from circuitmatch.training.guided.layout import Head, Layout
 from circuitmatch.training.guided.patterns import gain
 from circuitmatch.vocab import BOS
 
-import os
-E_ = lambda k, d: float(os.environ.get(k, d))
-_EMBEDDING = E_("EMB", 2.0)
+_EMBEDDING = 2.0
 """The length of a token's embedding at the start, and of a position's."""
+_BALLAST = 24.0
+"""The length of a constant part of the stream, in a model of several layers. It makes LayerNorm
+nearly linear, so that a large count does not shrink all that later heads read."""
 
 
 @dataclass(frozen=True)
@@ -58,41 +59,54 @@ class Network:
     def __init__(self, model: Any, layout: Layout, mixing: dict[Site, Tensor]) -> None:
         self.model, self.layout, config = model, layout, model.config
         self.d_head, d = config.n_embd // config.n_head, config.n_embd
-        self._free = d - layout.position_width - 2 * len(layout.periods) - 2
-        free, readable = (torch.arange(d) < x for x in (self._free, d - layout.position_width - 2))
+        self._free, self._ballast = d - layout.fixed_width, _BALLAST * (config.n_layer > 1)
+        free, readable = (torch.arange(d) < self._free + x for x in (0, 2 * len(layout.periods)))
         owners = torch.full((d,), -1)
         for channel in (x for x in layout.channels if x.site.kind == "mlp"):
             owners[channel.dims] = channel.site.layer
         free &= owners < 0
-        body, masks = model.transformer, {"lm_head.weight": readable, "transformer.wte.weight": free}
-        self._gains = torch.zeros(config.n_layer, d)
-        self._is_guided = torch.zeros(config.n_layer, config.n_head, dtype=torch.bool, device=model.device)
+        body, masks = (
+            model.transformer,
+            {"lm_head.weight": readable, "transformer.wte.weight": free},
+        )
+        self._gains, self._centres = torch.zeros(2, config.n_layer, d, device=model.device)
+        self._is_guided = torch.zeros(
+            config.n_layer, config.n_head, dtype=torch.bool, device=model.device
+        )
         self._mixing = torch.eye(d).repeat(config.n_layer, 1, 1)
         for n in range(config.n_layer):
             reads = readable[:, None, None].repeat(1, 3, d)
             for head in (x for x in layout.heads if x.site.layer == n):
                 own = self.columns(head.site, range(head.width + head.averages))
-                self._gains[n, own] = gain(head)
-                self._is_guided[n, head.site.head] = True
+                self._gains[n, own] = gain(head) * bool(head.window)
+                # A new MLP bends near 0, so that is where the constant of a comparison belongs.
+                self._centres[n, own] = gain(head) / 2 * bool(head.limit)
+                self._is_guided[n, head.site.head] = bool(head.window)
                 if head.site in mixing:
                     self._mixing[n, own, own] = mixing[head.site]
                 if head.reads_positions:
-                    reads[-layout.position_width :, :2, self.columns(head.site, range(self.d_head))] = True
-            own_masks = {"attn.c_attn.weight": reads.flatten(1), "mlp.c_fc.weight": readable[:, None]}
-            own_masks |= {f"{x}.c_proj.{y}": free for x in ("attn", "mlp") for y in ("weight", "bias")}
+                    reads[
+                        -layout.position_width :, :2, self.columns(head.site, range(self.d_head))
+                    ] = True
+            own_masks = {
+                "attn.c_attn.weight": reads.flatten(1),
+                "mlp.c_fc.weight": readable[:, None],
+            }
+            own_masks |= {
+                f"{x}.c_proj.{y}": free for x in ("attn", "mlp") for y in ("weight", "bias")
+            }
             own_masks |= {f"mlp.c_proj.{x}": free | (owners == n) for x in ("weight", "bias")}
             masks |= {f"transformer.h.{n}.{name}": x for name, x in own_masks.items()}
         self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in masks.items()}
-        self._gains, self._mixing = self._gains.to(model.device), self._mixing.to(model.device)
+        self._mixing = self._mixing.to(model.device)
         with torch.no_grad():
             body.wpe.weight.requires_grad_(False).copy_(self._positions())
             body.wte.weight.normal_(std=_EMBEDDING / self._free**0.5)
             for block in body.h:
-                block.mlp.c_fc.weight.normal_(std=E_("FC", 1) * d**-0.5)
-                block.attn.c_proj.weight.normal_(std=E_("PJ", 0.02))
+                block.mlp.c_fc.weight.normal_(std=d**-0.5)
+                block.attn.c_proj.weight.normal_(std=0.02)
             for norm in (x for x in model.modules() if isinstance(x, torch.nn.LayerNorm)):
-                norm.requires_grad_(False).weight.fill_(max(1, E_("BAL", 0) * E_("BG", 2) / d**0.5))
-            body.ln_f.weight.mul_(E_("LG", 1))
+                norm.requires_grad_(False).weight.fill_(max(1, 2 * self._ballast / d**0.5))
             self.constrain(gradients=False)
 
     def columns(self, site: Site, dims: range) -> slice:
@@ -123,17 +137,20 @@ class Network:
             found.at_start.append(v[0])
             # No count includes `<bos>`. Its value is exactly 0, since a large gain multiplies it.
             found.values.append(v - v[0])
-            v = torch.where(self._gains[n] > 0, (found.values[n].detach() if E_("DV", 1) else found.values[n]) * self._gains[n], v)
+            v = torch.where(self._gains[n] > 0, found.values[n].detach() * self._gains[n], v)
             qkv = torch.cat([q * self.d_head**-0.5, k, v], 1)
             padded = qkv.new_zeros(len(batch) * longest, qkv.shape[1]).index_copy(0, real, qkv)
             q, k, v = padded.view(len(batch), longest, 3, config.n_head, -1).permute(2, 0, 3, 1, 4)
-            found.log_attention.append((q @ k.mT + ahead).log_softmax(-1))
-            # A guided head's attention answers to its pattern alone, or it would never be exact.
-            weights = found.log_attention[n].exp()
+            scores = q @ k.mT + ahead
+            found.log_attention.append(scores.log_softmax(-1))
+            # Attention over a window answers to its pattern alone, or it would never be exact.
+            weights = scores.softmax(-1)
             weights = torch.where(self._is_guided[n, :, None, None], weights.detach(), weights)
             z = (weights @ v).transpose(1, 2).flatten(2).flatten(0, 1)
-            z = swapped(Site("head", n), z.index_select(0, real))
-            x = x + torch.addmm(block.attn.c_proj.bias, z, self._mixing[n] @ block.attn.c_proj.weight)
+            z = swapped(Site("head", n), z.index_select(0, real)) - self._centres[n]
+            x = x + torch.addmm(
+                block.attn.c_proj.bias, z, self._mixing[n] @ block.attn.c_proj.weight
+            )
             hidden = F.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
             x = x + swapped(Site("mlp", n), block.mlp.c_proj(hidden))
         found.logits = self.model.lm_head(body.ln_f(x))
@@ -162,6 +179,7 @@ class Network:
             bias.copy_(torch.where(gains > 0, (bias - start[n]) * gains, bias))
             weight.mul_(torch.where(gains > 0, gains, 1))
             block.attn.c_proj.weight.copy_(self._mixing[n] @ block.attn.c_proj.weight)
+            block.attn.c_proj.bias.sub_(self._centres[n] @ block.attn.c_proj.weight)
         return model
 
     def _positions(self) -> Float[Tensor, "pos d"]:
@@ -170,7 +188,7 @@ class Network:
         position = place + (BOS not in layout.readout.vocab)
         holds = [np.where(position % x.modulus == x.remainder, 0.5, -0.5) for x in layout.periods]
         parts = [np.zeros((len(place), self._free)), *(np.stack([x, -x], 1) for x in holds)]
-        parts.append(np.tile([1, -1], (len(place), 1)) * E_("BAL", 0) / 2**0.5)
+        parts.append(np.tile([1, -1], (len(place), 1)) * self._ballast / 2**0.5)
         if width := layout.position_width:
             angles = place[:, None] * _frequencies(width // 2, len(place))
             waves = np.hstack([np.sin(angles), np.cos(angles)]) * _EMBEDDING / (width // 2) ** 0.5
@@ -181,6 +199,6 @@ class Network:
 def _frequencies(size: int, n_ctx: int) -> Float[np.ndarray, "size"]:
     """Of many random sets, that under which no two positions of the context look alike."""
     rng = np.random.default_rng(0)
-    sets = np.pi * ((np.arange(size) + rng.random((256, size))) / size) ** E_("POW", 1.5)
+    sets = np.pi * ((np.arange(size) + rng.random((256, size))) / size) ** 1.5
     likeness = np.cos(sets[:, :, None] * np.arange(1, n_ctx + 1)).mean(1)
     return np.asarray(sets[likeness.max(1).argmin()])

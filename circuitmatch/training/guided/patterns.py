@@ -1,19 +1,20 @@
 """The attention that each head is pulled towards, and what the head then gives."""
 
-import os
-
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuitmatch.training.guided.layout import PREFIX, Head
 
-ANCHOR = float(os.environ.get("ANCHOR", 1024))
+ANCHOR = 1024.0
 """A head that counts over the whole prefix gives `<bos>` the weight of this many positions.
 
 Even attention would give C / (i + 1). This gives C / (ANCHOR + i), which hardly falls with i.
 """
+_MARGIN = 3.0
+"""Attention outside the pattern is pushed down by this much more, in nats."""
 
 
 def weights(head: Head, queries: Int[Tensor, "query"], keys: int) -> Float[Tensor, "query key"]:
@@ -57,7 +58,6 @@ def distance(
     inside = wanted > 0
     held = log_attention.masked_fill(~inside, -1e9).logsumexp(-1, keepdim=True)
     error = (log_attention - held - wanted.clamp(min=1e-30).log()) * inside
-    beta = float(os.environ.get('AB', 0.01))
-    error = torch.nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction='none', beta=beta)
+    error = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=0.01)
     outside = log_attention.masked_fill(inside, -1e9).logsumexp(-1) - held[..., 0]
-    return error.sum(-1) / inside.sum(-1).clamp(min=1) + torch.nn.functional.softplus(outside + float(os.environ.get('MG', 3)))
+    return error.sum(-1) / inside.sum(-1).clamp(min=1) + F.softplus(outside + _MARGIN)

@@ -22,7 +22,7 @@ from circuitmatch.training.run import Run
 from circuitmatch.training.strings import lengthened
 
 HOLDS = 0.95
-"""The objective holds if the labels are fitted, and every other measure of it reaches this."""
+"""The objective holds if the labels are fitted, and both kinds of intervention reach this."""
 
 _SEQUENCES = 512
 _LONGER_TOKENS = 200_000
@@ -40,15 +40,18 @@ class GuidedRun(Run):
         labelled = data.label(data.draw(_SEQUENCES, data.bins[0], rng))
         classes = towards.classes or (data.readout.classes if data.readout else None)
         towards = replace(towards, vocab=data.vocab, classes=classes)
-        self.layout = layout = Layout(towards, labelled.score)
+        self.layout = layout = Layout(towards, data.context, labelled.score)
         own = Labelled.by_program(Sample(layout.program, layout.readout, labelled.batch))
         _check_labels(labelled, own, towards)
         if given.positions == "nope" and (layout.position_width or layout.periods):
-            raise InputError("the program reads positions or distances, so it needs --positions ape")
+            raise InputError(
+                "the program reads positions or distances, so it needs --positions ape"
+            )
         if given.dropout or given.penalty:
             raise InputError("training towards a program has no dropout and no penalty")
         # What the labels ask beyond the program's answers is left to a head of its own.
         spare = int((labelled.covered & ~own.covered).any())
+        self._everywhere = not spare and not any(x.table for x in layout.heads)
         shape = layout.shape(given.layers, given.heads, given.d_model, spare)
         assert GUIDED.lr and data.recipe.max_length
         recipe = given.filled(Defaults(*shape, GUIDED.lr), data.recipe.max_length)
@@ -59,7 +62,9 @@ class GuidedRun(Run):
     def _prepare(self) -> None:
         rng, data = np.random.default_rng([self.recipe.seed, 0, 2]), self.data
         short = data.draw(max(_LONGER_TOKENS // data.context, 16), data.bins[0], rng)
-        self.guide = Guide(self.model, self.layout, lengthened(short, data.context, rng))
+        self.guide = Guide(
+            self.model, self.layout, lengthened(short, data.context, rng), self._everywhere
+        )
 
     def finished(self) -> Any:
         return self.guide.network.exported()
@@ -73,13 +78,12 @@ class GuidedRun(Run):
         self.guide.network.constrain(gradients=False)
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
-        own = ([x for x in y.parameters(False) if x.requires_grad] for y in self.model.modules())
-        return Soap([x for x in own if x])
+        return Soap(self.model)
 
     def _record(self) -> dict[str, Any]:
         rng, data = np.random.default_rng([self.recipe.seed, 0, 3]), self.data
         found = self.guide.measure(data.held_out(_SEQUENCES, data.bins[0], rng), rng)
-        least = min(found["resampled"], found["attention"], *found["interchange"].values())
+        least = min([found["resampled"], *found["interchange"].values()])
         holds = least >= HOLDS and self.held_out[0].measure(self.finished())[0] >= FITS
         about = {"program": str(self.layout.written), "truth": self.layout.truth}
         return {"towards": {**about, **found, "holds": bool(holds)}}

@@ -3,29 +3,31 @@
 A count must be right to one part in hundreds, and plain Adam takes far too long to get there.
 """
 
-import os
-from collections.abc import Sequence
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-E_ = lambda k, d: float(os.environ.get(k, d))
 _MOMENTUM, _MEMORY = 0.9, 0.98
+_WIDEST = 320
+"""A longer side of a matrix keeps its own axes, since its eigenvectors cost too much."""
+_REFRESH = 5
 
 
 class Soap(torch.optim.Optimizer):
-    """Each layer is a matrix, and its bias if it has one, which is treated as one more row."""
+    """A layer's bias is treated as one more row of its matrix."""
 
-    def __init__(self, layers: Sequence[Sequence[Tensor]]) -> None:
-        super().__init__([{"params": list(x)} for x in layers], {"lr": 0.0})
+    def __init__(self, model: torch.nn.Module) -> None:
+        layers = ([x for x in y.parameters(False) if x.requires_grad] for y in model.modules())
+        super().__init__([{"params": x} for x in layers if x], {"lr": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             first, gradient = group["params"][0], torch.vstack([x.grad for x in group["params"]])
             update = _update(self.state[first], gradient)
-            for weight, part in zip(group["params"], update.split(len(first)), strict=True):
+            for weight, part in zip(
+                group["params"], update.split(len(torch.atleast_2d(first))), strict=True
+            ):
                 weight.sub_(part.view_as(weight), alpha=group["lr"])
 
 
@@ -35,9 +37,9 @@ def _update(state: dict[str, Tensor], gradient: Float[Tensor, "m n"]) -> Float[T
     step = int(state["step"].add_(1))
     state["mean"].lerp_(gradient, 1 - _MOMENTUM)
     for side, x in (("left", gradient), ("right", gradient.T)):
-        if len(x) <= E_("SIDE", 320):
+        if len(x) <= _WIDEST:
             state[side] = _MEMORY * state.get(side, 0) + x @ x.T
-            if step % E_("RF", 5) == 1:
+            if step % _REFRESH == 1:
                 state[f"{side} axes"] = torch.linalg.eigh(state[side].cpu().double())[1].to(x)
 
     def turned(x: Tensor, back: bool = False) -> Tensor:

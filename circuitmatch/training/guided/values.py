@@ -1,6 +1,5 @@
 """What each site should give: its steps' values, on short inputs and for long ones."""
 
-import os
 from collections.abc import Iterator
 from functools import cache
 
@@ -11,9 +10,9 @@ from jaxtyping import Float
 from circuitmatch.batch import Cells
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.cases import Cases
 from circuitmatch.crasp.points import Points
+from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.sites import Site
 from circuitmatch.training.guided import patterns
@@ -21,6 +20,8 @@ from circuitmatch.training.guided.layout import PREFIX, Channel, Layout
 
 _CLOSE = 3
 """Comparisons whose sides differ by more than this are one case."""
+_SPREAD = 8.0
+"""Of whitened counts. Small weights then suffice to tell a count from the next."""
 
 
 def held(layout: Layout) -> Iterator[tuple[Site, Channel | None, range]]:
@@ -54,7 +55,9 @@ def counted(trace: Trace, channel: Channel | None) -> Float[np.ndarray, "cell d"
     return values.astype(np.float32)
 
 
-def _values(trace: Trace, channel: Channel, expr: s.Expr, cells: Cells) -> Float[np.ndarray, "cell d"]:
+def _values(
+    trace: Trace, channel: Channel, expr: s.Expr, cells: Cells
+) -> Float[np.ndarray, "cell d"]:
     step, points = trace.steps[channel.step.name], Points.at(cells)
     if not step.indices:
         return trace.value(expr, points)[:, None]
@@ -75,7 +78,10 @@ class Longer:
         self.heads = [x for x in layout.heads if x.window == PREFIX]
         self.values = {
             head.site: np.hstack(
-                [ideal(layout, sample.trace, head.site, x) for x in (*head.channels, *[None] * head.averages)]
+                [
+                    ideal(layout, sample.trace, head.site, x)
+                    for x in (*head.channels, *[None] * head.averages)
+                ]
             )
             for head in self.heads
         }
@@ -89,7 +95,9 @@ class Longer:
         found = {}
         for site, values in ((x.site, self.values[x.site]) for x in self.heads if x.averages):
             spreads, axes = np.linalg.eigh(values.T.astype(float) @ values / len(values))
-            found[site] = torch.from_numpy(axes * (spreads.clip(min=0) + 1) ** -float(os.environ.get("WH", 0.5))).float()
+            found[site] = torch.from_numpy(
+                axes * _SPREAD / (spreads.clip(min=0) + 1) ** 0.5
+            ).float()
         return found
 
 

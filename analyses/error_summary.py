@@ -1,4 +1,4 @@
-"""The planted benchmark's figures, and the baselines' pass marks, from its tables."""
+"""A benchmark's figures, and the baselines' pass marks, from its tables."""
 
 from dataclasses import dataclass
 
@@ -71,7 +71,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
             figures["steps placed, as their variable"] = joint.astype(bool)
         if method == ENGINE and len(covered := table.right[table.method == "coverage"]):
             figures["intervals that cover"] = covered
-        rows += [(method, name, int(x.sum()), len(x)) for name, x in figures.items()]
+        rows += [(method, name, int(x.sum()), len(x)) for name, x in figures.items() if len(x)]
     return pd.DataFrame(rows, columns=["method", "figure", "count", "of"])
 
 

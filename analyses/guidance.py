@@ -1,0 +1,108 @@
+"""Does training towards a program make a model generalize? The same models, with and without.
+
+    python -m analyses.guidance
+
+A run that was stopped goes on from the tasks and seeds that it had finished.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import pandas as pd
+import torch
+
+import circuitmatch as cm
+from analyses.running import RESULTS, Row, run_all
+from analyses.step_values import informative
+from circuitmatch import training
+from circuitmatch.models.checkpoint import Checkpoint
+from circuitmatch.training.data import training_data
+from circuitmatch.training.guided.soap import Soap
+from circuitmatch.training.run import Run
+
+TASKS = (
+    *("d4", "d12", "bin_majority", "tomita7", "ab_d_bc"),
+    *("tomita4", "aaaastar", "ababstar", "majority", "bin_majority_interleave"),
+)
+SEEDS = 3
+TIMES = (1, 3, 10)
+SEQUENCES = 1_000
+RECIPE = replace(training.GUIDED, bins=max(TIMES), eval_size=100)
+RATES = (3e-3, 1e-2)
+TABLE = RESULTS / "guidance.csv"
+MODELS = Path("out") / "guidance"
+
+
+class _WithSoap(Run):
+    """Plain training with the optimizer of guided training, so that it is not what differs."""
+
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        return Soap(self.model)
+
+
+def run(number: int) -> list[Row]:
+    """One task and seed. All arms have the same shape, steps, inputs and labels."""
+    task, seed = cm.tasks.get(TASKS[number // SEEDS]), number % SEEDS
+    program, start = task.program, perf_counter()
+    assert program
+    guided = training.train(program, replace(RECIPE, seed=seed), "cpu", towards=program)
+    seconds, recipe = perf_counter() - start, training.Recipe(**guided.training["recipe"])
+    plain = (training.train(program, replace(recipe, lr=x), "cpu") for x in RATES)
+    arms = {
+        "plain, AdamW": min(plain, key=lambda x: next(iter(x.training["loss"].values()))),
+        "plain, SOAP": _with_soap(program, recipe),
+        "guided": guided,
+    }
+    rows = []
+    MODELS.mkdir(parents=True, exist_ok=True)
+    for arm, checkpoint in arms.items():
+        checkpoint.save(path := MODELS / f"{task.name}_{seed}_{arm.split()[-1]}.pt")
+        model = cm.load_model(path, "cpu")
+        row = {"task": task.name, "seed": seed, "arm": arm, "sequences": SEQUENCES}
+        row |= {x: checkpoint.training["recipe"][x] for x in ("lr", "layers", "heads", "d_model")}
+        for times in TIMES:
+            lengths = recipe.spans()[times - 1]
+            batch = replace(task, max_length=lengths[1]).sample(SEQUENCES, lengths, 1_000 + seed)
+            row[f"accuracy_{times}"] = _right(model, program, batch)
+        if checkpoint is guided:
+            row |= {"seconds": seconds, **_found(model, program, guided, seed)}
+        rows.append(row)
+    return rows
+
+
+def _with_soap(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
+    one = _WithSoap(training_data(program, recipe, None, None), recipe, torch.device("cpu"))
+    for step in range(1, recipe.steps + 1):
+        one.step(step)
+    return one.checkpoint(recipe.steps)
+
+
+def _right(model: cm.Model, program: cm.Program, batch: cm.Batch) -> float:
+    wanted = program.predict(batch)
+    missed = (model.predict(program, batch) != wanted) & (wanted >= 0)
+    return 1 - len(np.unique(batch.sequence[missed])) / len(batch)
+
+
+def _found(model: cm.Model, program: cm.Program, guided: Checkpoint, seed: int) -> Row:
+    """What `analyze` says, with no knowledge of the sites."""
+    result = cm.analyze(model, program, settings=cm.Settings(seed=seed, brief=True))
+    towards, inputs = guided.training["towards"], cm.tasks.get(str(program.task)).sample(500)
+    steps = {x for x in informative(program, inputs) if towards["truth"][x]}
+    placed = [
+        x.verdict == "implemented" and {*x.sites} <= {*towards["truth"][x.name]}
+        for x in result.report.steps
+        if x.name in steps
+    ]
+    about = {"holds": towards["holds"], "verdict": result.verdict}
+    return about | {"placed": sum(placed), "steps": len(placed)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=2)
+    run_all(run, range(len(TASKS) * SEEDS), TABLE, parser.parse_args().jobs)
+    table = pd.read_csv(TABLE).groupby(["task", "arm"], sort=False)
+    print(table[[f"accuracy_{x}" for x in TIMES]].mean().unstack().round(3).to_string())

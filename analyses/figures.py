@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from scipy.stats import binomtest
 
 import circuitmatch as cm
-from analyses import planted, planted_summary, study
+from analyses import error_rates, error_summary, guidance, study
 from analyses.running import RESULTS
 from circuitmatch.plots.style import COLOURS, GREY, MARKERS, tidy
 
@@ -222,8 +222,8 @@ def prediction() -> Figure:
 
 
 def convergence_and_errors() -> Figure:
-    figure = Figure((11, 3.9), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[1, 1.5])
+    figure = Figure((14, 3.9), layout="constrained")
+    left, planted, trained = figure.subplots(1, 3, width_ratios=[1, 1.2, 1.2])
     table = pd.read_csv(RESULTS / "inference.csv")
     for k, (task, own) in enumerate(table[table.chosen].groupby("task")):
         spread = own.groupby("n").unseen.agg(["mean", "min", "max", "size"])
@@ -244,30 +244,64 @@ def convergence_and_errors() -> Figure:
         "The fitting model of least R" + f" (none fits {never})" * bool(never), loc="left"
     )
     left.legend(loc="lower right")
-    found = planted_summary.summarise(planted.results("report")).set_index(["method", "figure"])
+    error_bars(planted, "planted")
+    error_bars(trained, "trained")
+    return figure
+
+
+def error_bars(ax: Axes, benchmark: str) -> None:
+    found = error_summary.summarise(error_rates.results(benchmark, "report")).set_index(
+        ["method", "figure"]
+    )
     errors = {
         "step not at\nits true sites": ("steps placed", True),
         "decoy\ncredited": ("cases with a decoy credited", False),
         "wrongly\n'implements'": ("wrong programs called implements", False),
         "true program not\n'implements'": ("true programs called implements", True),
     }
-    for k, method in enumerate(planted_summary.METHODS):
+    for k, method in enumerate(error_summary.METHODS):
         counts = [
             (*found.to_dict("index")[method, name].values(), flip) for name, flip in errors.values()
         ]
         counts = [(of - count if flip else count, of) for count, of, flip in counts]
         rates = np.array([count / of for count, of in counts])
         spans = np.abs(np.array([wilson(*x) for x in counts]).T - rates)
-        right.bar(
+        ax.bar(
             np.arange(4) + (k - 2) * 0.17, rates, 0.16, yerr=spans, color=COLOURS[k], label=method
         )
-    tidy(right)
-    right.set_xticks(
+    tidy(ax)
+    ax.set_xticks(
         range(4), [f"{name}\nn = {of}" for name, (_, of) in zip(errors, counts, strict=True)]
     )
-    right.set(ylim=(0, 1), ylabel="Error rate (95%)")
-    right.set_title("The planted benchmark", loc="left")
-    right.legend(ncols=3, loc="upper right")
+    ax.set(ylim=(0, 1), ylabel="Error rate (95%)")
+    ax.set_title(f"The {benchmark} benchmark", loc="left")
+    ax.legend(ncols=3, loc="upper right")
+
+
+def guided() -> Figure:
+    table, figure = pd.read_csv(guidance.TABLE), Figure((7.5, 7.6), layout="constrained")
+    tasks = table.groupby("task", sort=False)
+    axes = figure.subplots(-(-len(tasks) // 3), 3, sharex=True, sharey=True).ravel()
+    for ax, (task, runs) in zip(axes, tasks, strict=True):
+        for k, (arm, own) in enumerate(runs.groupby("arm", sort=False)):
+            values = own[[f"accuracy_{x}" for x in guidance.TIMES]].to_numpy().T
+            places = np.arange(len(values)) + (k - 1) * 0.07
+            style: Any = {"color": COLOURS[2 - k], "marker": MARKERS[2 - k], "ms": 4}
+            ax.plot(places, values.mean(1), label=arm, markevery=[], **style)
+            ax.plot(places, values, ls="", alpha=0.6, **style)
+        tidy(ax)
+        ax.set_xticks(range(len(guidance.TIMES)), [f"{x}×" for x in guidance.TIMES])
+        ax.set_title(str(task), loc="left")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.supylabel("Whole sequences right", size=9)
+    figure.supxlabel(
+        f"Length, as a multiple of the training length (50). Each marker is one of "
+        f"{guidance.SEEDS} seeds, on {guidance.SEQUENCES:,} sequences.\n"
+        "All arms have the same shape, steps and labelled inputs, of lengths up to 50. In guided "
+        "training alone, heads also\nsee unlabelled filler at all positions, and later layers see "
+        "the program's counts and answers for inputs of up to 500.",
+        size=9,
+    )
     return figure
 
 
@@ -287,6 +321,7 @@ DRAWINGS: dict[str, Callable[[], Figure]] = {
     "4_forming": forming,
     "5_prediction": prediction,
     "6_inference_and_errors": convergence_and_errors,
+    "7_guidance": guided,
     "demo": demo,
 }
 

@@ -18,6 +18,9 @@ import circuitmatch as cm
 from analyses.running import RESULTS, Row, run_all
 from analyses.step_values import informative
 from circuitmatch import training
+from circuitmatch.alignment.validate.behaviour import model_answers
+from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.training.data import training_data
 from circuitmatch.training.guided.soap import Soap
@@ -25,7 +28,7 @@ from circuitmatch.training.run import Run
 
 TASKS = (
     *("d4", "d12", "bin_majority", "tomita7", "ab_d_bc"),
-    *("tomita4", "aaaastar", "ababstar", "majority", "bin_majority_interleave"),
+    *("tomita4", "aaaastar", "ababstar", "majority"),
 )
 SEEDS = 3
 TIMES = (1, 3, 10)
@@ -81,8 +84,8 @@ def _with_soap(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
 
 
 def _right(model: cm.Model, program: cm.Program, batch: cm.Batch) -> float:
-    wanted = program.predict(batch)
-    missed = (model.predict(program, batch) != wanted) & (wanted >= 0)
+    sample = Sample(program, Readout.of(program), batch)
+    missed = sample.answered[model_answers(model, sample) != sample.answers[sample.answered]]
     return 1 - len(np.unique(batch.sequence[missed])) / len(batch)
 
 

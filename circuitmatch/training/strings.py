@@ -16,7 +16,7 @@ Word = Int[np.ndarray, "letter"]
 
 _ROUNDS, _ROUNDS_BEYOND = 24, 4
 """For the training lengths, and for each range that is only measured."""
-_ROUND_TOKENS = 8_192
+_ROUND_TOKENS, _ROUND_STRINGS = 8_192, 192
 _KEPT = 4
 """A round keeps this many times as many old strings as it adds."""
 
@@ -50,7 +50,7 @@ class Strings:
 
     def _grown(self, lengths: Lengths) -> tuple[Batch, Cases]:
         rng, (low, high) = np.random.default_rng([self._seed, *lengths]), lengths
-        n = max(2 * _ROUND_TOKENS // (low + high), 8)
+        n = int(np.clip(2 * _ROUND_TOKENS // (low + high), 8, _ROUND_STRINGS))
         batch = self._batch([self._random(x, rng) for x in rng.integers(low, high + 1, _KEPT * n)])
         if low > 1:
             batch += self._batch(self._multiplied(_KEPT * n, lengths, rng))

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from analyses.planted_summary import judged, summarise, tune
 
 import circuitmatch as cm
 from analyses.baselines import BASELINES, Baselines
+from analyses.error_summary import judged, summarise, tune
 from analyses.planted_cases import KINDS, is_wrong, planted
 from analyses.programs import OUTPUT, strings
 from analyses.step_values import informative

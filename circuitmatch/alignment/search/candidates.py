@@ -121,9 +121,13 @@ class Candidates:
         shares = {x: self._shares(Variable(steps, Location(x))) for x in {near, *mlps}}
         least = min(x[0] for x in shares.values())
         exact = [x for x in mlps if shares[x][0] <= max(_EXACT, least)]
-        # A sum is as readable from its terms, so it goes to the MLP that holds least else.
+        # A sum is as readable from its terms, so an MLP must be seen to hand it on as a number.
         if not self._program.step(steps[-1]).is_boolean:
+            parts = {x: self._in_contexts(steps, contexts, partial(self._parts, x)) for x in exact}
+            exact = [x for x in exact if shares[x][1] == 1 or any(map(self.passes, parts[x]))]
             exact.sort(key=lambda x: -shares[x][1])
+        # Swapping its ingredients moves a step too, so an MLP that holds none says more.
+        exact.sort(key=lambda x: x[0] in every)
         for sites in dict.fromkeys([*exact, near, every, *mlps]):
             yield from self._in_contexts(steps, contexts, partial(self._whole_or_part, sites))
         yield from self._gathered(steps, contexts, inputs)
@@ -211,13 +215,15 @@ class Candidates:
 
     def _whole_or_part(self, sites: Sites, steps: Steps, context: Context) -> Options:
         yield (whole := self._whole(steps, context, sites))
-        if self._is_shared(whole):
-            yield (part := self._part(steps, context, sites))
-            # The sites may hold things that the program does not name, which bias the encoder.
-            assert part.location.subspace
-            read = part.location.subspace.read
-            upright = replace(part.location.subspace, write=torch.linalg.pinv(read))
-            yield Variable(steps, Location(sites, context, upright))
+        yield from self._parts(sites, steps, context) if self._is_shared(whole) else ()
+
+    def _parts(self, sites: Sites, steps: Steps, context: Context) -> Options:
+        yield (part := self._part(steps, context, sites))
+        # The sites may hold things that the program does not name, which bias the encoder.
+        fitted = part.location.subspace
+        assert fitted
+        upright = replace(fitted, write=torch.linalg.pinv(fitted.read))
+        yield Variable(steps, Location(sites, context, upright))
 
     def _whole(self, steps: Steps, context: Context, sites: Sites) -> Variable:
         return Variable(steps, Location(sites, context))

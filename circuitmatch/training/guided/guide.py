@@ -38,10 +38,8 @@ class Guide:
     """
 
     def __init__(self, model: Any, layout: Layout, longer: Batch, everywhere: bool) -> None:
-        self.layout, self._longer = (
-            layout,
-            Longer(layout, Sample(layout.program, layout.readout, longer)),
-        )
+        self.layout = layout
+        self._longer = Longer(layout, Sample(layout.program, layout.readout, longer))
         self._trained = replace(layout.readout, where=_ANYWHERE) if everywhere else layout.readout
         self.network = Network(model, layout, self._longer.whitening())
         self._interventions = Interventions(self.network, self._longer)
@@ -173,13 +171,10 @@ class Guide:
         elif head.limit:
             traces = [sample.trace, *(x.trace for x in parts)]
             batch = sum((x.batch for x in traces[1:]), batch)
-            cells, marks = (
-                np.arange(len(batch.symbols)),
-                np.zeros((len(batch), every.shape[2]), np.float32),
-            )
-            marks[batch.sequence, batch.place] = np.concatenate(
-                [counted(x, head.channels[0]) for x in traces]
-            )[:, 0]
+            cells = np.arange(len(batch.symbols))
+            marks = np.zeros((len(batch), every.shape[2]), np.float32)
+            bodies = [counted(x, head.channels[0])[:, 0] for x in traces]
+            marks[batch.sequence, batch.place] = np.concatenate(bodies)
             marks[:, 0] = head.limit
             marks = marks[batch.sequence] * (np.arange(every.shape[2]) <= batch.place[:, None])
             wanted = self._tensor(marks / marks.sum(1, keepdims=True))

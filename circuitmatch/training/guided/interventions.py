@@ -76,11 +76,13 @@ class Interventions:
         shares = np.tile(shares[batch.sequence], len(parts))
         rows, written = {}, dict[Site, np.ndarray]()
         for site in layers:
-            others = own.copy()
             is_open = np.tile(self._open(site, batch), len(parts)) & (site != self._layout.output)
-            chosen = start + np.flatnonzero(is_open & (rng.random(len(is_open)) < shares))
-            others[chosen] = rng.integers(start, size=len(chosen))
-            rows[site] = np.repeat(others[:, None], config.n_embd, 1)
+            # Each head has sources of its own, or two spare ones could learn to cancel.
+            others = np.tile(own, (config.n_head if site.kind == "head" else 1, 1))
+            for sources in others:
+                chosen = start + np.flatnonzero(is_open & (rng.random(len(is_open)) < shares))
+                sources[chosen] = rng.integers(start, size=len(chosen))
+            rows[site] = np.repeat(others.T, config.n_embd // len(others), 1)
         for site, _, dims in held(self._layout):
             rows[Site(site.kind, site.layer)][:, columns(site, dims)] = own[:, None]
         for k, data in enumerate(parts):

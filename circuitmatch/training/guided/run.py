@@ -101,6 +101,6 @@ def _check_labels(labelled: Labelled, own: Labelled, towards: Program) -> None:
         cell = wrong[batch.place[wrong].argmin()]
         shown = " ".join(batch.tokens(batch.sequence[cell])[: batch.place[cell] + 1])
         raise InputError(
-            f"{name} contradicts the labels at {len(wrong):,} of {both.sum():,} positions, as after "
-            f"{shown}; to train on its own answers, give it in the place of the task too"
+            f"{name} contradicts the labels at {len(wrong):,} of {both.sum():,} positions, as "
+            f"after {shown}; to train on its own answers, give it in the place of the task too"
         )

@@ -28,6 +28,7 @@ def summary(record: dict[str, Any]) -> Iterator[str]:
         yield "The training objective does not hold, so do not take these sites as the truth."
     if len(record["accuracy"]) > 1:
         yield (
-            "No longer input was labelled by the task. Heads saw unlabelled filler at every "
-            "position, and later layers saw the program's counts for lengthened training inputs."
+            "It read no input beyond the training lengths. Heads with a window saw unlabelled "
+            "filler at every position. Counts over the whole prefix were also set to those of "
+            "longer inputs, with the program's answers for them."
         )

@@ -6,13 +6,14 @@ into ordinary weights.
 """
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuitmatch.batch import Batch
@@ -60,54 +61,18 @@ class Network:
         self.model, self.layout, config = model, layout, model.config
         self.d_head, d = config.n_embd // config.n_head, config.n_embd
         self._free, self._ballast = d - layout.fixed_width, _BALLAST * (config.n_layer > 1)
-        free, readable = (torch.arange(d) < self._free + x for x in (0, 2 * len(layout.periods)))
-        owners = torch.full((d,), -1)
-        for channel in (x for x in layout.channels if x.site.kind == "mlp"):
-            owners[channel.dims] = channel.site.layer
-        free &= owners < 0
-        body, masks = (
-            model.transformer,
-            {"lm_head.weight": readable, "transformer.wte.weight": free},
-        )
         self._gains, self._centres = torch.zeros(2, config.n_layer, d, device=model.device)
-        self._is_guided = torch.zeros(
-            config.n_layer, config.n_head, dtype=torch.bool, device=model.device
-        )
-        self._mixing = torch.eye(d).repeat(config.n_layer, 1, 1)
-        for n in range(config.n_layer):
-            reads = readable[:, None, None].repeat(1, 3, d)
-            for head in (x for x in layout.heads if x.site.layer == n):
-                own = self.columns(head.site, range(head.width + head.averages))
-                self._gains[n, own] = gain(head) * bool(head.window)
-                # A new MLP bends near 0, so that is where the constant of a comparison belongs.
-                self._centres[n, own] = gain(head) / 2 * bool(head.limit)
-                self._is_guided[n, head.site.head] = bool(head.window)
-                if head.site in mixing:
-                    self._mixing[n, own, own] = mixing[head.site]
-                if head.reads_positions:
-                    reads[
-                        -layout.position_width :, :2, self.columns(head.site, range(self.d_head))
-                    ] = True
-            own_masks = {
-                "attn.c_attn.weight": reads.flatten(1),
-                "mlp.c_fc.weight": readable[:, None],
-            }
-            own_masks |= {
-                f"{x}.c_proj.{y}": free for x in ("attn", "mlp") for y in ("weight", "bias")
-            }
-            own_masks |= {f"mlp.c_proj.{x}": free | (owners == n) for x in ("weight", "bias")}
-            masks |= {f"transformer.h.{n}.{name}": x for name, x in own_masks.items()}
-        self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in masks.items()}
-        self._mixing = self._mixing.to(model.device)
-        with torch.no_grad():
-            body.wpe.weight.requires_grad_(False).copy_(self._positions())
-            body.wte.weight.normal_(std=_EMBEDDING / self._free**0.5)
-            for block in body.h:
-                block.mlp.c_fc.weight.normal_(std=d**-0.5)
-                block.attn.c_proj.weight.normal_(std=0.02)
-            for norm in (x for x in model.modules() if isinstance(x, torch.nn.LayerNorm)):
-                norm.requires_grad_(False).weight.fill_(max(1, 2 * self._ballast / d**0.5))
-            self.constrain(gradients=False)
+        self._mixing = torch.eye(d, device=model.device).repeat(config.n_layer, 1, 1)
+        self._has_window = self._gains.new_zeros(config.n_layer, config.n_head, dtype=torch.bool)
+        for head in (x for x in layout.heads if x.window):
+            n, own = head.site.layer, self.columns(head.site, range(head.width + head.averages))
+            self._gains[n, own], self._has_window[n, head.site.head] = gain(head), True
+            # A new MLP bends near 0, so that is where the constant of a comparison belongs.
+            self._centres[n, own] = gain(head) / 2 * bool(head.limit)
+            if head.site in mixing:
+                self._mixing[n, own, own] = mixing[head.site].to(model.device)
+        self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in self._open()}
+        self._initialize()
 
     def columns(self, site: Site, dims: range) -> slice:
         """Of a layer's heads side by side, or of its MLP's output."""
@@ -145,7 +110,7 @@ class Network:
             found.log_attention.append(scores.log_softmax(-1))
             # Attention over a window answers to its pattern alone, or it would never be exact.
             weights = scores.softmax(-1)
-            weights = torch.where(self._is_guided[n, :, None, None], weights.detach(), weights)
+            weights = torch.where(self._has_window[n, :, None, None], weights.detach(), weights)
             z = (weights @ v).transpose(1, 2).flatten(2).flatten(0, 1)
             z = swapped(Site("head", n), z.index_select(0, real)) - self._centres[n]
             x = x + torch.addmm(
@@ -181,6 +146,38 @@ class Network:
             block.attn.c_proj.weight.copy_(self._mixing[n] @ block.attn.c_proj.weight)
             block.attn.c_proj.bias.sub_(self._centres[n] @ block.attn.c_proj.weight)
         return model
+
+    def _open(self) -> Iterator[tuple[str, Bool[Tensor, "*weight"]]]:
+        """The entries of each weight that may be other than 0."""
+        layout, d = self.layout, self.model.config.n_embd
+        free, readable = (torch.arange(d) < self._free + x for x in (0, 2 * len(layout.periods)))
+        owners = torch.full((d,), -1)
+        for channel in (x for x in layout.channels if x.site.kind == "mlp"):
+            owners[channel.dims] = channel.site.layer
+        free &= owners < 0
+        yield from (("lm_head.weight", readable), ("transformer.wte.weight", free))
+        for n in range(self.model.config.n_layer):
+            block, reads = f"transformer.h.{n}", readable[:, None, None].repeat(1, 3, d)
+            for head in (x for x in layout.heads if x.site.layer == n and x.reads_positions):
+                own = self.columns(head.site, range(self.d_head))
+                reads[-layout.position_width :, :2, own] = True
+            yield f"{block}.attn.c_attn.weight", reads.flatten(1)
+            yield f"{block}.mlp.c_fc.weight", readable[:, None]
+            for part in ("weight", "bias"):
+                yield f"{block}.attn.c_proj.{part}", free
+                yield f"{block}.mlp.c_proj.{part}", free | (owners == n)
+
+    @torch.no_grad()
+    def _initialize(self) -> None:
+        body, d = self.model.transformer, self.model.config.n_embd
+        body.wpe.weight.requires_grad_(False).copy_(self._positions())
+        body.wte.weight.normal_(std=_EMBEDDING / self._free**0.5)
+        for block in body.h:
+            block.mlp.c_fc.weight.normal_(std=d**-0.5)
+            block.attn.c_proj.weight.normal_(std=0.02)
+        for norm in (x for x in body.modules() if isinstance(x, torch.nn.LayerNorm)):
+            norm.requires_grad_(False).weight.fill_(max(1, 2 * self._ballast / d**0.5))
+        self.constrain(gradients=False)
 
     def _positions(self) -> Float[Tensor, "pos d"]:
         """Every row has the same length and a mean of 0, so LayerNorm lets no position through."""

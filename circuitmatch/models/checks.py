@@ -9,15 +9,27 @@ from circuitmatch.errors import ModelError
 
 PARITY = 1e-4
 """The largest logit difference accepted, as a share of the largest logit if that is above 1."""
+_ROUNDINGS = 10
 MAX_LAYERS = 256
 _UNSTORED_BYTES = 500_000_000
 """Masks and tables of positions that a file need not hold."""
 
 
-def difference(logits: torch.Tensor, wanted: torch.Tensor) -> tuple[float, bool]:
-    """The largest difference, and whether it is small enough."""
+def difference(
+    logits: torch.Tensor, wanted: torch.Tensor, rounding: float = 0.0
+) -> tuple[float, bool]:
+    """The largest difference, and whether it is small enough, or within the model's rounding."""
     gap = float((logits - wanted).abs().max())
-    return gap, gap <= PARITY * max(1.0, float(wanted.abs().max()))
+    return gap, gap <= max(PARITY * max(1.0, float(wanted.abs().max())), _ROUNDINGS * rounding)
+
+
+def rounding_of(
+    run: Callable[[], torch.Tensor], embedding: torch.nn.Module, logits: torch.Tensor
+) -> float:
+    """How far the logits move when the embeddings change in their last bit. Weights that nearly
+    cancel make this large, and then no two ways of running the model agree more closely."""
+    with embedding.register_forward_hook(lambda _, __, x: x.nextafter(2 * x)):
+        return float((run() - logits).abs().max())
 
 
 def check_finite(module: torch.nn.Module, name: str) -> None:

@@ -24,6 +24,7 @@ from circuitmatch.models.checks import (
     check_finite,
     check_layers,
     difference,
+    rounding_of,
     stored_bytes,
 )
 from circuitmatch.models.files import check_real
@@ -249,11 +250,12 @@ def _bridged(hf: Any, name: str) -> Model:
     inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": (ids >= 0).long()}
     try:
         wanted = hf(ids, **inputs).logits
+        rounding = rounding_of(lambda: hf(ids, **inputs).logits, hf.get_input_embeddings(), wanted)
         # A fused kernel has no attention pattern to read.
         hf.set_attn_implementation("eager")
         stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf.config.model_type]
         bridge = build_bridge_from_module(hf, stock, hf_config=hf.config).eval()
-        gap, close = difference(bridge(ids, **inputs), wanted)
+        gap, close = difference(bridge(ids, **inputs), wanted, rounding)
     except Exception as error:  # An option that an adapter does not expect fails in any way.
         raise Unbridged(f"TransformerLens cannot run {name}: {brief(error)}") from None
     if not close:
@@ -261,4 +263,4 @@ def _bridged(hf: Any, name: str) -> Model:
             f"TransformerLens does not reproduce {name}: its logits differ by {gap:.2g}, "
             "so the config has an option that the bridge ignores (such as scale_attn_weights)"
         )
-    return Model(bridge, name=name, parity=gap)
+    return Model(bridge, name=name, parity=gap, rounding=rounding)

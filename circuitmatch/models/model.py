@@ -61,6 +61,8 @@ class Model:
     """Sites whose hooks the bridge has, but which failed their check at load."""
     classes: Vocab | None = None
     """The names of the logits, if the file gives any."""
+    rounding: float = field(default=0.0, repr=False)
+    """How far rounding errors alone move its logits, as measured at load."""
 
     @cached_property
     def network(self) -> Network | None:

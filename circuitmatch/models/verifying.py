@@ -33,7 +33,10 @@ def verified(model: Model) -> Model:
     if _short_pass_gives(model, batch, wanted):
         return model
     early = batch.place < batch.lengths[0] // 2
-    if early.any() and not difference(hooked.run(batch, early).logits, wanted[early])[1]:
+    if (
+        early.any()
+        and not difference(hooked.run(batch, early).logits, wanted[early], model.rounding)[1]
+    ):
         raise ModelError(f"{model.name} has bidirectional attention, and C-RASP only looks back")
     one, other = (batch.take(np.array([k])).with_offsets(np.zeros(1, int)) for k in (0, 1))
     kinds = {x.kind: hooked.sites_of(x.kind) for x in hooked.sites if x.kind != "kv"}
@@ -49,7 +52,9 @@ def verified(model: Model) -> Model:
 
 def _short_pass_gives(model: Model, batch: Batch, wanted: torch.Tensor) -> bool:
     try:
-        return bool(model.network) and difference(model.run(batch).logits, wanted)[1]
+        return (
+            bool(model.network) and difference(model.run(batch).logits, wanted, model.rounding)[1]
+        )
     except (AttributeError, RuntimeError, TypeError):  # An option has changed its layers.
         return False
 
@@ -66,4 +71,6 @@ def _works(model: Model, sites: tuple[Site, ...], base: Batch, source: Batch) ->
     if any(x.shape != (len(rows), model.width(site)) for site, x in values.items()):
         return False
     # The stream is all that later layers see. An edit of a branch need only have an effect.
-    return difference(found, new.logits)[1] if last.kind in _STREAM else not found.equal(old.logits)
+    if last.kind in _STREAM:
+        return difference(found, new.logits, model.rounding)[1]
+    return not found.equal(old.logits)

@@ -35,7 +35,7 @@ class Benchmark:
 
 BENCHMARKS = {
     "planted": Benchmark(planted, range(10_000, 10_108), range(30_000, 30_162)),
-    "trained": Benchmark(trained, range(40_000, 40_016), range(50_000, 50_072)),
+    "trained": Benchmark(trained, range(40_000, 40_016), range(50_000, 50_064)),
 }
 PAIRS = 192
 COVERAGE_EVERY = 11

@@ -299,7 +299,7 @@ def guided() -> Figure:
         f"{guidance.SEEDS} seeds, on {guidance.SEQUENCES:,} sequences.\n"
         "All arms have the same shape, steps and labelled inputs, of lengths up to 50. In guided "
         "training alone, heads also\nsee unlabelled filler at all positions, and later layers see "
-        "the program's counts and answers for inputs of up to 500.",
+        "the program's counts and answers for inputs of about 600.",
         size=9,
     )
     return figure

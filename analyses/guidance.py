@@ -6,9 +6,9 @@ A run that was stopped goes on from the tasks and seeds that it had finished.
 """
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 import pandas as pd
@@ -49,31 +49,39 @@ class _WithSoap(Run):
 def run(number: int) -> list[Row]:
     """One task and seed. All arms have the same shape, steps, inputs and labels."""
     task, seed = cm.tasks.get(TASKS[number // SEEDS]), number % SEEDS
-    program, start = task.program, perf_counter()
+    program = task.program
     assert program
-    guided = training.train(program, replace(RECIPE, seed=seed), "cpu", towards=program)
-    seconds, recipe = perf_counter() - start, training.Recipe(**guided.training["recipe"])
-    plain = (training.train(program, replace(recipe, lr=x), "cpu") for x in RATES)
+
+    def kept(name: str, make: Callable[[], Checkpoint]) -> cm.Model:
+        if not (path := MODELS / f"{task.name}_{seed}_{name}.pt").exists():
+            MODELS.mkdir(parents=True, exist_ok=True)
+            make().save(path)
+        return cm.load_model(path, "cpu")
+
+    given = replace(RECIPE, seed=seed)
+    guided = kept("guided", lambda: training.train(program, given, "cpu", towards=program))
+    recipe = training.Recipe(**guided.training["recipe"])
     arms = {
-        "plain, AdamW": min(plain, key=lambda x: next(iter(x.training["loss"].values()))),
-        "plain, SOAP": _with_soap(program, recipe),
+        "plain, AdamW": kept("AdamW", lambda: _with_adamw(program, recipe)),
+        "plain, SOAP": kept("SOAP", lambda: _with_soap(program, recipe)),
         "guided": guided,
     }
     rows = []
-    MODELS.mkdir(parents=True, exist_ok=True)
-    for arm, checkpoint in arms.items():
-        checkpoint.save(path := MODELS / f"{task.name}_{seed}_{arm.split()[-1]}.pt")
-        model = cm.load_model(path, "cpu")
+    for arm, model in arms.items():
         row = {"task": task.name, "seed": seed, "arm": arm, "sequences": SEQUENCES}
-        row |= {x: checkpoint.training["recipe"][x] for x in ("lr", "layers", "heads", "d_model")}
+        row |= {x: model.training["recipe"][x] for x in ("lr", "layers", "heads", "d_model")}
         for times in TIMES:
             lengths = recipe.spans()[times - 1]
             batch = replace(task, max_length=lengths[1]).sample(SEQUENCES, lengths, 1_000 + seed)
             row[f"accuracy_{times}"] = _right(model, program, batch)
-        if checkpoint is guided:
-            row |= {"seconds": seconds, **_found(model, program, guided, seed)}
-        rows.append(row)
+        rows.append(row | (_found(model, program, seed) if model is guided else {}))
     return rows
+
+
+def _with_adamw(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
+    """At the rate that gives the least loss at the training lengths."""
+    runs = (training.train(program, replace(recipe, lr=x), "cpu") for x in RATES)
+    return min(runs, key=lambda x: next(iter(x.training["loss"].values())))
 
 
 def _with_soap(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
@@ -89,10 +97,10 @@ def _right(model: cm.Model, program: cm.Program, batch: cm.Batch) -> float:
     return 1 - len(np.unique(batch.sequence[missed])) / len(batch)
 
 
-def _found(model: cm.Model, program: cm.Program, guided: Checkpoint, seed: int) -> Row:
+def _found(model: cm.Model, program: cm.Program, seed: int) -> Row:
     """What `analyze` says, with no knowledge of the sites."""
     result = cm.analyze(model, program, settings=cm.Settings(seed=seed, brief=True))
-    towards, inputs = guided.training["towards"], cm.tasks.get(str(program.task)).sample(500)
+    towards, inputs = model.training["towards"], cm.tasks.get(str(program.task)).sample(500)
     steps = {x for x in informative(program, inputs) if towards["truth"][x]}
     placed = [
         x.verdict == "implemented" and {*x.sites} <= {*towards["truth"][x.name]}

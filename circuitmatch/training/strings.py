@@ -89,7 +89,7 @@ class Strings:
             back = rng.geometric(0.25) if rng.random() < 0.5 else rng.integers(len(word)) + 1
             word[-min(back, len(word))] = rng.choice(self._letters)
         least = max(lengths[0], len(word))
-        size = least if rng.random() < 0.3 else rng.integers(least, lengths[1] + 1)
+        size = least if rng.random() < 0.3 else int(rng.integers(least, lengths[1] + 1))
         return np.append(word, self._random(size - len(word), rng))
 
     def _batch(self, words: list[Word]) -> Batch:

@@ -1,9 +1,9 @@
 """The locations to try for a variable, the simplest first."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, tee
 
 import numpy as np
 import torch
@@ -93,14 +93,12 @@ class Candidates:
             stages = [tries(contexts, partial(self._sets, x)) for x in (own, mlp)]
             if len(step.indices) > 1:
                 stages[:0] = tries([()], partial(self._sets, own)), self._looked_up(steps, own)
-            for option in chain(*stages):
-                yield option
-                passed += [option] * self.passes(option)
-            if passed:
+            options, tried = tee(chain(*stages))
+            yield from options
+            if passed := [*filter(self.passes, tried)]:
                 break
         # With enough layers swapped, anything passes: they only replace a narrow pass.
-        is_clear = any(x >= (1 + PASSES) / 2 for x in self._experiment.refined(passed).values())
-        if sum(map(bool, heads)) > 1 and not is_clear:
+        if sum(map(bool, heads)) > 1 and not self._is_clear(passed):
             yield from tries(contexts, partial(self._sets, sum(heads, ()), subspaces=False))
         for own in heads if len(step.indices) == 1 and not passed else ():
             yield from self._looked_up(steps, own)
@@ -110,27 +108,29 @@ class Candidates:
     def _local(self, steps: Steps, contexts: Sequence[Context], inputs: list[Variable]) -> Options:
         """An MLP that writes the step; the sites of its inputs; then other MLPs, and heads."""
         earlier = {y for x in inputs for y in self._program.ancestors[x.steps[0]]}
-        near, every = (
-            site_set(
-                y.owner or y for x in inputs if x.steps[0] not in skipped for y in x.location.sites
-            )
-            for skipped in (earlier, ())
-        )
-        active = self._experiment.active
+        held = [(x.steps[0], y.owner or y) for x in inputs for y in x.location.sites]
+        near, every = (site_set(y for x, y in held if x not in gone) for gone in (earlier, ()))
+        active, tries = self._experiment.active, partial(self._in_contexts, steps, contexts)
         mlps = [(x,) for x in active if x.kind == "mlp" and x.depth >= near[-1].depth]
         shares = {x: self._shares(Variable(steps, Location(x))) for x in {near, *mlps}}
         least = min(x[0] for x in shares.values())
         exact = [x for x in mlps if shares[x][0] <= max(_EXACT, least)]
         # A sum is as readable from its terms, so an MLP must be seen to hand it on as a number.
-        if not self._program.step(steps[-1]).is_boolean:
-            parts = {x: self._in_contexts(steps, contexts, partial(self._parts, x)) for x in exact}
+        if is_number := not self._program.step(steps[-1]).is_boolean:
+            parts = {x: tries(partial(self._parts, x)) for x in exact}
             exact = [x for x in exact if shares[x][1] == 1 or any(map(self.passes, parts[x]))]
-            exact.sort(key=lambda x: -shares[x][1])
         # Swapping its ingredients moves a step too, so an MLP that holds none says more.
-        exact.sort(key=lambda x: x[0] in every)
+        exact.sort(key=lambda x: (x[0] in every, -shares[x][1] * is_number))
         for sites in dict.fromkeys([*exact, near, every, *mlps]):
-            yield from self._in_contexts(steps, contexts, partial(self._whole_or_part, sites))
+            options, tried = tee(tries(partial(self._whole_or_part, sites)))
+            yield from options
+            # The ingredients' sites nearly always pass, so they only replace a narrow pass.
+            if sites in exact and self._is_clear(filter(self.passes, tried)):
+                return
         yield from self._gathered(steps, contexts, inputs)
+
+    def _is_clear(self, passed: Iterable[Variable]) -> bool:
+        return any(x >= (1 + PASSES) / 2 for x in self._experiment.refined(passed).values())
 
     def _in_contexts(
         self, steps: Steps, contexts: Sequence[Context], find: Callable[[Steps, Context], Options]
@@ -220,10 +220,9 @@ class Candidates:
     def _parts(self, sites: Sites, steps: Steps, context: Context) -> Options:
         yield (part := self._part(steps, context, sites))
         # The sites may hold things that the program does not name, which bias the encoder.
-        fitted = part.location.subspace
-        assert fitted
-        upright = replace(fitted, write=torch.linalg.pinv(fitted.read))
-        yield Variable(steps, Location(sites, context, upright))
+        if fitted := part.location.subspace:
+            upright = replace(fitted, write=torch.linalg.pinv(fitted.read))
+            yield Variable(steps, Location(sites, context, upright))
 
     def _whole(self, steps: Steps, context: Context, sites: Sites) -> Variable:
         return Variable(steps, Location(sites, context))

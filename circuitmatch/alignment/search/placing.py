@@ -71,9 +71,8 @@ def _claimed(steps: Steps, given: Mapping[str, Sites]) -> Iterator[tuple[Sites, 
     those of the larger step that they are counts inside."""
     own = {given[x] for x in steps if x in given}
     outer = {given[whole_of(x)] for x in steps if whole_of(x) in given}
-    is_own = bool(own)
     if len(own or outer) == 1:
-        yield (own or outer).pop(), is_own
+        yield min(own or outer), bool(own)
 
 
 def _completed(experiment: Experiment, found: dict[Variable, bool]) -> dict[Variable, bool]:

@@ -25,8 +25,7 @@ def model_answers(model: Model, sample: Sample) -> Answers:
 def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behaviour:
     outputs = _outputs(model, sample)
     given, wanted = sample.readout.answers(outputs), sample.answers[sample.answered]
-    right = given == wanted
-    failure = None
+    right, failure = given == wanted, None
     for who, answers, matrix in (
         ("program", wanted, sample.answered_predictions),
         ("model", given, outputs),

@@ -75,7 +75,8 @@ class Layout:
         self.sites: dict[str, tuple[Site, ...]] = {}
         self._tables = lifting.looked_up(self.program)
         self._live = structure.reaching_output(self.program, self.readout)
-        self._exprs = [x.expr for x in (*map(self.program.step, self._live), *self.readout.outputs)]
+        outputs = [x.expr for x in self.readout.outputs]
+        self._exprs = [*(self.program.step(x).expr for x in self._live), *outputs]
         for step in map(self.program.step, self._live):
             self.sites[step.name] = self._place(step)
         if self.heads and BOS not in written.vocab:
@@ -84,7 +85,6 @@ class Layout:
                 "towards a program needs that token; add it to the vocab line",
                 name=written.name,
             )
-        outputs = [x.expr for x in self.readout.outputs]
         rest = [x for x in outputs if not lifting.is_readable(self.program, x)]
         self.output = self._after("mlp", *rest) if rest else None
         """The MLP that works out the predict lines, if they need one."""

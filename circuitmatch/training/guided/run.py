@@ -62,9 +62,10 @@ class GuidedRun(Run):
     def _prepare(self) -> None:
         rng, data = np.random.default_rng([self.recipe.seed, 0, 2]), self.data
         short = data.draw(max(_LONGER_TOKENS // data.context, 16), data.bins[0], rng)
-        self.guide = Guide(
-            self.model, self.layout, lengthened(short, data.context, rng), self._everywhere
-        )
+        # The edge of the counts that are seen is learnt worst, so it is put beyond the context.
+        margin = data.context * (self.recipe.bins - 1) // (4 * self.recipe.bins)
+        longer = lengthened(short, data.context + margin, rng)
+        self.guide = Guide(self.model, self.layout, longer, self._everywhere)
 
     def finished(self) -> Any:
         return self.guide.network.exported()

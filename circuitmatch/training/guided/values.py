@@ -71,7 +71,7 @@ def _values(
 
 
 class Longer:
-    """The counts that grow with the length, on inputs as long as the context."""
+    """The counts that grow with the length, on inputs that fill the context or more."""
 
     def __init__(self, layout: Layout, sample: Sample) -> None:
         self.sample, self._cases = sample, Cases(sample, _CLOSE)

@@ -40,6 +40,10 @@ class Vocab:
         names = tuple(tokens)
         return cls(names, tuple(range(len(names))))
 
+    def with_bos(self) -> "Vocab":
+        """With `<bos>` after the last id, if it has none."""
+        return self if BOS in self else Vocab((*self.tokens, BOS), (*self.ids, max(self.ids) + 1))
+
     @classmethod
     def parse(cls, text: str) -> "Vocab":
         """Read `0..9 a..z <bos> "(" word=1234`. An id not given is the one before plus 1."""

@@ -58,7 +58,12 @@ class _Walk:
             return
         match expr:
             case s.Ref(name):
-                self.demands[name].append(self.trace.call(expr, points))
+                members = self.trace.call(expr, points)
+                # A count's body may ignore an index, and then all its members are read.
+                for index in self.trace.steps[name].indices:
+                    if index.name not in members.bound:
+                        members = members.expand(index.name, self.trace.domain(index))
+                self.demands[name].append(members)
             case s.Logic():
                 self._logic(expr, points)
             case s.Conditional(test, then, otherwise) if self._is_given(test):

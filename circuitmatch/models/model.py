@@ -165,6 +165,9 @@ class Model:
                 f"{self.name} does not say what its tokens are; add a vocab line to the program, "
                 "with the tokens in id order"
             )
+        # Training towards a program adds `<bos>` to a vocabulary that lacks it.
+        if self.vocab and self.vocab == vocab.with_bos():
+            return self.vocab
         if not vocab.has_own_ids and len(vocab) != self.n_tokens:
             if self.token_id:
                 return self._tokenized(vocab)

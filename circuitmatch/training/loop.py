@@ -14,7 +14,7 @@ from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
 from circuitmatch.training import resume
 from circuitmatch.training.data import Given, training_data
-from circuitmatch.training.guided.run import GuidedRun
+from circuitmatch.training.guided.run import GuidedRun, with_bos
 from circuitmatch.training.recipe import GUIDED, Recipe
 from circuitmatch.training.run import Run
 
@@ -50,6 +50,7 @@ def train(
         raise InputError("--column and --keep-empty say how to read --inputs, and none were given")
     given = None if inputs is None else Given(inputs, column, keep_empty)
     if towards:
+        task, towards = with_bos(task, towards)
         unsized = replace(recipe, layers=None, heads=None, d_model=None)
         data = training_data(task, unsized, given, towards.vocab)
         run: Run = GuidedRun(data, recipe, towards, pick_device(device))

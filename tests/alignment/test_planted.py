@@ -27,7 +27,7 @@ def analyse(planted, tested, disguise=None, **settings):
     )
 
 
-@pytest.mark.parametrize("seed", [7, 9, 1_016])
+@pytest.mark.parametrize("seed", [7, 9, 1_016, 30_043])
 def test_a_slice_of_the_benchmark(seed):
     rows = pd.DataFrame(run_seed("planted", seed, coverage=False)).query("method == 'circuitmatch'")
     assert rows.query("placeable").right.all()

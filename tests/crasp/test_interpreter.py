@@ -12,6 +12,7 @@ from circuitmatch.crasp import Borrowed, trace
 from circuitmatch.crasp.display import to_plain
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.relevance import needed
+from circuitmatch.crasp.sample import Sample
 from tests.crasp.reference import interpret, random_steps
 
 VOCAB = cm.Vocab.parse("a b c <bos>")
@@ -126,3 +127,10 @@ def test_a_step_masked_by_a_token_test_is_not_needed(example):
     program = example("tomita4")
     found = needed(program.run("<bos> 0 1 0 0 1"), Readout.of(program, 6), np.arange(6))
     assert found["PRED_0"].cells.tolist() == [1, 3, 4]
+
+
+def test_a_family_may_count_what_does_not_depend_on_its_index():
+    text = "vocab a b <bos>\nA := Q_a\nC[x] := #[j <= i] A\nB := all s: C[s] == 0"
+    program = cm.parse_program(text)
+    sample = Sample(program, Readout.of(program), program.run("<bos> a b a").batch)
+    assert sample.needed["A"].cells.tolist() == [1, 2, 3]

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
+from circuitmatch.models.checks import PARITY
 from tests.models.tiny import ARCHITECTURES, plain_logits, strings, tiny
 
 
@@ -55,6 +56,17 @@ def test_an_option_that_the_bridge_ignores_fails_the_parity_check(tmp_path):
     tiny(scale_attn_weights=False).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="does not reproduce"):
         cm.load_model(tmp_path)
+
+
+def test_a_models_own_rounding_does_not_fail_the_parity_check(tmp_path):
+    hf = tiny()
+    with torch.no_grad():
+        hf.lm_head.weight = torch.nn.Parameter(hf.lm_head.weight.clone())
+        hf.config.tie_word_embeddings = False
+        hf.transformer.wte.weight += 3_000
+    hf.save_pretrained(tmp_path)
+    model = cm.load_model(tmp_path, "cpu")
+    assert model.shortcuts and model.parity > PARITY * plain_logits(hf, strings(0)).abs().max()
 
 
 DECODERS = {

@@ -60,6 +60,19 @@ def test_a_window_holds_at_ten_times_the_length():
     assert record["accuracy"]["91-100"] >= 0.99 and record["towards"]["holds"]
 
 
+def test_a_vocabulary_without_bos_gets_one(cli, tmp_path):
+    path, inputs, out = tmp_path / "p.crasp", tmp_path / "inputs.txt", tmp_path / "m.pt"
+    inputs.write_text("\n".join(" ".join(INPUTS.tokens(n)[1:]) for n in range(len(INPUTS))))
+    train = "train", path, "--towards", path, "--inputs", inputs, "--steps", 2, "--out", out
+    path.write_text("vocab a b c\nB := all x: #[j <= i] Q[x] >= 1")
+    assert "add it to the vocab line" in cli(*train)[2]
+    path.write_text("vocab a b c\nB := all x in Sigma: #[j <= i] Q[x] >= 1")
+    assert "added with the id 3" in cli(*train)[2]
+    flags = "--inputs", inputs, "--brief", "--pairs", 16, "--out", tmp_path / "out"
+    status, said, _ = cli("analyze", out, path, *flags)
+    assert status == 0 and "so it was added" in said
+
+
 def test_a_model_that_has_not_learnt_says_so():
     record = train(MIXED, BRIEF, "cpu", towards=MIXED, inputs=INPUTS).training["towards"]
     assert not record["holds"] and min(record["interchange"].values()) < 0.6
@@ -161,6 +174,7 @@ def test_lifting_keeps_the_answers(seed):
         ("{p} --towards {p} --truth {p}", "input"),
         ("d2 --towards {e}/d4.crasp", "contradicts the labels"),
         ("d2 --inputs {p}", "draws its own inputs"),
+        ("{t}/mute.crasp --towards {t}/mute.crasp", "has no answer at any position"),
         ("{t}/none.crasp", "cannot read the program"),
         ("{p} --bins 0", "bins must be above 0"),
     ],
@@ -170,7 +184,8 @@ def test_what_cannot_be_trained_is_named(flags, cause, cli, examples, tmp_path):
     path.write_text(
         "vocab a b <bos>\nP := #[j = i - 1] Q_a >= 1\nC := #[j <= i] P\nB := C > 2", "utf-8"
     )
+    (tmp_path / "mute.crasp").write_text("vocab a b <bos>\nB := Q_a\npredict a when false", "utf-8")
     words = flags.format(p=path, t=tmp_path, e=examples).split()
     status, _, error = cli("train", *words, "--max-length", 8, "--out", tmp_path / "m.pt")
     assert status == 2 and cause in error
-    assert [x.name for x in tmp_path.iterdir()] == ["p.crasp"]
+    assert {x.suffix for x in tmp_path.iterdir()} == {".crasp"}

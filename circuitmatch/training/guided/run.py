@@ -1,5 +1,7 @@
 """A training run towards a program."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuitmatch.crasp import Program
+from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.errors import InputError
+from circuitmatch.errors import InputError, Notice
+from circuitmatch.tasks import Task
 from circuitmatch.tasks.task import Defaults
 from circuitmatch.training.data import Data, digest
 from circuitmatch.training.guided.guide import Guide
@@ -20,6 +24,7 @@ from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import FITS, GUIDED, Recipe
 from circuitmatch.training.run import Run
 from circuitmatch.training.strings import lengthened
+from circuitmatch.vocab import BOS
 
 HOLDS = 0.95
 """The objective holds if the labels are fitted, and both kinds of intervention reach this."""
@@ -90,9 +95,31 @@ class GuidedRun(Run):
         return {"towards": {**about, **found, "holds": bool(holds)}}
 
 
+def with_bos(source: Task | Program, towards: Program) -> tuple[Task | Program, Program]:
+    """Heads need `<bos>`. It is added where that changes no answer, as no index ranges over it."""
+    if isinstance(source, Task) or not any(x.has(s.Count) for x in towards.expressions):
+        return source, towards
+    vocab, indices = source.vocab or towards.vocab, [*_indices(source), *_indices(towards)]
+    is_shared = towards.vocab in (None, vocab)
+    if not vocab or BOS in vocab or not is_shared or not all(x.in_sigma for x in indices):
+        return source, towards
+    vocab = vocab.with_bos()
+    note = f"Heads need {BOS}, so it was added with the id {vocab.ids[-1]}. Start inputs with it."
+    warnings.warn(note, Notice, stacklevel=3)
+    return source.with_vocab(vocab), towards.with_vocab(vocab)
+
+
+def _indices(program: Program) -> Iterator[s.Index]:
+    yield from (index for step in program.steps for index in step.indices)
+    yield from (x.index for x in program.outputs if x.index)
+    nodes = (node for expr in program.expressions for node in expr.walk())
+    yield from (x.index for x in nodes if isinstance(x, s.Quantifier))
+
+
 def _check_labels(labelled: Labelled, own: Labelled, towards: Program) -> None:
     name, both = towards.name or "the program", labelled.covered & own.covered
-    if (labelled.score, labelled.allowed.shape) != (own.score, own.allowed.shape) or not both.any():
+    is_apart = labelled.covered.any() and not both.any()
+    if (labelled.score, labelled.allowed.shape) != (own.score, own.allowed.shape) or is_apart:
         raise InputError(
             f"{name} does not answer as the labels do (score {labelled.score}, with "
             f"{labelled.allowed.shape[1]} logits); give it predict and score lines that match"

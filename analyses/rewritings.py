@@ -44,7 +44,7 @@ def detours(program: cm.Program, rng: random.Random) -> Iterator[cm.Program]:
             new = [
                 s.Step(name, step.indices, x, False) for name, x in zip("XY", exprs, strict=False)
             ]
-            expr = s.Compare(">=", whole, s.Number(1)) if is_test else whole
+            expr = with_children(step.expr, [whole, step.expr.children[1]]) if is_test else whole
             steps = (*program.steps[:k], *new, replace(step, expr=expr), *program.steps[k + 1 :])
             options.append(replace(program, steps=steps, source=""))
     yield from rng.sample(options, len(options))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import circuitmatch as cm
 from circuitmatch.crasp import neighbours
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.rewrite import with_children
 
 CLAUSES = 60
 

@@ -18,6 +18,7 @@ from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.events import Events
 from circuitmatch.crasp.points import Column, Domain, Points, check_size, concat
+from circuitmatch.crasp.scans import Scan, as_scan
 
 Values = Shaped[np.ndarray, "n"]
 Domains = dict[str, Domain]
@@ -103,7 +104,8 @@ class Evaluator(ABC):
             case s.Quantifier(_, "all"):
                 return ~self.value(s.negate(expr), points)
             case s.Quantifier():
-                return self._total(expr, points)
+                scan = as_scan(expr)
+                return self._scan(scan, expr.index, points) if scan else self._total(expr, points)
         raise TypeError(f"not an expression: {expr!r}")
 
     def solve(self, expr: s.Expr, points: Points, domains: Domains) -> Points:
@@ -166,6 +168,18 @@ class Evaluator(ABC):
             earlier = self.look_back(points.as_query(), distance)
             total[earlier.origin] += self.value(count.body, earlier)
         return total
+
+    def _scan(self, scan: Scan, index: s.Index, points: Points) -> Values:
+        def side(x: s.Expr | s.Symbol, at: Points) -> Values:
+            return self._column(x, at) if isinstance(x, s.Symbol) else self.value(x, at)
+
+        is_below, ends = "<" in scan.op, np.iinfo(np.int64)
+        extreme = np.full(len(self.batch.symbols), ends.max if is_below else ends.min)
+        for part in self._chunks(Points.at(np.flatnonzero(self.batch.mask(points.cells)))):
+            found = self.solve(scan.inner, part, {index.name: self.domain(index)})
+            (np.minimum if is_below else np.maximum).at(extreme, found.cells, side(scan.key, found))
+        holds = OPS[scan.op](extreme[points.cells], side(scan.limit, points))
+        return holds & self.value(scan.outer, points)
 
     def _total(self, expr: s.Quantifier, points: Points) -> Values:
         """`any` or `sum`, over the symbols for which the body is not zero."""

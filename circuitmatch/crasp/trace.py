@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch, Cells
+from circuitmatch.batch import Batch, Cells, spans
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.evaluator import Evaluator, Values
-from circuitmatch.crasp.points import Points, concat, pack
+from circuitmatch.crasp.evaluator import Domains, Evaluator, Values
+from circuitmatch.crasp.points import Points, check_size, concat, pack
 from circuitmatch.errors import InputError, suggest
 
 # Families this small are cheaper to enumerate than to solve, and tables this small are cached.
@@ -44,7 +45,13 @@ class Trace(Evaluator):
         self._overrides = {name: self._checked(name, x) for name, x in (overrides or {}).items()}
         self._tables: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._changed = set(self._overrides)
+        self._by_token: set[str] = set()
+        """Steps that the current token decides, so that one cell of each token stands for all."""
         for step in self.steps.values():
+            is_local = not step.expr.has(s.Count) and not step.expr.has(s.Periodic)
+            is_free = step.name not in self._overrides and (not base or step.name in base._by_token)
+            if is_local and is_free and step.expr.steps <= self._by_token:
+                self._by_token.add(step.name)
             if step.expr.steps & self._changed:
                 self._changed.add(step.name)
             # Filling cheap steps in order keeps long programs from recursing deeply.
@@ -113,6 +120,8 @@ class Trace(Evaluator):
         if isinstance(given, np.ndarray) or self._size(step) <= SMALL_FAMILY:
             every = self.solve(s.Truth(True), points, domains)
             return every.take(self.step_value(step, every) != 0)
+        if step.name in self._by_token and not points.bound:
+            return self._solve_by_token(step, points, domains)
         if given is None:
             return self.solve(step.expr, points, domains)
         lent, own = self._split(given, points.as_query())
@@ -132,7 +141,24 @@ class Trace(Evaluator):
     def _size(self, step: s.Step) -> int:
         return int(len(self.batch.vocab) ** len(step.indices))
 
+    @cached_property
+    def _examples(self) -> Int[np.ndarray, "symbol"]:
+        """A cell of each token, or -1."""
+        cells = np.full(len(self.batch.vocab), -1)
+        cells[self.batch.symbols] = np.arange(len(self.batch.symbols))
+        return cells
+
+    def _solve_by_token(self, step: s.Step, points: Points, domains: Domains) -> Points:
+        wanted = self._examples[self.batch.symbols[points.cells]]
+        found = self.solve(step.expr, Points.at(np.unique(wanted)), domains).distinct()
+        first, last = (np.searchsorted(found.cells, wanted, side) for side in ("left", "right"))
+        check_size(int((last - first).sum()))
+        rows, members = spans(first, last - first)
+        return points.take(rows).bind({name: found.bound[name][members] for name in domains})
+
     def _computed(self, step: s.Step, points: Points) -> Values:
+        if step.indices and step.name in self._by_token:
+            points = points.moved(self._examples[self.batch.symbols[points.cells]])
         size = self._size(step) * len(self.batch.symbols)
         if step.indices and size > MAX_TABLE:
             return self.value(step.expr, points)

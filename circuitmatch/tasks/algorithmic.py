@@ -17,6 +17,7 @@ Word = list[str]
 _BITS = ("0", "1")
 _LETTERS = tuple(ascii_lowercase)
 _NUMBERS = tuple(map(str, range(150)))
+_DIGITS = _NUMBERS[:16]
 
 
 def question_task(
@@ -92,6 +93,26 @@ def _commonest(word: Word) -> Word:
 
 def _distinct(rng: np.random.Generator, n: int) -> Word:
     return [_NUMBERS[k] for k in rng.permutation(len(_NUMBERS))[:n].tolist()]
+
+
+def _ends(rng: np.random.Generator, n: int) -> Word:
+    start = int(rng.integers(len(_NUMBERS) - n + 1))
+    return [_NUMBERS[start], _NUMBERS[start + n - 1]]
+
+
+def _distinct_bigrams(rng: np.random.Generator, n: int) -> Word:
+    """After a uniform start, each symbol is one with the most unused pairs left to begin."""
+    size = len(_DIGITS)
+    while True:
+        word, unused = rng.integers(size, size=min(n, size)).tolist(), np.ones((size, size), bool)
+        unused[word[:-1], word[1:]] = False
+        if (~unused).sum() < len(word) - 1:
+            continue
+        while len(word) < n and unused[word[-1]].any():
+            word.append(int(np.argmax(unused[word[-1]] * (1 + unused.sum(1) + rng.random(size)))))
+            unused[word[-2], word[-1]] = False
+        if len(word) == n:
+            return [_DIGITS[k] for k in word]
 
 
 def _summands(rng: np.random.Generator, n: int) -> Word:
@@ -196,6 +217,25 @@ TASKS = [
         _twice,
         Defaults(2, 1, 64, dropout=0.1),
         summary="distinct symbols backwards",
+    ),
+    question_task(
+        "unique_bigram_copy",
+        _DIGITS,
+        _distinct_bigrams,
+        lambda word: [*word, EOS],
+        _twice,
+        Defaults(2, 4, 256, lr=1e-4, dropout=0.1),
+        summary="a copy of symbols in which no adjacent pair occurs twice",
+    ),
+    question_task(
+        "count",
+        _NUMBERS,
+        _ends,
+        lambda word: [*_NUMBERS[int(word[0]) : int(word[1]) + 1], EOS],
+        lambda n: n + 5,
+        Defaults(1, 4, 256),
+        min_length=2,
+        summary="the numbers from a start to an end",
     ),
     question_task(
         "repeat_copy",

@@ -49,6 +49,10 @@ def short_inputs(task):
 
 
 def is_question(task, word):
+    if task.name == "count":
+        return len(word) == 2 and word[0] < word[1]
+    if task.name == "unique_bigram_copy":
+        return len(set(itertools.pairwise(word))) == len(word) - 1
     if "majority" not in task.name:
         return len(set(word)) == len(word)
     step = task.length_step
@@ -83,7 +87,7 @@ def test_the_examples_are_the_tasks_programs(examples, example):
 
 def test_fragments_match_the_papers_table():
     needs_positions = {"bin_majority_interleave", "unique_copy", "tomita4", "aastar", "aaaastar"}
-    needs_positions |= {"ababstar", "unique_reverse", "induction"}
+    needs_positions |= {"ababstar", "unique_reverse", "unique_bigram_copy", "induction"}
     solved = [x for x in map(cm.tasks.get, cm.tasks.names()) if x.program]
     assert {x.name for x in solved if fragment(x.program).needs_positions} == needs_positions
     assert len(cm.tasks.names()) - len(solved) == 7

@@ -1,14 +1,17 @@
-"""How well discovery works: on published models, and on compiled random programs.
+"""How well discovery works: on compiled programs, on guided models and on published ones.
 
-    python -m analyses.discovery compiled [--programs N] [--first SEED] [--jobs N]
-    python -m analyses.discovery published MODELS [--jobs N]
+    python -m analyses.discovery compiled [--programs N] [--first SEED]
+    python -m analyses.discovery trained
+    python -m analyses.discovery published MODELS [--only MODEL ...]
 
-Each program found is compared with its model on fresh inputs of twice the lengths searched.
+Each program found is compared with its model on fresh inputs, at every scored position. They are up
+to twice as long as those searched for a compiled model, and up to 150 for a published one.
 """
 
 import argparse
 import time
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -16,77 +19,124 @@ import numpy as np
 import pandas as pd
 
 import circuitmatch as cm
-from analyses.programs import LONGEST, random_program, strings
+from analyses.error_rates import BENCHMARKS
+from analyses.grammar import LONGEST, drawn_program
+from analyses.planted_cases import sample
+from analyses.programs import strings
 from analyses.running import RESULTS, Row, run_all
+from analyses.trained_cases import trained
+from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.sample import Sample
 
-PUBLISHED = ("d4", "unique_copy", "majority", "bin_majority", "aastar", "d2", "tomita2", "tomita4")
-RECOVERED = 0.99
+PUBLISHED = {
+    **{x: x for x in ("012_0_2", "aastar", "bin_majority", "count", "d2", "d4", "majority")},
+    **{x: x for x in ("tomita2", "tomita4", "unique_copy")},
+    "interleave_generalizes": "bin_majority_interleave",
+}
+"""The checkpoints of lacoco-lab/decompiling_transformers that generalize, with their tasks."""
+BINS = ((1, 50), (51, 100), (101, 150))
+SEQUENCES = 600
+BRIEF = cm.Settings(brief=True)
 
 
-def measured(model: cm.Model, longer: cm.Batch, **options: Any) -> Row:
+def measured(model: cm.Model, fresh: cm.Batch, **options: Any) -> tuple[cm.Program, Row]:
+    """A position at which the program has no answer counts against it."""
     start = time.monotonic()
     found = cm.discover(model, **options)
     seconds, program = time.monotonic() - start, found.program
-    ours, theirs = program.predict(longer), model.predict(program, longer)
-    return {
+    ours, theirs = program.predict(fresh), model.predict(program, fresh)
+    scored = Sample(program, Readout.of(program), fresh).is_scored
+    wrong = np.unique(fresh.sequence[scored][ours != theirs])
+    return program, {
         "seconds": round(seconds),
         "fits": found.summary.fits,
         "verdict": found.verdict,
+        "whole_sequences": 1 - len(wrong) / len(fresh),
+        "sequences": len(fresh),
         "agreement_longer": np.mean((ours == theirs)[ours >= 0]),
         "coverage_longer": np.mean(ours >= 0),
         "positions": len(ours),
-        "program": "; ".join(x for x in str(program).split("\n") if ":=" in x or "predict" in x),
+        "outside_crasp": "+".join(found.summary.outside_crasp),
+        "program": _one_line(program),
     }
 
 
 def compiled(seed: int) -> list[Row]:
-    program = random_program(seed)
+    program = drawn_program(seed)
     assert program.vocab
-    inputs, longer = (
-        strings(program.vocab, 1_500, seed),
-        strings(program.vocab, 300, seed + 1, 2 * LONGEST),
-    )
+    inputs = strings(program.vocab, 3_000, seed, LONGEST)
+    fresh = strings(program.vocab, SEQUENCES, seed + 2**31, 2 * LONGEST)
     model = cm.compile(program, 2 * LONGEST + 1)
-    row = measured(
-        model, longer, inputs=inputs, where="not Q[<bos>]", settings=cm.Settings(brief=True)
+    return _recovery(seed, model, program, inputs, fresh)
+
+
+def guided(seed: int) -> list[Row]:
+    """A model of the trained benchmark, at its training lengths. None if it was dropped."""
+    for case in trained(seed)[:1]:
+        inputs, fresh = (
+            sample(case.source, case.program, size, seed + shift)
+            for size, shift in ((3_000, 2**29), (SEQUENCES, 2**30))
+        )
+        return _recovery(seed, case.model, case.program, inputs, fresh)
+    return []
+
+
+def published(folder: Path, names: list[str], number: int) -> list[Row]:
+    task = cm.tasks.get(PUBLISHED[name := names[number]])
+    fresh = reduce(add, (task.sample(SEQUENCES // len(BINS), x, seed=1) for x in BINS))
+    return [{"model": name, **measured(cm.load_model(folder / name), fresh, task=task)[1]}]
+
+
+def _recovery(
+    seed: int, model: cm.Model, planted: cm.Program, inputs: cm.Batch, fresh: cm.Batch
+) -> list[Row]:
+    """The search is told how the output is read, and nothing else of the program."""
+    readout = Readout.of(planted)
+    _, _, where = str(planted).rpartition("\nscore ")[2].partition(" where ")
+    program, row = measured(
+        model, fresh, inputs=inputs, score=readout.mode, where=where.strip() or None, settings=BRIEF
     )
-    return [
-        {
-            "seed": seed,
-            **row,
-            "planted": "; ".join(x for x in str(program).split("\n") if ":=" in x),
-        }
-    ]
+    ours, theirs = program.predict(fresh), planted.predict(fresh)
+    is_exact = np.array_equal(ours[theirs >= 0], theirs[theirs >= 0])
+    return [{"seed": seed, "exact": is_exact, **row, "planted": _one_line(planted)}]
 
 
-def published(folder: Path, number: int) -> list[Row]:
-    name = PUBLISHED[number]
-    longer = cm.tasks.get(name).sample(300, (51, 100), seed=1)
-    return [{"model": name, **measured(cm.load_model(folder / name), longer, task=name)}]
+def _one_line(program: cm.Program) -> str:
+    return "; ".join(x for x in str(program).split("\n") if ":=" in x or "predict" in x)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["compiled", "published"])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kind", choices=["compiled", "trained", "published"])
     parser.add_argument("models", type=Path, nargs="?")
-    parser.add_argument("--programs", type=int, default=50)
-    parser.add_argument("--first", type=int, default=5_000, help="seeds under 100 are not fresh")
+    parser.add_argument("--only", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
+    parser.add_argument("--programs", type=int, help="by default, 50, or all the trained ones")
+    parser.add_argument("--first", type=int, help="the search was developed on seeds under 1,000")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
     path = options.out / f"discovery_{options.kind}.csv"
-    if options.kind == "compiled":
-        run_all(
-            compiled, range(options.first, options.first + options.programs), path, options.jobs
-        )
+    if options.kind != "published":
+        is_compiled = options.kind == "compiled"
+        usual = range(5_000, 5_050) if is_compiled else BENCHMARKS["trained"].report
+        first = usual.start if options.first is None else options.first
+        seeds = range(first, first + (options.programs or len(usual)))
+        run_all(compiled if is_compiled else guided, seeds, path, options.jobs)
     elif options.models:
-        run_all(partial(published, options.models), range(len(PUBLISHED)), path, options.jobs)
+        work = partial(published, options.models, options.only)
+        run_all(work, range(len(options.only)), path, options.jobs)
     else:
         parser.error("published needs the folder of models")
     table = pd.read_csv(path)
     print(table.drop(columns=["program", "planted"], errors="ignore").to_string(index=False))
-    good = (table.agreement_longer >= RECOVERED).sum()
-    print(f"{good} of {len(table)} agree at {RECOVERED:.0%} or more")
+    is_right = table.exact if "exact" in table else table.whole_sequences >= 0.98
+    both = is_right & (table.verdict == "implements")
+    print(
+        f"Of {len(table)}, {is_right.sum()} are recovered, and {both.sum()} of those implemented."
+    )
+    print(f"The median time is {table.seconds.median():.0f} seconds.")
 
 
 if __name__ == "__main__":

@@ -4,22 +4,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
 from circuitmatch import tasks
 from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
-from circuitmatch.alignment.settings import AGREES
 from circuitmatch.batch import Batch
-from circuitmatch.causal.metric import MIN_SEQUENCES
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.printer import format_step
 from circuitmatch.discovery import rounds
 from circuitmatch.discovery.observed import Clock, Observed
-from circuitmatch.discovery.ranking import RANKED, Candidate, rank
-from circuitmatch.discovery.rounds import COVERS
+from circuitmatch.discovery.ranking import RANKED, Candidate, Ranking
+from circuitmatch.discovery.summary import Summary, annotated, summarise
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.explanation import read_longer
 from circuitmatch.inputs import Sequences
@@ -28,25 +24,12 @@ from circuitmatch.models.loading import Source, load_model
 from circuitmatch.outputs import write_keeping, write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.provenance import command
-from circuitmatch.report.records import Mismatch, Report
-from circuitmatch.report.text import where as sites_of
 from circuitmatch.result import Alignment, analyze
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import Vocab
 
-FORMAT = 1
 BUDGET = 110.0
 _WHOLE_ANALYSIS = 2_000
-
-
-class Summary(BaseModel):
-    format: int = FORMAT
-    fits: bool
-    summary: str
-    out_of_time: bool
-    candidates: list[Candidate]
-    """Best first."""
-    wrong_on: list[Mismatch]
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,9 +88,9 @@ def discover(
     seen = Observed(bound.model, bound.program, pool)
     if not len(seen.cells):
         raise InputError("no position of these inputs is scored; give --where")
-    scored, whole = len(seen.cells), []
+    scored, whole, rng = len(seen.cells), [], settings.rng("search")
     if not (where or start) and rounds.ends_with_answer(seen):
-        seen, dropped = rounds.perhaps_at_sep(seen, clock.share(0.2), notes)
+        seen, dropped = rounds.perhaps_at_sep(seen, rng, clock.share(0.2), notes)
         whole = [Candidate.of(_finished(x, bound), fit) for x, fit in dropped.items()]
     fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
     if len(pool) < 100:
@@ -118,19 +101,17 @@ def discover(
         scoring=bound.program.scoring,
         classes=bound.program.classes,
     )
-    searching = clock.share(0.6)
-    fits = {x: held.fit(x) for x in rounds.candidates(fitting, mended, searching, progress)}
-    out_of_time = not searching.left
-    ranked, seconds = rank(fits, held, settings, clock.share(0.5), progress)
-    sought = len(seen.cells) / scored
-    ranked = {_finished(x, bound): y for x, y in ranked.items()}
+    searching, ranking = clock.share(0.6), Ranking(held, settings, progress)
+    ranking.take(rounds.waves(fitting, mended, rng, searching, progress), clock.share(0.75))
+    out_of_time, sought, best = not searching.left, len(seen.cells) / scored, ranking.best()
+    ranked = {_finished(x.program, bound): y for x, y in best.items()}
     for program, candidate in ranked.items():
         candidate.program, candidate.coverage = str(program), sought * candidate.coverage
     program = next(iter(ranked))
     candidates = [*list(ranked.values())[: RANKED - len(whole)], *whole]
     final = _affordable(
         replace(settings, lengths=None if fresh else settings.lengths, column=None),
-        clock.left / seconds,
+        clock.left / ranking.seconds,
     )
     if final.brief and not settings.brief:
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
@@ -144,8 +125,8 @@ def discover(
         progress=progress,
         longer=further.batch if further else None,
     )
-    summary = _summary(result.report, candidates, out_of_time, sought)
-    text = _annotated(program, result.report, summary)
+    summary = summarise(result.report, candidates, out_of_time, sought, held.confidence, program)
+    text = annotated(program, next(iter(best)).comments, result.report, summary)
     if isinstance(inputs, str | Path):
         result.report.inputs.source, result.report.inputs.name = "file", str(inputs)
     flags = {
@@ -199,7 +180,7 @@ def _bound(
     """With a program that says only how the output is read. `names`: the tokens and classes."""
     tokens, classes = (Vocab.parse(x) if isinstance(x, str) else x for x in names)
     tokens, named = tokens or (start.vocab if start else None), start.task if start else None
-    frame = Program((s.Step("NOTHING", (), s.Truth(False), True),), vocab=tokens, task=named)
+    frame = Program((s.Step("NOTHING", (), s.Truth(True), True),), vocab=tokens, task=named)
     if not (
         tokens or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
     ):
@@ -239,7 +220,7 @@ def _bound(
     outputs = (
         ()
         if mode == "label"
-        else (s.Output(s.Symbol((classes or bound.program.vocab).tokens[0]), s.Truth(False)),)
+        else (s.Output(s.Symbol((classes or bound.program.vocab).tokens[0]), s.Truth(True)),)
     )
     return replace(bound, program=replace(bound.program, outputs=outputs, scoring=scoring))
 
@@ -250,8 +231,8 @@ def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, lis
     batch = bound.batch or draw_for(bound, sized.sequences, sized.lengths, rng)
     batch = batch.distinct()
     order = rng.permutation(len(batch))[: 2 * sized.sequences]
-    if len(batch) < 2 * MIN_SEQUENCES:
-        raise InputError(f"too few inputs: {len(batch)} different sequences; give a few hundred")
+    if len(batch) < 2:
+        raise InputError("too few inputs: there is only one different sequence")
     few = ["There are few different inputs, so the search saw those that this report rests on."]
     if bound.batch is None:
         return batch.take(order), None, few * (len(batch) < 100)
@@ -259,44 +240,3 @@ def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, lis
         return batch.take(order), batch, [*bound.notes, *few]
     cut = 2 * len(order) // 3
     return batch.take(order[:cut]), batch.take(order[cut:]), [*bound.notes]
-
-
-def _summary(
-    report: Report, candidates: list[Candidate], out_of_time: bool, sought: float
-) -> Summary:
-    """`sought` is the share of the scored positions that a program was sought for."""
-    answers = report.behaviour
-    coverage = answers.positions / (answers.positions + answers.left_out)
-    fits = (
-        report.verdict != "disagrees"
-        and answers.agreement >= AGREES
-        and coverage >= COVERS * sought
-    )
-    text = f"agrees with the model at {answers.agreement:.1%} of {answers.positions:,} positions"
-    text += f", and has no answer at {answers.left_out:,} more" * bool(answers.left_out)
-    if fits:
-        text = f"Found a program that {text}. Verdict: {report.verdict}."
-    else:
-        cause = " before the budget ran out" * out_of_time
-        text = f"No program was found that fits{cause}. The nearest miss {text}."
-    return Summary(
-        fits=fits,
-        summary=text,
-        out_of_time=out_of_time,
-        candidates=candidates,
-        wrong_on=answers.mismatches,
-    )
-
-
-def _annotated(program: Program, report: Report, summary: Summary) -> str:
-    """The program, with a comment on where each step lives."""
-    remarks = {
-        format_step(step): f"{x.verdict}"
-        + (f" at {sites_of(x)}, score {x.score:.2f}" if x.sites else "")
-        for step, x in zip(program.steps, report.steps, strict=True)
-    }
-    width = min(max(map(len, remarks)), 60)
-    lines = [
-        f"{x:{width}}  // {remarks[x]}" if x in remarks else x for x in str(program).split("\n")
-    ]
-    return "\n".join([f"// {summary.summary}", *lines])

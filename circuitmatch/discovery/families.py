@@ -1,165 +1,217 @@
-"""Candidate steps with a member for each token: recent tokens, counts, and look-ups over them."""
+"""The operations of the language on families: steps with a member for each token.
 
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import product
+A family treats all tokens alike, so its size does not grow with the vocabulary. Its values have a
+column for each symbol.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Bool
+from scipy.sparse import csr_array
 
-from circuitmatch.crasp import Trace
+from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.points import Points
-from circuitmatch.discovery.features import Feature, steps_of, word
-from circuitmatch.discovery.observed import Clock, Observed
-from circuitmatch.vocab import is_special
+from circuitmatch.discovery.features import Feature, range_words, totals, word
+from circuitmatch.explanation.distances import Window
+from circuitmatch.explanation.pairs import Mask, Pairs
 
-A, B, S, T = (s.Symbol(name, is_index=True) for name in "xyst")
-ANSWER = s.Index(A.name, in_sigma=True)
+X, Y, S, T = (s.Symbol(name, is_index=True) for name in "xyst")
+TOKEN, LETTER = s.Index(X.name), s.Index(X.name, in_sigma=True)
 
 _ONE = s.Number(1)
-_SMALL_ALPHABET = 8
 
 
-def back_name(distance: int) -> str:
-    return "PRED" if distance == 1 else f"BACK{distance}"
+def current(batch: Batch) -> Feature:
+    values = batch.symbols[:, None] == np.arange(len(batch.vocab))
+    return Feature(s.IsToken(X), (), values, 0.1, "", "the current token", (TOKEN,), "token")
 
 
-def values_of(feature: Feature, seen: Observed) -> np.ndarray:
-    """Of a feature with no free index, at every cell."""
-    trace = Trace([x.step() for x in steps_of([feature])], seen.batch)
-    return trace.value(feature.ref(), Points.at(np.arange(len(seen.batch.symbols))))
+def counted(batch: Batch, body: Feature, window: Window, gate: Feature | None = None) -> Feature:
+    """At a single offset it is a Boolean. With a `gate`, only positions that pass it count."""
+    inputs, marks = (
+        ((body, gate), body.values & gate.values[:, None]) if gate else ((body,), body.values)
+    )
+    count = s.Count(_all_of([body.ref(X), *(x.ref() for x in inputs[1:])]), *window)
+    values, (start, where) = totals(batch, marks, window), range_words(window)
+    hint = "_".join([start, *(x.label for x in inputs if x.label != "token")])
+    if window[0] == window[1]:
+        expr, says = s.Compare(">=", count, _ONE), f"the token {where}"
+        return Feature(expr, inputs, values > 0, 0.4, hint, says, (TOKEN,))
+    says = f"how often each token is {body.says} at {gate.label}," if gate else "each token's count"
+    return Feature(count, inputs, values, 0.5, hint, f"{says} {where}", (TOKEN,))
 
 
-def table(feature: Feature, seen: Observed) -> Bool[np.ndarray, "n symbol"]:
-    """Of a Boolean in the index `x`, at the scored cells."""
-    trace = Trace([x.step() for x in steps_of([feature])], seen.batch)
-    found = trace.solve(feature.ref(A), Points.at(seen.cells), {A.name: trace.domain(ANSWER)})
-    marks = np.zeros((len(seen.cells), len(seen.batch.vocab)), bool)
-    marks[found.origin, found.bound[A.name]] = True
-    return marks
+@dataclass(frozen=True)
+class Lookup:
+    """The keys that pass every gate, and at which each match's second family has the symbol that
+    its first has at the query. These families have at most one member at a position."""
 
+    matches: tuple[tuple[Feature, Feature], ...] = ()
+    gates: tuple[Feature, ...] = ()
 
-class _Tokens:
-    """The token at each of a few distances, as a family."""
+    def __and__(self, other: "Lookup") -> "Lookup":
+        return Lookup(self.matches + other.matches, self.gates + other.gates)
 
-    def __init__(self, distances: list[int]) -> None:
-        self.at = {k: self._family(k) for k in distances if k}
+    def selects(self, pairs: Pairs) -> Mask:
+        mask = pairs.sample.batch.position[pairs.key] > 0
+        for ours, theirs in self.matches:
+            wanted = _symbol(ours)[pairs.query]
+            mask &= (wanted >= 0) & (wanted == _symbol(theirs)[pairs.key])
+        for gate in self.gates:
+            mask &= gate.values[pairs.key]
+        return mask
 
-    def is_(self, distance: int, symbol: s.Symbol) -> s.Expr:
-        return self.at[distance].ref(symbol) if distance else s.IsToken(symbol)
-
-    def inputs(self, *distances: int) -> tuple[Feature, ...]:
-        return tuple(self.at[k] for k in dict.fromkeys(distances) if k)
-
-    @staticmethod
-    def _family(distance: int) -> Feature:
-        expr = s.Compare(">=", s.Count(s.IsToken(A), distance, distance), _ONE)
-        return Feature(expr, (), back_name(distance), 1 + distance / 20, (s.Index(A.name),))
-
-
-def contractions(seen: Observed, tokens: list[Feature]) -> Iterator[Feature]:
-    """Plain steps that read a family at the current token."""
-    recent = _Tokens([1, 2, 3, *seen.offsets])
-
-    def current(family: Feature, hint: str) -> Feature:
-        index = s.Index(S.name, in_sigma=True)
-        expr = s.Quantifier(s.Logic("and", (s.IsToken(S), family.ref(S))), "any", index)
-        if not family.is_boolean:
-            expr = s.Quantifier(
-                s.Conditional(s.IsToken(S), family.ref(S), s.Number(0)), "sum", index
-            )
-        made = Feature(expr, (family,), hint, 0.5, is_boolean=family.is_boolean)
-        values = values_of(made, seen)
-        made.values = values if family.is_boolean else values.astype(np.int16)
-        return made
-
-    for distance, family in recent.at.items():
-        yield current(family, f"SAME_AS_{family.hint}")
-        for token in tokens if len(tokens) <= _SMALL_ALPHABET else []:
-            body = s.Logic("and", (token.ref(), recent.is_(distance, A)))
-            pairs = _counted(f"THEN_{token.label}", s.Count(body), (family, token))
-            number = current(pairs, f"OWN_{pairs.hint}")
-            test = s.Compare(">=", pairs.ref(S), _ONE)
-            expr = s.Quantifier(s.Logic("and", (s.IsToken(S), test)), "any", s.Index(S.name, True))
-            yield Feature(expr, (pairs,), f"WAS_{pairs.hint}", 0.6, values=number.data > 0)
-    yield current(_counted("C", s.Count(s.IsToken(A)), ()), "OWN_COUNT")
-
-
-def answer_tests(seen: Observed, clock: Clock) -> Iterator[Feature]:
-    """Booleans in `x`, of which a formula may say whether `x` is the answer. Simplest first."""
-    distances = [0, 1, 2, 3, *seen.offsets]
-    recent = _Tokens(distances)
-    yield Feature(s.IsToken(A), own_cost=0.2)
-    yield from recent.at.values()
-    present = []
-    for near in (0, 1):
-        total = _counted("C", s.Count(s.IsToken(A), near), (), 1 + near / 5)
-        tests = [
-            _test(f"SEEN{k}".rstrip("1"), s.Compare(">=", total.ref(A), s.Number(k)), total)
-            for k in (1, 2)
-        ]
-        present.append(tests[0])
-        yield from tests
-        for op, hint in ((">=", "TOP"), ("<=", "BOTTOM")):
-            beats = s.Compare(op, total.ref(A), total.ref(B))
-            yield _test(hint, s.Quantifier(beats, "all", s.Index(B.name, True)), total)
-    for near, mine, theirs, answer in product((0, 1), *[distances[:3]] * 3):
-        if theirs != answer and 0 in (theirs, answer) and clock.left:
-            yield _look_up(recent, near, [(mine, theirs)], answer)
-    yield _look_up(recent, 0, [(0, 1), (1, 2)], 0)
-    start = s.Compare("==", s.Count(s.Truth(True), 1, 1), s.Number(0))
-    first = _counted("FIRST", s.Count(s.Logic("and", (s.IsToken(A), start))), (), 2)
-    yield _test("IS_FIRST", s.Compare(">=", first.ref(A), _ONE), first)
-    yield from _ordered(seen, present[0], clock)
-
-
-def uses_of(answer: Feature, seen: Observed) -> Iterator[Feature]:
-    """Plain tests of a family that gives the answer, from which to say when there is none."""
-    tests = [Feature(s.Quantifier(answer.ref(A), "any", ANSWER), (answer,))]
-    if not answer.indices[0].in_sigma:
-        special = filter(is_special, seen.batch.vocab.tokens)
-        tests += [
-            Feature(answer.ref(s.Symbol(token)), (answer,), note=word(token)) for token in special
-        ]
-    for test in tests:
-        yield replace(test, own_cost=0.2 + 0.1 * (test is tests[0]), values=values_of(test, seen))
-
-
-def _counted(hint: str, count: s.Count, inputs: tuple[Feature, ...], cost: float = 1) -> Feature:
-    return Feature(count, inputs, hint, cost, (s.Index(A.name),), is_boolean=False)
-
-
-def _test(hint: str, expr: s.Expr, *inputs: Feature) -> Feature:
-    return Feature(expr, inputs, hint, 0.4, (s.Index(A.name),))
-
-
-def _look_up(recent: _Tokens, near: int, keys: list[tuple[int, int]], answer: int) -> Feature:
-    """Find earlier positions whose token `theirs` back is ours `mine` back; read `answer` back."""
-    names = [S, T][: len(keys)]
-    matched = [recent.is_(theirs, x) for (_, theirs), x in zip(keys, names, strict=True)]
-    count = s.Count(s.Logic("and", (recent.is_(answer, A), *matched)), near)
-    indices = tuple(s.Index(x.name) for x in (*names, A))
-    inputs = recent.inputs(answer, *(theirs for _, theirs in keys))
-    pairs = Feature(count, inputs, "PAIRS", len(keys) + near / 5, indices, is_boolean=False)
-    own = [recent.is_(mine, x) for (mine, _), x in zip(keys, names, strict=True)]
-    expr: s.Expr = s.Logic("and", (*own, s.Compare(">=", pairs.ref(*names, A), _ONE)))
-    for x in reversed(names):
-        expr = s.Quantifier(expr, "any", s.Index(x.name))
-    return _test("MATCH", expr, pairs, *recent.inputs(*(mine for mine, _ in keys)))
-
-
-def _ordered(seen: Observed, present: Feature, clock: Clock) -> Iterator[Feature]:
-    """Tokens above or below the current one, and the nearest of them that has occurred."""
-    letter = s.Index(S.name, in_sigma=True)
-    for op, back, hint in ((">", "<", "ABOVE"), ("<", ">", "BELOW")):
-        # At a token outside Sigma, every symbol is on both sides.
-        beyond = s.Quantifier(
-            s.Logic("or", (s.Not(s.IsToken(S)), s.Order(op, A, S))), "all", letter
+    def found(self, pairs: Pairs, carried: Feature, near: int) -> Feature:
+        """The symbols that `carried` has at those keys. `pairs` has every cell as a query."""
+        mask, size = self.selects(pairs) & (pairs.distance >= near), len(pairs.cells)
+        chosen = csr_array((np.ones(mask.sum()), (pairs.row[mask], pairs.key[mask])), (size, size))
+        values = (chosen @ csr_array(carried.values)).toarray() > 0
+        names = [S, T][: len(self.matches)]
+        keys = [theirs.ref(x) for (_, theirs), x in zip(self.matches, names, strict=True)]
+        body = _all_of([carried.ref(X), *keys, *(x.ref() for x in self.gates)])
+        inputs = (carried, *(x for _, x in self.matches), *self.gates)
+        indices = tuple(s.Index(x.name) for x in (*names, X))
+        hint = "PAIRS" if names else "_".join(["AT", *(x.label for x in self.gates)])
+        what = " with ".join(x.says for x in (*(y for _, y in self.matches), carried))
+        says = f"counts of {what}" + ", at the positions that pass the test" * bool(self.gates)
+        cost = 0.3 * len(inputs) + near / 10
+        table = Feature(s.Count(body, near), inputs, np.zeros(0, int), cost, hint, says, indices)
+        expr: s.Expr = s.Compare(">=", table.ref(*names, X), _ONE)
+        for (ours, _), x in reversed(list(zip(self.matches, names, strict=True))):
+            expr = s.Quantifier(_all_of([ours.ref(x), expr]), "any", s.Index(x.name))
+        where = " and ".join(f"{y.says} was what {x.says} is now" for x, y in self.matches)
+        says, queries = (
+            f"{carried.says} where {where or 'the test held'}",
+            [x for x, _ in self.matches],
         )
-        side = _test(hint, s.Logic("and", (present.ref(A), beyond)), present)
-        for family in (side, present) if clock.left else ():
-            nearer = s.Logic("and", (family.ref(B), s.Order(back, B, A)))
-            alone = s.Not(s.Quantifier(nearer, "any", s.Index(B.name, in_sigma=True)))
-            name = "NEAREST" if family is side else "LEAST" if op == ">" else "GREATEST"
-            yield _test(name, s.Logic("and", (family.ref(A), alone)), family)
+        return Feature(expr, (table, *queries), values, 0.1, "MATCH", says, (TOKEN,), "", not names)
+
+
+def at_least(counts: Feature, limit: int) -> Feature:
+    expr, hint = s.Compare(">=", counts.ref(X), s.Number(limit)), f"SEEN{limit}".rstrip("1")
+    says = "the tokens that occur" + f" {limit} times" * (limit > 1)
+    return _of_tokens(expr, (counts,), counts.values >= limit, hint, says, 0.1 * limit)
+
+
+def nonempty(family: Feature, sigma: np.ndarray | None = None) -> Feature:
+    """Whether it has a member; with `sigma`, among the letters."""
+    expr = s.Quantifier(family.ref(X), "any", TOKEN if sigma is None else LETTER)
+    values = (family.values if sigma is None else family.values[:, sigma]).any(1)
+    hint, says = f"HAS_{family.label}", f"whether there is one of {family.says}"
+    return Feature(expr, (family,), np.asarray(values), 0.2, hint, says, is_optional=True)
+
+
+def member(family: Feature, batch: Batch, symbol: int) -> Feature:
+    name = batch.vocab.tokens[symbol]
+    expr, label = family.ref(s.Symbol(name)), f"{family.label}_{word(name)}"
+    return Feature(expr, (family,), family.values[:, symbol], 0.1, label=label)
+
+
+def contracted(key: Feature, family: Feature) -> Feature:
+    """The member of `family` whose symbol `key` has."""
+    values = (key.values * family.values).sum(1, dtype=np.int32)
+    if family.is_boolean:
+        expr = s.Quantifier(_all_of([key.ref(X), family.ref(X)]), "any", TOKEN)
+        says = f"whether {key.says} is {family.says}"
+        return Feature(expr, (key, family), values > 0, 0.3, "SAME", says, is_optional=True)
+    expr = s.Quantifier(s.Conditional(key.ref(X), family.ref(X), s.Number(0)), "sum", TOKEN)
+    says = f"the count of {key.says}"
+    return Feature(expr, (key, family), values, 0.4, "OWN", says, is_optional=True)
+
+
+def closure(given: Sequence[Feature], cells: Cells, sigma: np.ndarray) -> list[Feature]:
+    """The Boolean families that one position can work out from these, with values at `cells`.
+
+    They are enumerated by type, the smallest first, and those with equal values are merged. A
+    formula then joins them with `and`, `or` and `not`.
+    """
+    found: dict[bytes, Feature] = {}
+
+    def new(options: Iterator[Feature]) -> list[Feature]:
+        some = sorted((x for x in options if x.values.any()), key=lambda x: x.cost)
+        return [x for x in some if found.setdefault(np.packbits(x.values).tobytes(), x) is x]
+
+    def is_single(x: Feature) -> bool:
+        return bool((x.values[:, sigma].sum(1) <= 1).all())
+
+    own = [_at(x, cells) for x in given]
+    counts = [x for x in own if not x.is_boolean]
+    sets = new(x for x in own if x.is_boolean)
+    sets += new(at_least(x, k) for x in counts for k in (1, 2))
+    new(_extreme_count(x, op, sigma) for x in counts for op in (">=", "<="))
+    singles, many = [*filter(is_single, sets)], [x for x in sets if not is_single(x)]
+    singles += new(_first(x, op, sigma) for x in many for op in "<>")
+    sides = new(_beyond(x, op, sigma) for x in singles for op in "<>")
+    parts = new(_both(x, y) for x in many for y in sides)
+    new(_first(x, op, sigma) for x in (*sides, *parts) for op in "<>")
+    return list(found.values())
+
+
+def _at(family: Feature, cells: Cells) -> Feature:
+    """It stands for the same step."""
+    own = replace(family, values=family.values[cells])
+    own.name, own.lineage = family.name, family.lineage
+    return own
+
+
+def _of_tokens(
+    expr: s.Expr, inputs: tuple[Feature, ...], values: np.ndarray, hint: str, says: str, cost: float
+) -> Feature:
+    return Feature(expr, inputs, values, cost, hint, says, (TOKEN,), is_optional=True)
+
+
+def _of_letters(
+    expr: s.Expr, family: Feature, values: np.ndarray, hint: str, says: str, cost: float = 0.4
+) -> Feature:
+    return Feature(expr, (family,), values, cost, hint, says, (LETTER,))
+
+
+def _extreme_count(counts: Feature, op: str, sigma: np.ndarray) -> Feature:
+    expr = s.Quantifier(s.Compare(op, counts.ref(X), counts.ref(Y)), "all", s.Index(Y.name, True))
+    pick, hint, which = (np.max, "TOP", "greatest") if op == ">=" else (np.min, "BOTTOM", "least")
+    values = (counts.values == pick(counts.values[:, sigma], 1, keepdims=True)) & sigma
+    return _of_letters(expr, counts, values, hint, f"the letters with the {which} count")
+
+
+def _passed(family: Feature, op: str, sigma: np.ndarray) -> np.ndarray:
+    """For each letter `x`, whether the family has a letter `y` with `y op x`."""
+    way = slice(None, None, 1 if op == "<" else -1)
+    marks = (family.values & sigma)[:, way]
+    reached = np.logical_or.accumulate(marks, 1)
+    return np.pad(reached[:, :-1], ((0, 0), (1, 0)))[:, way] & sigma
+
+
+def _some(family: Feature, op: str) -> s.Expr:
+    return s.Quantifier(_all_of([family.ref(Y), s.Order(op, Y, X)]), "any", s.Index(Y.name, True))
+
+
+def _first(family: Feature, op: str, sigma: np.ndarray) -> Feature:
+    expr = _all_of([family.ref(X), s.Not(_some(family, op))])
+    values = family.values & sigma & ~_passed(family, op, sigma)
+    hint = "LEAST" if op == "<" else "GREATEST"
+    return _of_letters(expr, family, values, hint, f"the {hint.lower()} of {family.says}")
+
+
+def _beyond(single: Feature, op: str, sigma: np.ndarray) -> Feature:
+    """Where the family has no letter, every letter is on both sides of it."""
+    values = _passed(single, op, sigma) | (sigma & ~single.values[:, sigma].any(1, keepdims=True))
+    expr, hint = (
+        s.Not(_some(single, ">=" if op == "<" else "<=")),
+        "ABOVE" if op == "<" else "BELOW",
+    )
+    return _of_letters(expr, single, values, hint, f"the letters {hint.lower()} {single.says}", 0.3)
+
+
+def _both(one: Feature, side: Feature) -> Feature:
+    expr, says = _all_of([one.ref(X), side.ref(X)]), f"{side.says} among {one.says}"
+    values, hint = one.values & side.values, f"{one.label}_{side.label}"
+    return Feature(expr, (one, side), values, 0.2, hint, says, (LETTER,), is_optional=True)
+
+
+def _all_of(parts: Sequence[s.Expr]) -> s.Expr:
+    return s.Logic("and", tuple(parts)) if len(parts) > 1 else parts[0]
+
+
+def _symbol(family: Feature) -> np.ndarray:
+    return np.where(family.values.any(1), family.values.argmax(1), -1)

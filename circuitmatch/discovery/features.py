@@ -1,97 +1,213 @@
-"""Candidate steps, and the program that some of them make."""
+"""Candidate steps with their values, and the operations of the language on plain ones."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
 from itertools import count
 
 import numpy as np
 
-from circuitmatch.crasp import Program
+from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.rewrite import with_children
+from circuitmatch.crasp.evaluator import OPS
+from circuitmatch.explanation.distances import Window
 
 _NUMBERS = count()
-_LONGEST_NAME = 22
 
 
 @dataclass(eq=False)
 class Feature:
-    """An expression over other features. With a `hint` for its name, it becomes a step."""
+    """An expression over other features. With a `hint` for its name, it can become a step."""
 
     expr: s.Expr
-    inputs: tuple["Feature", ...] = ()
+    inputs: tuple["Feature", ...]
+    values: np.ndarray
+    """At every cell, and for a family at every symbol. It is empty if nothing reads it."""
+    own_cost: float
     hint: str = ""
-    own_cost: float = 1.0
+    says: str = ""
+    """What it is, for a comment."""
     indices: tuple[s.Index, ...] = ()
-    is_boolean: bool = True
-    values: np.ndarray | None = None
-    """At every cell. Families have none."""
-    note: str = ""
-    """A word for it in others' names, if it has no hint."""
+    label: str = ""
+    """A word for it in the names of steps that read it."""
+    is_optional: bool = False
+    """Whether it is written into the step that reads it, if there is just one."""
 
     def __post_init__(self) -> None:
-        self.name = f"f{next(_NUMBERS)}"
+        self.name, self.label = f"f{next(_NUMBERS)}", self.label or self.hint
         self.lineage: dict[Feature, None] = {y: None for x in self.inputs for y in x.lineage}
         self.lineage[self] = None
+
+    @property
+    def is_boolean(self) -> bool:
+        return self.values.dtype == bool
 
     @property
     def cost(self) -> float:
         return sum(x.own_cost for x in self.lineage)
 
     @property
-    def label(self) -> str:
-        """A word for it in the names of steps that read it."""
-        return (
-            self.hint
-            or self.note
-            or "_".join(word(x.name) for e in self.expr.walk() for x in e.symbols)
-        )
-
-    @property
-    def data(self) -> np.ndarray:
-        assert self.values is not None
-        return self.values
+    def gathers(self) -> bool:
+        return self.expr.has(s.Count) or self.expr.has(s.Periodic)
 
     def ref(self, *member: s.Symbol) -> s.Expr:
-        return s.Ref(self.name, member) if self.hint else self.expr
+        if self.hint:
+            return s.Ref(self.name, member)
+        return s.IsToken(*member) if member else self.expr
 
     def step(self) -> s.Step:
         return s.Step(self.name, self.indices, self.expr, self.is_boolean)
 
 
 def word(token: str) -> str:
-    return re.sub(r"\W", "", token) or "x"
+    spelt = unicodedata.name(token[0], "token").lower().replace(" ", "_")
+    return re.sub(r"\W", "", token, flags=re.ASCII) or re.sub(r"\W", "", spelt)
 
 
-def steps_of(features: Iterable[Feature]) -> list[Feature]:
-    return [x for x in dict.fromkeys(y for x in features for y in x.lineage) if x.hint]
+def token(batch: Batch, symbol: int) -> Feature:
+    name = batch.vocab.tokens[symbol]
+    expr = s.IsToken(s.Symbol(name))
+    return Feature(expr, (), batch.symbols == symbol, 0.2, says=name, label=word(name))
 
 
-def assemble(frame: Program, outputs: list[s.Output], features: Iterable[Feature]) -> Program:
-    """With readable names. For a label, the last feature is the output."""
-    steps = steps_of(features)
-    names: dict[str, str] = {}
-    for step in steps:
-        base = step.hint if len(step.hint) <= _LONGEST_NAME else step.hint.partition("_")[0]
-        options = (base if k == 1 else f"{base}_{k}" for k in count(1))
-        names[step.name] = next(x for x in options if x not in names.values())
-    assert frame.scoring
-    return replace(
-        frame,
-        steps=tuple(
-            replace(x.step(), name=names[x.name], expr=renamed(x.expr, names)) for x in steps
-        ),
-        outputs=tuple(
-            replace(x, expr=renamed(x.expr, names))
-            for x in outputs
-            if frame.scoring.mode != "label"
-        ),
-        source="",
+def always(batch: Batch) -> Feature:
+    values = np.ones(len(batch.symbols), bool)
+    return Feature(s.Truth(True), (), values, 0.2, says="tokens", label="all")
+
+
+def periodic(batch: Batch, modulus: int, remainder: int) -> Feature:
+    hint = ("EVEN", "ODD")[remainder] if modulus == 2 else f"MOD{modulus}_{remainder}"
+    says = f"whether the position is {remainder} modulo {modulus}"
+    values = batch.position % modulus == remainder
+    return Feature(s.Periodic(modulus, remainder), (), values, 1 + modulus / 40, hint, says)
+
+
+def negated(x: Feature) -> Feature:
+    return Feature(s.Not(x.ref()), (x,), ~x.values, 0.1, label=f"not_{x.label}")
+
+
+def both(a: Feature, b: Feature) -> Feature:
+    expr = s.Logic("and", (a.ref(), b.ref()))
+    return Feature(expr, (a, b), a.values & b.values, 0.3, label=f"{a.label}_{b.label}")
+
+
+def totals(batch: Batch, marks: np.ndarray, window: Window) -> np.ndarray:
+    """The count of Boolean values, which may have an axis of symbols."""
+    (near, far), cells = window, np.arange(len(batch.place))
+    so_far = np.zeros((len(cells) + 1, *marks.shape[1:]), np.int32)
+    np.cumsum((marks.T & (batch.position > 0)).T, 0, out=so_far[1:])
+    start = batch.starts[batch.sequence]
+    low = start if far is None else np.maximum(cells - far, start)
+    return so_far[np.maximum(cells - near + 1, low)] - so_far[low]
+
+
+def range_words(window: Window) -> tuple[str, str]:
+    """The start of a count's name, and its range in words."""
+    near, far = window
+    if near == far:
+        return ("PREV", "one back") if near == 1 else (f"BACK{near}", f"{near} back")
+    if far is None:
+        return "C", ("so far", "before this position", f"{near} or more back")[min(near, 2)]
+    if not near:
+        return f"LAST{far + 1}", f"in the last {far + 1} positions"
+    return f"BACK{near}TO{far}", f"from {near} to {far} back"
+
+
+def counted(batch: Batch, body: Feature, window: Window, cost: float) -> Feature:
+    """At a single offset it is a Boolean."""
+    expr, values = s.Count(body.ref(), *window), totals(batch, body.values, window)
+    start, where = range_words(window)
+    is_plain = not body.inputs and not body.hint
+    # A name that spelt out a nested test would be longer than the test.
+    is_short = not any(x.inputs for x in body.inputs)
+    hint = f"{start}_{body.label}" if is_short else {"C": "COUNT"}.get(start, start)
+    if window[0] == window[1]:
+        says = f"whether the token {where} is {body.says}" if is_plain else f"the test, {where}"
+        return Feature(s.Compare(">=", expr, s.Number(1)), (body,), values > 0, cost, hint, says)
+    says = f"the number of {body.says if is_plain else 'positions that pass the test'} {where}"
+    return Feature(expr, (body,), values, cost, hint, says, label=body.label if is_short else "")
+
+
+def counted_in_step(batch: Batch, body: Feature, period: Window, near: int) -> Feature:
+    """Over the keys whose distance has a given remainder. `period` is the modulus and that."""
+    modulus, shift = period
+    assert shift is not None
+    options, values = [], np.zeros(len(batch.symbols), np.int32)
+    for remainder in range(modulus):
+        own = (remainder - shift) % modulus
+        marks = body.values & (batch.position % modulus == own)
+        values += totals(batch, marks, (near, None)) * (batch.position % modulus == remainder)
+        options.append(s.Count(s.Logic("and", (body.ref(), s.Periodic(modulus, own))), near))
+    expr: s.Expr = options.pop()
+    for remainder, option in reversed(list(enumerate(options))):
+        expr = s.Conditional(s.Periodic(modulus, remainder), option, expr)
+    says = f"the count over the positions whose distance is {shift} modulo {modulus}"
+    return Feature(expr, (body,), values, 0.8, f"EVERY{modulus}_{body.label}", says, (), body.label)
+
+
+def later(batch: Batch, one: Feature, other: Feature, reach: int) -> Feature:
+    """Whether `one` held more recently than `other`, as far as a window can tell: each position
+    outweighs all before it."""
+    weights = {(k, k): 2 ** (reach - k) for k in range(reach + 1)}
+    sides = [added([(s.Count(x.ref(), *k), w) for k, w in weights.items()]) for x in (one, other)]
+    ours, theirs = (
+        sum(w * totals(batch, x.values, k) for k, w in weights.items()) for x in (one, other)
     )
+    says = f"whether {one.label} comes after {other.label} in the last {reach + 1} positions"
+    hint, values = f"{one.label}_after_{other.label}", np.greater(ours, theirs)
+    return Feature(s.Compare(">", *sides), (one, other), values, 1 + reach / 4, f"IS_{hint}", says)
 
 
-def renamed(expr: s.Expr, names: Mapping[str, str]) -> s.Expr:
-    if isinstance(expr, s.Ref):
-        return replace(expr, name=names[expr.name])
-    return with_children(expr, [renamed(x, names) for x in expr.children])
+def added(terms: Sequence[tuple[s.Expr, int]], constant: int = 0) -> s.Expr:
+    """A weighted sum, with what is subtracted last."""
+    signed = [(x if abs(k) == 1 else s.Scale(x, abs(k)), k) for x, k in terms]
+    signed = sorted(signed, key=lambda x: x[1] < 0)
+    signed += [(s.Number(abs(constant)), constant)] * bool(constant)
+    if not signed or signed[0][1] < 0:
+        signed.insert(0, (s.Number(0), 1))
+    return reduce(lambda a, b: s.Arithmetic("+-"[b[1] < 0], a, b[0]), signed[1:], signed[0][0])
+
+
+def weighted(terms: Mapping[Feature, int], constant: int = 0) -> Feature:
+    if [*terms.values()] == [1] and not constant:
+        return next(iter(terms))
+    expr = added([(x.ref(), k) for x, k in terms.items()], constant)
+    values = np.sum([k * x.values for x, k in terms.items()], 0) + constant
+    cost = sum(0.15 + math.log2(abs(k)) / 10 for k in terms.values())
+    ahead, behind = (
+        " and ".join(x.label for x, k in terms.items() if k * sign > 0) for sign in (1, -1)
+    )
+    hint, says = ("LEAD", f"the lead of {ahead} over {behind}") if behind else ("SUM", "the total")
+    return Feature(expr, tuple(terms), values, cost, hint, says, is_optional=True)
+
+
+def leaning(terms: Mapping[Feature, int]) -> int:
+    """The sign that makes a weighted sum mostly positive, as people write it."""
+    return 1 if sum(k * x.values.mean() for x, k in terms.items()) >= 0 else -1
+
+
+def compared(number: Feature, op: str, limit: int) -> Feature:
+    expr, values = s.Compare(op, number.ref(), s.Number(limit)), OPS[op](number.values, limit)
+    cost = 0.2 + abs(limit) / 200 + 0.15 * (op == "==")
+    start = "EXACT" if op == "==" else "SEEN" if limit == 1 and number.gathers else "ENOUGH"
+    says = f"whether {number.says or number.label} is {'at least ' * (op == '>=')}{limit}"
+    hint = f"{start}_{number.label}"
+    return Feature(expr, (number,), values, cost, hint, says, is_optional=True)
+
+
+def extreme(op: str, a: Feature, b: Feature) -> Feature:
+    hint, which = ("MOST", "greater") if op == "max" else ("LEAST", "lesser")
+    expr, values = s.Arithmetic(op, a.ref(), b.ref()), OPS[op](a.values, b.values)
+    return Feature(expr, (a, b), values, 0.3, hint, f"the {which} count", is_optional=True)
+
+
+def chosen(test: Feature, a: Feature, b: Feature) -> Feature:
+    expr, values = (
+        s.Conditional(test.ref(), a.ref(), b.ref()),
+        np.where(test.values, a.values, b.values),
+    )
+    says = "the count that the test chooses"
+    return Feature(expr, (test, a, b), values, 0.3, "CHOSEN", says, is_optional=True)

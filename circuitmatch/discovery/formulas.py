@@ -4,19 +4,20 @@ Tests are rows of bits. For any place in a formula, the rows where it matters ar
 best test to put there, or to join to it, takes one pass over them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from jaxtyping import Bool, Float, UInt64
+from jaxtyping import Bool, UInt64
 
 from circuitmatch.discovery.observed import Clock
 
 Bits = UInt64[np.ndarray, "*test word"]
 Path = tuple[int, ...]
+Offer = tuple[list[Bits], list[float]]
+"""Tests and their costs."""
 
-_MOST_TESTS = 8
 _PATIENCE = 3
 # A true part of an `and` misses no true row, however many false ones it lets through; and the
 # reverse for an `or`. So candidates are also ranked with either kind of error weighted up.
@@ -44,6 +45,10 @@ def pack(rows: Bool[np.ndarray, "*test n"]) -> Bits:
     return np.ascontiguousarray(np.pad(packed, spare)).view(np.uint64)
 
 
+def unpack(bits: Bits, size: int) -> Bool[np.ndarray, "n"]:
+    return np.unpackbits(bits.view(np.uint8), count=size).astype(bool)
+
+
 def tests_in(formula: Formula) -> list[int]:
     if isinstance(formula, Join):
         return [x for part in formula.parts for x in tests_in(part)]
@@ -51,38 +56,71 @@ def tests_in(formula: Formula) -> list[int]:
 
 
 class Search:
-    """Minimises errors plus the costs of the tests used, which are in units of errors."""
+    """Minimises errors plus the costs of the tests used.
+
+    `fit` is given the rows at which a place in the formula matters, and offers new tests for it.
+    """
 
     def __init__(
-        self, tests: Bits, costs: Float[np.ndarray, "test"], target: np.ndarray, care: np.ndarray
+        self,
+        offer: Offer,
+        target: Bool[np.ndarray, "n"],
+        care: Bool[np.ndarray, "n"],
+        most: int,
+        fit: Callable[[Bool[np.ndarray, "n"]], Offer] = lambda _: ([], []),
     ) -> None:
-        self._tests, self._costs = tests, costs
         self._true, self._false = pack(target & care), pack(~target & care)
+        self._tests, self._costs = np.zeros((0, len(self._true)), np.uint64), np.zeros(0)
+        self._size, self._most, self._fit, self._unit = len(target), most, fit, 1.0
+        self._fitted: set[bytes] = set()
+        self._extend(offer)
 
-    def best(self, width: int, clock: Clock) -> Formula:
-        seen: dict[bytes, tuple[float, Formula]] = {}
-        beam: list[Formula] = [False]
-        result: Formula = min((True, False), key=self._loss)
-        stale = 0
-        while beam and stale < _PATIENCE:
+    def best(self, width: int, unit: float, clock: Clock, start: Formula = False) -> Formula:
+        """`unit` is the number of errors that a cost of 1 is worth."""
+        seen: dict[bytes, float] = {}
+        beam, stale, self._unit = [start], 0, unit
+        result: Formula = min((True, False, start), key=self._loss)
+        if start is False and any(self.errors(result)):
+            self._refit(False)
+        while beam and stale < _PATIENCE and (any(self.errors(result)) or tests_in(result)[1:]):
             found: dict[bytes, Formula] = {}
             for formula in (x for old in beam if clock.left or not seen for x in self._moves(old)):
-                key, loss = (
-                    (self.value(formula) & (self._true | self._false)).tobytes(),
-                    self._loss(formula),
-                )
-                if loss < seen.get(key, (np.inf,))[0]:
-                    seen[key], found[key] = (loss, formula), formula
+                key = (self.value(formula) & (self._true | self._false)).tobytes()
+                if (loss := self._loss(formula)) < seen.get(key, np.inf):
+                    seen[key], found[key] = loss, formula
             leader = min(found.values(), key=self._loss, default=result)
-            improved = self._loss(leader) < self._loss(result)
-            result, stale = (
-                (leader, 0) if improved else (result, stale + 1 + (not sum(self.errors(result))))
-            )
+            if self._loss(leader) < self._loss(result):
+                result, stale = leader, 0
+            else:
+                stale += 1 if sum(self.errors(result)) else _PATIENCE
             ranked = [
                 sorted(found.values(), key=partial(self._loss, weights=w))[:width] for w in _WEIGHTS
             ]
             beam = list(dict.fromkeys(x for some in ranked for x in some))
+            if sum(self.errors(result)) and clock.left and self._refit(result):
+                beam = list(dict.fromkeys([result, *beam]))
         return result
+
+    def _extend(self, offer: Offer) -> None:
+        if offer[0]:
+            self._tests = np.vstack([self._tests, *offer[0]])
+            self._costs = np.append(self._costs, offer[1])
+
+    def _refit(self, formula: Formula) -> bool:
+        """Ask for tests to put in place of each that it has, and to join to the whole."""
+        leaves = (path for path, node in _nodes(formula) if not isinstance(node, Join))
+        places, size = [self._matters(formula, x) for x in leaves], len(self._costs)
+        if isinstance(formula, Test):
+            places += [self.value(formula), ~self.value(formula)]
+        for rows in (x & (self._true | self._false) for x in places):
+            is_right = not _ones(rows & (self.value(formula) ^ self._true))
+            if rows.tobytes() not in self._fitted and not is_right:
+                self._fitted.add(rows.tobytes())
+                self._extend(self._fit(unpack(rows, self._size)))
+        return len(self._costs) > size
+
+    def _matters(self, formula: Formula, path: Path) -> Bits:
+        return self.value(_put(formula, path, True)) & ~self.value(_put(formula, path, False))
 
     def value(self, formula: Formula) -> Bits:
         if isinstance(formula, Join):
@@ -103,15 +141,13 @@ class Search:
         return (
             weights[0] * missed
             + weights[1] * extra
-            + sum(self._costs[x] for x in tests_in(formula))
+            + self._unit * sum(self._costs[x] for x in tests_in(formula))
         )
 
     def _moves(self, formula: Formula) -> Iterator[Formula]:
-        has_room = 0 < len(tests_in(formula)) < _MOST_TESTS
+        has_room = 0 < len(tests_in(formula)) < self._most
         for path, node in _nodes(formula):
-            matters = self.value(_put(formula, path, True)) & ~self.value(
-                _put(formula, path, False)
-            )
+            matters = self._matters(formula, path)
             yield from (_put(formula, path, x) for x in self._fillers(matters))
             if isinstance(node, Join):
                 yield from (_put(formula, path, part) for part in node.parts)
@@ -123,19 +159,13 @@ class Search:
         """The best tests for a place that matters at these rows."""
         true, false = self._true & rows, self._false & rows
         hits, extra = _ones(self._tests & true), _ones(self._tests & false)
+        costs = self._unit * self._costs
         missed, spared = int(_ones(true)) - hits, int(_ones(false)) - extra
-        found = []
+        found: list[int] = []
         for a, b in _WEIGHTS:
-            losses = np.concatenate(
-                [a * missed + b * extra + self._costs, a * hits + b * spared + self._costs]
-            )
-            found += np.argpartition(losses, 1)[:2].tolist()
-        size = len(self._costs)
-        return [
-            Test(k % size, k < size)
-            for k in dict.fromkeys(found)
-            if np.isfinite(self._costs[k % size])
-        ]
+            losses = np.concatenate([a * missed + b * extra + costs, a * hits + b * spared + costs])
+            found += np.argpartition(losses, 1)[:2].tolist() if len(costs) else []
+        return [Test(k % len(costs), k < len(costs)) for k in dict.fromkeys(found)]
 
 
 def _ones(bits: Bits) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Ranking the programs that were found, by how well the model runs them."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,16 @@ from pydantic import BaseModel
 from circuitmatch.alignment import Settings
 from circuitmatch.crasp import Program
 from circuitmatch.discovery.observed import Clock, Fit, Observed
-from circuitmatch.discovery.rounds import GOOD_ENOUGH, is_fit
-from circuitmatch.progress import Progress, track
+from circuitmatch.discovery.rounds import GOOD_ENOUGH, Wave, is_fit
+from circuitmatch.discovery.writing import Draft
+from circuitmatch.progress import Progress
 from circuitmatch.report.records import ORDER, Verdict
 from circuitmatch.result import analyze
 
 RANKED = 4
 _FAR_BEHIND = 0.1
+_A_WAVE = 4
+_SLACK = 0.1
 _AS_ALIGNED = 0.1
 _PASSES = 80
 """About how many passes over its pairs a brief analysis costs, until one has been timed."""
@@ -46,43 +50,81 @@ class Candidate(BaseModel):
         )
 
 
-def rank(
-    fits: dict[Program, Fit], held: Observed, settings: Settings, clock: Clock, progress: Progress
-) -> tuple[dict[Program, Candidate], float]:
-    """Of those that fit as well as any: by verdict, alignment and size.
+class Ranking:
+    """The programs so far, judged on inputs that the search did not see."""
 
-    Also the seconds that a brief analysis takes for each pair.
-    """
-    top = max((x.agreement for x in fits.values() if is_fit(x)), default=1)
-    close = [x for x in fits if is_fit(fits[x], top - (1 - GOOD_ENOUGH) - (1 - top))]
-    order = sorted(close, key=lambda x: x.size) + sorted(
-        fits.keys() - close, key=lambda x: (-fits[x].share, str(x))
-    )
-    order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
-    found = {x: Candidate.of(x, fits[x]) for x in order[:RANKED]}
-    # With one scored position an input, it takes more pairs to test a step.
-    pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
-    quick = replace(settings, pairs=pairs, sequences=384, lengths=None, column=None, brief=True)
-    began = time.monotonic()
-    held.model.run(held.batch.take(np.arange(min(len(held.batch), pairs))))
-    seconds = _PASSES * (time.monotonic() - began)
-    times: list[float] = []
-    for program in track([x for x in found if x in close], "Ranking by alignment", progress):
-        if clock.left > seconds:
-            began = time.monotonic()
-            report = analyze(held.model, program, inputs=held.batch, settings=quick).report
-            found[program].verdict, found[program].alignment = report.verdict, report.alignment
-            times.append(time.monotonic() - began)
-            seconds = max(times)
+    def __init__(self, held: Observed, settings: Settings, progress: Progress) -> None:
+        self._held, self._progress = held, progress
+        # With one scored position an input, it takes more pairs to test a step.
+        self._pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
+        self._settings = replace(
+            settings, pairs=self._pairs, sequences=384, lengths=None, column=None, brief=True
+        )
+        self._fits, self._found = Wave(), dict[Draft, Candidate]()
+        began = time.monotonic()
+        held.model.run(held.batch.take(np.arange(min(len(held.batch), self._pairs))))
+        self._guess, self._times = _PASSES * (time.monotonic() - began), list[float]()
 
-    def standing(x: Candidate) -> int:
-        # What could not be tested counts neither for a program nor against it.
-        verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
-        return ORDER.index(verdict) if verdict else len(ORDER)
+    @property
+    def seconds(self) -> float:
+        """What a brief analysis takes for each pair."""
+        return max(self._times, default=self._guess) / self._pairs
 
-    def key(program: Program) -> tuple[int, int]:
-        x = found[program]
-        best = max(y.alignment or 0 for y in found.values() if standing(y) == standing(x))
-        return standing(x), int((best - (x.alignment or 0)) / _AS_ALIGNED)
+    def take(self, waves: Iterable[Wave], clock: Clock) -> None:
+        """Until the model implements a program that gives its answers, or a round adds nothing."""
+        for wave in waves:
+            before = self._close()
+            for draft in (x for x in wave if x not in self._fits):
+                self._fits[draft] = fit = self._held.fit(draft.program)
+                self._found[draft] = Candidate.of(draft.program, fit)
+            good = [x for x in self._close() if is_fit(self._fits[x], GOOD_ENOUGH)]
+            if self._analyse(good, clock) or (good and self._close() == before):
+                return
+        self._analyse(self._close(), clock)
 
-    return {x: found[x] for x in sorted(found, key=key)}, seconds / pairs
+    def best(self) -> dict[Draft, Candidate]:
+        """Of those that fit as well as any: by verdict, alignment and size. Then the others."""
+        fits, found, close = self._fits, self._found, self._close()
+        rest = sorted(fits.keys() - close, key=lambda x: (-fits[x].share, self._size(x)))
+
+        def standing(x: Candidate) -> int:
+            # What could not be tested counts neither for a program nor against it.
+            verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
+            return ORDER.index(verdict) if verdict else len(ORDER)
+
+        def key(draft: Draft) -> tuple[int, int]:
+            x = found[draft]
+            best = max(y.alignment or 0 for y in found.values() if standing(y) == standing(x))
+            return standing(x), int((best - (x.alignment or 0)) / _AS_ALIGNED)
+
+        order = sorted(close, key=key) + rest
+        order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
+        # A program's two forms are one algorithm.
+        first = {x.origin: x for x in reversed(order)}
+        return {x: found[x] for x in [x for x in order if first[x.origin] is x][:RANKED]}
+
+    def _size(self, draft: Draft) -> tuple[int, bool, str]:
+        """Naming a step makes no program larger."""
+        return draft.origin.size, draft.is_terse, str(draft.program)
+
+    def _close(self) -> list[Draft]:
+        """Those that fit as well as any, the smallest first."""
+        fitting = {x: y.share for x, y in self._fits.items() if is_fit(y)}
+        top = max(fitting.values(), default=1)
+        least = top - (1 - GOOD_ENOUGH) * _SLACK - (1 - top)
+        return sorted((x for x in fitting if fitting[x] >= least), key=self._size)
+
+    def _analyse(self, drafts: list[Draft], clock: Clock) -> bool:
+        """In turn, until the model implements one."""
+        new = [x for x in drafts if not self._found[x].verdict][:_A_WAVE]
+        for done, draft in enumerate(new):
+            is_settled = any(self._found[x].verdict == "implements" for x in drafts)
+            if is_settled or clock.left < self.seconds * self._pairs:
+                break
+            self._progress("Ranking by alignment", done, len(new))
+            began, held, found = time.monotonic(), self._held, self._found[draft]
+            result = analyze(held.model, draft.program, inputs=held.batch, settings=self._settings)
+            found.verdict, found.alignment = result.report.verdict, result.report.alignment
+            self._times.append(time.monotonic() - began)
+            self._progress("Ranking by alignment", len(new), len(new))
+        return any(self._found[x].verdict == "implements" for x in drafts)

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import by_one, neighbours, shortened
-from circuitmatch.discovery.features import Feature, renamed
+from circuitmatch.discovery.features import Feature
 from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.discovery.writing import renamed
 
 _BEAM = 4
 _MOST_EDITS = 8
@@ -47,10 +50,9 @@ def as_features(program: Program, seen: Observed) -> list[Feature]:
     for step in program.steps:
         expr = renamed(step.expr, {name: x.name for name, x in made.items()})
         inputs = tuple(made[name] for name in sorted(step.expr.steps))
-        values = None if step.indices else trace[step.name]
-        made[step.name] = Feature(
-            expr, inputs, step.name, 0.1, step.indices, step.is_boolean, values
-        )
+        values = np.zeros(0, int) if step.indices else trace[step.name]
+        values = values.astype(bool if step.is_boolean else np.int32)
+        made[step.name] = Feature(expr, inputs, values, 0.1, step.name, indices=step.indices)
     return [x for x in made.values() if not x.indices]
 
 

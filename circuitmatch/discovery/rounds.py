@@ -2,73 +2,101 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
+from jaxtyping import Int
 
 from circuitmatch.alignment.settings import AGREES
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.discovery.heads import needed_heads, varying
+from circuitmatch.discovery.layers import Effort, Layers
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.repair import as_features, repair
-from circuitmatch.discovery.search import EFFORTS, Effort, Searcher
+from circuitmatch.discovery.search import Searcher
 from circuitmatch.discovery.values import integer_programs
+from circuitmatch.discovery.writing import Draft
 from circuitmatch.progress import Progress, silent, track
 from circuitmatch.vocab import SEP
 
 COVERS = 0.8
 """A program fits only if it has an answer at this share of the scored positions."""
 GOOD_ENOUGH = 0.998
-_WORKING_CELLS, _WORKING_TOKENS = 4_000, 16_000
+EFFORTS = (
+    Effort(level=0.5, width=2),
+    Effort(level=0.2, width=3, every_head=True),
+    Effort(level=0.2, width=3, every_head=True, guesses=1),
+    Effort(level=0.2, width=4, every_head=True, guesses=2),
+)
+_WORKING_TOKENS, _WORKING_ENTRIES = 16_000, 1_500_000
 _BREAKERS = 60
-_INTEGER_PROGRAMS = 3
+_ALTERNATIVES = 4
 _AT_SEP = s.IsToken(s.Symbol(SEP))
 
+Wave = dict[Draft, Fit]
 
-def candidates(
+
+def waves(
     pool: Observed,
     start: Program | None,
+    rng: np.random.Generator,
     clock: Clock,
     progress: Progress,
-    efforts: tuple[Effort, ...] = EFFORTS,
-) -> Iterator[Program]:
-    """Each round adds the inputs that broke the best program so far, and tries harder."""
-    scored, tokens = np.searchsorted(pool.cells, pool.batch.starts), pool.batch.starts
-    chosen = np.flatnonzero((scored < _WORKING_CELLS) & (tokens < _WORKING_TOKENS))
-    best: Fit | None = None
+) -> Iterator[Wave]:
+    """The programs of each round. It adds the inputs that broke the best so far, and tries harder.
+
+    A round begins only when it is asked for.
+    """
+    chosen, found = _working(pool), Wave()
     if start:
         progress("Mending the program", 0, 1)
         start = repair(start, pool.take(chosen), clock.share(0.5))
         progress("Mending the program", 1, 1)
-        yield start
-        if is_fit(best := pool.fit(start), GOOD_ENOUGH):
-            return
-    for n, effort in enumerate(track(efforts, "Searching", progress)):
+        yield {Draft(start): pool.fit(start)}
+    sites = varying(pool)
+    few = needed_heads(pool.take(chosen), sites, rng)
+    for effort in track(EFFORTS, "Searching", progress):
         seen = pool.take(chosen)
-        searcher = Searcher(seen, effort, as_features(start, seen) if start else [], clock)
-        for program in islice(integer_programs(seen, searcher.numbers), _INTEGER_PROGRAMS):
-            yield program
-            best = max(filter(None, [best, pool.fit(program)]), key=lambda x: x.share)
-        if best and is_fit(best, GOOD_ENOUGH):
-            progress("Searching", len(efforts), len(efforts))
+        read = tuple(x for x in sites if effort.every_head or x.kind == "mlp" or x in few)
+        given = as_features(start, seen) if start else []
+        layers = Layers(seen, read, effort, given, rng, clock.share(0.5))
+        found |= (wave := _written(pool, seen, layers, effort, clock))
+        yield wave
+        if not clock.left:
             return
-        # Over a few symbols, a family can mimic a deeper plain program, so that is tried first.
-        for as_family in searcher.styles[: 1 if n == 0 else None]:
-            draft = searcher.draft(as_family, frozenset(), clock)
-            yield draft.program
-            fit = pool.fit(draft.program)
-            best = fit if best is None or fit.share > best.share else best
-            if is_fit(fit, GOOD_ENOUGH if n else 1):
-                yield from (
-                    x.program for x in searcher.alternatives(as_family, draft, clock.share(0.4))
-                )
-                progress("Searching", len(efforts), len(efforts))
-                return
-            if not clock.left:
-                return
-        assert best
-        chosen = np.union1d(chosen, np.setdiff1d(best.wrong, chosen)[:_BREAKERS])
+        wrong = max(found.values(), key=lambda x: x.share).wrong
+        chosen = np.union1d(chosen, np.setdiff1d(wrong, chosen)[:_BREAKERS])
+
+
+def _working(pool: Observed) -> Int[np.ndarray, "n"]:
+    """The first inputs, as many as tables over symbols and over pairs of positions can hold."""
+    lengths = pool.batch.lengths.astype(np.int64)
+    entries = np.cumsum(lengths * np.maximum(len(pool.batch.vocab), lengths // 2))
+    size = np.sum((np.cumsum(lengths) < _WORKING_TOKENS) & (entries < _WORKING_ENTRIES))
+    return np.arange(max(int(size), 1))
+
+
+def _written(pool: Observed, seen: Observed, layers: Layers, effort: Effort, clock: Clock) -> Wave:
+    """Programs over the steps that were found. Once one fits, other algorithms are sought too."""
+    numbers = integer_programs(seen, layers.pool.numbers, layers.pool.leading)
+    found = {x: pool.fit(x.program) for x in numbers}
+    if any(is_fit(x, GOOD_ENOUGH) for x in found.values()):
+        return found
+    searcher = Searcher(seen, layers, effort.width)
+    for as_family in searcher.styles:
+        forms = list(searcher.drafts(as_family, frozenset(), clock.share(0.5)))
+        found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program))
+        steps, spare = forms[0].gathered, clock.share(0.1)
+        if is_fit(fit):
+            periodic = frozenset(x for x in layers.pool.tests if x.expr.has(s.Periodic))
+            bans = [periodic if x in periodic else frozenset([x]) for x in reversed(steps)]
+            for banned in (x for x in [*dict.fromkeys(bans)][:_ALTERNATIVES] if spare.left):
+                forms = list(searcher.drafts(as_family, banned, spare))
+                found |= dict.fromkeys(forms, pool.fit(forms[0].program))
+        if is_fit(fit, GOOD_ENOUGH) and not searcher.has_symmetry:
+            break
+    return found
 
 
 def is_fit(fit: Fit, least: float = AGREES) -> bool:
@@ -87,13 +115,13 @@ def ends_with_answer(seen: Observed) -> bool:
 
 
 def perhaps_at_sep(
-    seen: Observed, clock: Clock, notes: list[str]
+    seen: Observed, rng: np.random.Generator, clock: Clock, notes: list[str]
 ) -> tuple[Observed, dict[Program, Fit]]:
     """Training may never have said what to predict after the answer, so it can be erratic.
 
     If the search is narrowed to `<sep>`, the best program for both positions is returned too.
     """
-    fits = {x: seen.fit(x) for x in candidates(seen, None, clock, silent, EFFORTS[:1])}
+    fits = {x.program: y for x, y in next(waves(seen, None, rng, clock, silent)).items()}
     best = max(fits, key=lambda x: fits[x].share)
     if is_fit(fits[best], GOOD_ENOUGH):
         notes.append(

@@ -1,0 +1,200 @@
+"""Writing a Boolean that the model computes as a formula over the steps found so far."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool
+
+from circuitmatch.batch import Batch
+from circuitmatch.crasp import syntax as s
+from circuitmatch.discovery import features, formulas, weights
+from circuitmatch.discovery.features import Feature
+from circuitmatch.discovery.observed import Clock
+from circuitmatch.discovery.spans import Span
+
+Marks = Bool[np.ndarray, "row"]
+
+_MOST_THRESHOLDS = 48
+_NEAR_ZERO = 8
+_MOST_PAIRED = 12
+_MOST_WEIGHED = 48
+_READABLE = 32
+_JOIN = 0.3
+_SLIPS = 600
+"""A unit of cost must mend one in this many of the rarer answers, unless it mends them all."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a formula should give, and what it may use."""
+
+    target: Marks
+    care: Marks
+    clock: Clock
+    width: int = 2
+    most: int = 8
+    """Tests in the formula."""
+    banned: frozenset[Feature] = frozenset()
+    paid: Collection[Feature] = ()
+    """What the program already has comes free."""
+
+    @property
+    def rarer(self) -> int:
+        return int(min((self.target & self.care).sum(), (~self.target & self.care).sum()))
+
+
+class Tests:
+    """Booleans with their values as bits. Each row is a cell, or a cell and a symbol."""
+
+    def __init__(self, member: tuple[s.Symbol, ...] = ()) -> None:
+        self.tests: list[Feature] = []
+        self._bits: list[formulas.Bits] = []
+        self._member = member
+
+    def add_test(self, test: Feature, rows: Marks | None = None) -> None:
+        self.tests.append(test)
+        self._bits.append(formulas.pack(test.values if rows is None else rows))
+
+    def explain(self, query: Query) -> tuple[Feature, int]:
+        """The best formula and its errors. Of tests with equal values, the cheapest is tried."""
+        paid, care = {y for x in query.paid for y in x.lineage}, formulas.pack(query.care)
+        tried: list[int] = []
+        prices: dict[bytes, float] = {}
+
+        def offered(first: int) -> formulas.Offer:
+            costs = {
+                k: _JOIN + sum(y.own_cost for y in x.lineage if y not in paid)
+                for k, x in enumerate(self.tests[first:], first)
+                if query.banned.isdisjoint(x.lineage)
+            }
+            new = []
+            for k in sorted(costs, key=costs.__getitem__):
+                if costs[k] < prices.get(key := (self._bits[k] & care).tobytes(), np.inf):
+                    prices[key] = costs[k]
+                    new.append(k)
+            tried.extend(new)
+            return [self._bits[k] for k in new], [costs[k] for k in new]
+
+        def fitted(rows: Marks) -> formulas.Offer:
+            first = len(self.tests)
+            for test in self._fitted(rows, query) if np.ptp(query.target[rows] * 1) else ():
+                self.add_test(test)
+            return offered(first)
+
+        search = formulas.Search(offered(0), query.target, query.care, query.most, fitted)
+        formula = search.best(query.width, max(query.rarer / _SLIPS, 1), query.clock)
+        if 0 < sum(search.errors(formula)) < query.rarer / 20 and query.rarer > _SLIPS:
+            exact = search.best(query.width, 1, query.clock, formula)
+            formula = formula if sum(search.errors(exact)) else exact
+        tests = [self.tests[k] for k in tried]
+        values = formulas.unpack(search.value(formula), len(query.target))
+        return self._feature(formula, tests, values), sum(search.errors(formula))
+
+    def distance(self, target: Marks, care: Marks) -> int:
+        """The errors of the nearest single test, or of its negation."""
+        errors = np.bitwise_count((self._bits ^ formulas.pack(target)) & formulas.pack(care)).sum(1)
+        return int(min(errors.min(), care.sum() - errors.max()))
+
+    def _fitted(self, rows: Marks, query: Query) -> Iterator[Feature]:
+        """New tests that may give the target at these rows."""
+        return iter(())
+
+    def _feature(self, formula: formulas.Formula, tests: list[Feature], values: Marks) -> Feature:
+        def written(part: formulas.Formula) -> s.Expr:
+            if isinstance(part, formulas.Join):
+                return s.Logic(part.op, tuple(map(written, part.parts)))
+            if isinstance(part, bool):
+                return s.Truth(part)
+            test = tests[part.number]
+            expr = test.ref(*self._member[: len(test.indices)])
+            return expr if part.holds else s.Not(expr)
+
+        inputs = tuple(tests[k] for k in formulas.tests_in(formula))
+        if isinstance(formula, formulas.Test) and formula.holds and not self._member:
+            return inputs[0]
+        cost, label = _JOIN * max(len(inputs) - 1, 0), _label(formula, tests)
+        return Feature(written(formula), inputs, values, cost, label=label)
+
+
+class Pool(Tests):
+    """The plain steps so far, with every threshold on each number and on their differences."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__()
+        self._batch = batch
+        self.numbers: list[Feature] = []
+        self.leading: list[Feature] = []
+        """The numbers that a site clearly holds. Only these are combined without a fit."""
+        self._known: dict[bytes, Feature] = {}
+        self._made: dict[object, Feature] = {}
+
+    def add(self, feature: Feature, leads: bool = False) -> Feature | None:
+        """None if it is constant. One with the same values stands for it, if there is one."""
+        if (feature.values == feature.values[0]).all():
+            return None
+        known = self._known.setdefault(feature.values.tobytes(), feature)
+        if known is not feature and feature.cost < known.cost:
+            known = self._known[feature.values.tobytes()] = feature
+        if known is feature and feature.is_boolean:
+            self.add_test(feature)
+        elif known is feature:
+            self.numbers.append(feature)
+            self._thresholds(feature, _MOST_THRESHOLDS)
+        if leads and not feature.is_boolean and known not in self.leading:
+            for other in self.leading[-_MOST_PAIRED:]:
+                sign = features.leaning({other: 1, known: -1})
+                self._thresholds(self._weighted({other: sign, known: -sign}), 2 * _NEAR_ZERO)
+            self.leading.append(known)
+        return known
+
+    def readable(self, span: Span) -> list[Feature]:
+        """The tests that a site's probes read best."""
+        fits = span.read([x.values for x in self.tests])
+        return [self.tests[k] for k in np.argsort(-fits, kind="stable")[:_READABLE]]
+
+    def _thresholds(self, number: Feature, most: int) -> None:
+        """Those nearest 0. Others are fitted when they are needed."""
+        low, high = int(number.values.min()), int(number.values.max())
+        for k in sorted(range(low + 1, high + 1), key=abs)[:most]:
+            for op in (">=", "==") if k < high and abs(k) <= most // 4 else (">=",):
+                self.add_test(features.compared(number, op, k))
+
+    def _weighted(self, terms: dict[Feature, int]) -> Feature:
+        if (key := frozenset(terms.items())) not in self._made:
+            self._made[key] = features.weighted(terms)
+        return self._made[key]
+
+    def _fitted(self, rows: Marks, query: Query) -> Iterator[Feature]:
+        target = query.target[rows]
+        for period in weights.periods(self._batch.position[rows], target):
+            if period not in self._made:
+                self._made[period] = features.periodic(self._batch, *period)
+                yield self._made[period]
+        usable = [x for x in self.numbers if query.banned.isdisjoint(x.lineage)]
+        usable = sorted(usable, key=lambda x: (x not in self.leading, x.cost))[:_MOST_WEIGHED]
+        if usable:
+            table = np.stack([x.values[rows] for x in usable], 1).astype(np.int64)
+            for fit in (weights.equalities, weights.inequalities):
+                yield from (y for x in fit(table, target) for y in self._written(x, usable))
+
+    def _written(self, relation: weights.Relation, usable: Sequence[Feature]) -> Iterator[Feature]:
+        """In lowest terms and with one sign, so that equal sums are one step."""
+        pairs = zip(relation.columns, relation.weights, strict=True)
+        terms = sorted(
+            ((usable[k], w) for k, w in pairs if w), key=lambda x: self.numbers.index(x[0])
+        )
+        if terms:
+            divisor, sign = math.gcd(*relation.weights), features.leaning(dict(terms))
+            limit = -(-relation.limit // divisor) * sign + (sign < 0 and relation.op == ">=")
+            number = self._weighted({x: w // divisor * sign for x, w in terms})
+            yield features.compared(number, relation.op, limit)
+
+
+def _label(formula: formulas.Formula, tests: Sequence[Feature]) -> str:
+    if isinstance(formula, formulas.Join):
+        return f"_{formula.op}_".join(_label(x, tests) for x in formula.parts)
+    if isinstance(formula, bool):
+        return "all" if formula else "none"
+    return "not_" * (not formula.holds) + tests[formula.number].label

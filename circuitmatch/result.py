@@ -231,11 +231,15 @@ def validate(
 
 
 def finished(
-    analysis: Analysis, longer: Given | None, progress: Progress = silent, diagnose: bool = False
+    analysis: Analysis,
+    longer: Given | None,
+    progress: Progress = silent,
+    diagnose: bool = False,
+    describe: bool = False,
 ) -> Alignment:
-    """With `diagnose`, even a brief analysis draws longer inputs from its task."""
+    """`diagnose` and `describe` add the diagnosis and the heads to a brief analysis."""
     report = analysis.report()
-    return Alignment(report, explain(analysis, report, longer, progress, diagnose))
+    return Alignment(report, explain(analysis, report, longer, progress, diagnose, describe))
 
 
 def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:

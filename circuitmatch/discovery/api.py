@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from circuitmatch import tasks
-from circuitmatch.alignment import Settings
+from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import draw_for
 from circuitmatch.batch import Batch
@@ -24,7 +24,7 @@ from circuitmatch.models.loading import Source, load_model
 from circuitmatch.outputs import write_keeping, write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.provenance import command
-from circuitmatch.result import Alignment, analyze
+from circuitmatch.result import Alignment, finished
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import Vocab
 
@@ -116,15 +116,9 @@ def discover(
     if final.brief and not settings.brief:
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")
     given = None if fresh else bound.task
-    result = analyze(
-        loaded,
-        replace(program, source=""),
-        task=given,
-        inputs=fresh,
-        settings=final,
-        progress=progress,
-        longer=further.batch if further else None,
-    )
+    analysis = Analysis(loaded, replace(program, source=""), given, fresh, final, progress)
+    beyond = further and read_longer(loaded, program, given, further.batch, final)
+    result = finished(analysis, beyond, progress, describe=True)
     summary = summarise(result.report, candidates, out_of_time, sought, held.confidence, program)
     text = annotated(program, next(iter(best)).comments, result.report, summary)
     if isinstance(inputs, str | Path):

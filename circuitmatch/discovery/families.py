@@ -73,19 +73,21 @@ class Lookup:
         inputs = (carried, *(x for _, x in self.matches), *self.gates)
         indices = tuple(s.Index(x.name) for x in (*names, X))
         hint = "PAIRS" if names else "_".join(["AT", *(x.label for x in self.gates)])
-        what = " with ".join(x.says for x in (*(y for _, y in self.matches), carried))
-        says = f"counts of {what}" + ", at the positions that pass the test" * bool(self.gates)
+        keyed = zip(names, (y for _, y in self.matches), strict=False)
+        parts = [f"{y.says} was {x.name}" for x, y in (*keyed, (X, carried))]
+        places = "".join(f", at {x.says}" for x in self.gates)
+        says = f"how often {' and '.join(parts)}{places}".replace("the current token", "the token")
         cost = 0.3 * len(inputs) + near / 10
         table = Feature(s.Count(body, near), inputs, np.zeros(0, int), cost, hint, says, indices)
         expr: s.Expr = s.Compare(">=", table.ref(*names, X), _ONE)
         for (ours, _), x in reversed(list(zip(self.matches, names, strict=True))):
             expr = s.Quantifier(_all_of([ours.ref(x), expr]), "any", s.Index(x.name))
-        where = " and ".join(f"{y.says} was what {x.says} is now" for x, y in self.matches)
-        says, queries = (
-            f"{carried.says} where {where or 'the test held'}",
-            [x for x, _ in self.matches],
+        queries = [x for x, _ in self.matches]
+        given = " and ".join(f"{x.name} is {y.says}" for x, y in zip(names, queries, strict=True))
+        says = f"the tokens that {hint} has" + f" when {given}" * bool(given)
+        return Feature(
+            expr, (table, *queries), values, 0.1, "MATCH", says, (TOKEN,), is_optional=True
         )
-        return Feature(expr, (table, *queries), values, 0.1, "MATCH", says, (TOKEN,), "", not names)
 
 
 def at_least(counts: Feature, limit: int) -> Feature:
@@ -105,7 +107,8 @@ def nonempty(family: Feature, sigma: np.ndarray | None = None) -> Feature:
 def member(family: Feature, batch: Batch, symbol: int) -> Feature:
     name = batch.vocab.tokens[symbol]
     expr, label = family.ref(s.Symbol(name)), f"{family.label}_{word(name)}"
-    return Feature(expr, (family,), family.values[:, symbol], 0.1, label=label)
+    says = f"the positions where {family.says} is {name}"
+    return Feature(expr, (family,), family.values[:, symbol], 0.1, says=says, label=label)
 
 
 def contracted(key: Feature, family: Feature) -> Feature:
@@ -189,8 +192,9 @@ def _some(family: Feature, op: str) -> s.Expr:
 def _first(family: Feature, op: str, sigma: np.ndarray) -> Feature:
     expr = _all_of([family.ref(X), s.Not(_some(family, op))])
     values = family.values & sigma & ~_passed(family, op, sigma)
-    hint = "LEAST" if op == "<" else "GREATEST"
-    return _of_letters(expr, family, values, hint, f"the {hint.lower()} of {family.says}")
+    which = "LEAST" if op == "<" else "GREATEST"
+    says = f"the {which.lower()} of {family.says}"
+    return _of_letters(expr, family, values, f"{which}_{family.label}", says)
 
 
 def _beyond(single: Feature, op: str, sigma: np.ndarray) -> Feature:

@@ -16,6 +16,8 @@ from circuitmatch.crasp.evaluator import OPS
 from circuitmatch.explanation.distances import Window
 
 _NUMBERS = count()
+_FARTHEST = 20
+"""Weights that double with each position pass a million beyond this."""
 
 
 @dataclass(eq=False)
@@ -144,13 +146,19 @@ def counted_in_step(batch: Batch, body: Feature, period: Window, near: int) -> F
     expr: s.Expr = options.pop()
     for remainder, option in reversed(list(enumerate(options))):
         expr = s.Conditional(s.Periodic(modulus, remainder), option, expr)
-    says = f"the count over the positions whose distance is {shift} modulo {modulus}"
-    return Feature(expr, (body,), values, 0.8, f"EVERY{modulus}_{body.label}", says, (), body.label)
+    says = f"the number of {body.says or body.label} at distances of {shift} modulo {modulus}"
+    return Feature(
+        expr, (body,), values, 0.8 + near / 20, f"EVERY{modulus}_{body.label}", says, (), body.label
+    )
 
 
-def later(batch: Batch, one: Feature, other: Feature, reach: int) -> Feature:
+def later(batch: Batch, one: Feature, other: Feature) -> Feature:
     """Whether `one` held more recently than `other`, as far as a window can tell: each position
-    outweighs all before it."""
+    outweighs all before it. The window is as wide as these inputs need."""
+    cells, is_counted = np.arange(len(batch.place)), batch.position > 0
+    last, rival = (np.maximum.accumulate(cells * (x.values & is_counted)) for x in (one, other))
+    is_ahead = last > np.maximum(rival, batch.starts[batch.sequence])
+    reach = min(int((cells - last)[is_ahead].max(initial=1)), _FARTHEST)
     weights = {(k, k): 2 ** (reach - k) for k in range(reach + 1)}
     sides = [added([(s.Count(x.ref(), *k), w) for k, w in weights.items()]) for x in (one, other)]
     ours, theirs = (

@@ -101,6 +101,15 @@ class Search:
                 beam = list(dict.fromkeys([result, *beam]))
         return result
 
+    def cheaper(self, formula: Formula, width: int, clock: Clock) -> Formula:
+        """Or the same. Two cheap tests may do for its dearest, and no single move finds both."""
+        dearest = max(tests_in(formula), key=self._costs.__getitem__)
+        cost, self._costs[dearest] = self._costs[dearest], self._size
+        other = self.best(width, self._unit, clock, formula)
+        self._costs[dearest] = cost
+        is_as_right = sum(self.errors(other)) <= sum(self.errors(formula))
+        return min(formula, other, key=self._loss) if is_as_right else formula
+
     def _extend(self, offer: Offer) -> None:
         if offer[0]:
             self._tests = np.vstack([self._tests, *offer[0]])

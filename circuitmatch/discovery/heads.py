@@ -24,8 +24,6 @@ _SHARP = 0.97
 _CLEAR = 0.4
 _MOST_WINDOWS = 5
 _LATEST = 0.8
-_FARTHEST = 20
-"""Weights that double with each position pass a million beyond this."""
 _MATCHED_PAIRS = 100_000
 _MOST_LOOKUPS = 4
 _A_SEQUENCE = 0.1
@@ -83,19 +81,17 @@ class Head:
         yield from ((x, profile.share(x) >= _CLEAR) for x in windows if x[1] is not None)
 
     @cached_property
-    def reach(self) -> int:
-        """If it reads the latest position of some kind, how far back it was seen to; else 0."""
+    def reads_latest(self) -> bool:
+        """Whether it reads the latest position of some kind, at no fixed distance."""
         pairs, batch = self.pairs, self.pairs.sample.batch
         if batch.vocab.sigma.sum() > SMALL_ALPHABET or self.profile.mass.max() >= _SHARP:
-            return 0
+            return False
         # Keys come in order, so the last of each query and token is written last.
         last = np.zeros((len(pairs.cells), len(batch.vocab)), int)
         last[pairs.row, batch.symbols[pairs.key]] = pairs.key
         is_latest = last[pairs.row, batch.symbols[pairs.key]] == pairs.key
         read = self.attention * ~pairs.is_sink
-        if read[is_latest].sum() < _LATEST * read.sum():
-            return 0
-        return int(min(pairs.distance[is_latest & (read > _CLEAR)].max(initial=0), _FARTHEST))
+        return bool(read[is_latest].sum() >= _LATEST * read.sum())
 
     def odds(self, near: int) -> Float[np.ndarray, "cell"]:
         """How far each key draws the first query that can read it away from the first token. It

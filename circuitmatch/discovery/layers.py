@@ -110,8 +110,8 @@ class Layers:
         if period := head.profile.period():
             for body, shift, near in product(carried, period[1], (0, 1)):
                 yield features.counted_in_step(batch, body, (period[0], shift), near), True
-        for (one, other), reach in product(permutations(carried[:3], 2), range(2, head.reach + 1)):
-            yield features.later(batch, one, other, reach), False
+        for one, other in permutations(carried[:3] * head.reads_latest, 2):
+            yield features.later(batch, one, other), False
         if len(self._letters) > 1:
             yield from ((x, True) for x in self._families(head, windows, cargo and cargo[0]))
 
@@ -195,10 +195,12 @@ class Layers:
         gates = [families.member(x, batch, k) for x in singles for k in special]
         for single in singles[1:]:
             gates.append(features.negated(families.nonempty(single)))
-            gates[-1].label = f"no_{single.label}"
+            gates[-1].label = "START"
+            gates[-1].says = f"the start, where there is no {single.says.removeprefix('the ')}"
         if len(singles) == 1:
             place = features.counted(batch, features.always(batch), PREFIX, _UNCLEAR_COST)
             gates.append(features.compared(place, "==", 1))
+            gates[-1].label, gates[-1].says = "START", "the first position"
         matches = [Lookup(((x, y),)) for x, y in product(singles, singles)]
         return [*matches, *(Lookup(gates=(x,)) for x in gates)]
 

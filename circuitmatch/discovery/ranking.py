@@ -19,7 +19,6 @@ from circuitmatch.result import analyze
 RANKED = 4
 _FAR_BEHIND = 0.1
 _A_WAVE = 4
-_SLACK = 0.1
 _AS_ALIGNED = 0.1
 _PASSES = 80
 """About how many passes over its pairs a brief analysis costs, until one has been timed."""
@@ -61,6 +60,8 @@ class Ranking:
             settings, pairs=self._pairs, sequences=384, lengths=None, column=None, brief=True
         )
         self._fits, self._found = Wave(), dict[Draft, Candidate]()
+        self._missed: dict[Draft, float] = {}
+        """The share of all answers, those searched too, that each does not give."""
         began = time.monotonic()
         held.model.run(held.batch.take(np.arange(min(len(held.batch), self._pairs))))
         self._guess, self._times = _PASSES * (time.monotonic() - began), list[float]()
@@ -71,14 +72,17 @@ class Ranking:
         return max(self._times, default=self._guess) / self._pairs
 
     def take(self, waves: Iterable[Wave], clock: Clock) -> None:
-        """Until the model implements a program that gives its answers, or a round adds nothing."""
+        """Until the model implements an exact program, or a round mends nothing of a good one."""
         for wave in waves:
-            before = self._close()
+            before = min(self._missed.values(), default=1)
             for draft in (x for x in wave if x not in self._fits):
                 self._fits[draft] = fit = self._held.fit(draft.program)
                 self._found[draft] = Candidate.of(draft.program, fit)
-            good = [x for x in self._close() if is_fit(self._fits[x], GOOD_ENOUGH)]
-            if self._analyse(good, clock) or (good and self._close() == before):
+                self._missed[draft] = 1 - (fit.share + wave[draft].share) / 2
+            least = min(self._missed.values())
+            if before == least < 1 - GOOD_ENOUGH:
+                break
+            if not least and self._analyse([*filter(self._is_best, self._close())], clock):
                 return
         self._analyse(self._close(), clock)
 
@@ -92,10 +96,14 @@ class Ranking:
             verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
             return ORDER.index(verdict) if verdict else len(ORDER)
 
-        def key(draft: Draft) -> tuple[int, int]:
+        def key(draft: Draft) -> tuple[int, bool, int]:
             x = found[draft]
             best = max(y.alignment or 0 for y in found.values() if standing(y) == standing(x))
-            return standing(x), int((best - (x.alignment or 0)) / _AS_ALIGNED)
+            return (
+                standing(x),
+                not self._is_best(draft),
+                int((best - (x.alignment or 0)) / _AS_ALIGNED),
+            )
 
         order = sorted(close, key=key) + rest
         order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
@@ -107,12 +115,15 @@ class Ranking:
         """Naming a step makes no program larger."""
         return draft.origin.size, draft.is_terse, str(draft.program)
 
+    def _is_best(self, draft: Draft) -> bool:
+        """Whether it misses at most twice as much as any. Those misses may be the model's slips."""
+        return self._missed[draft] <= 2 * min(self._missed.values())
+
     def _close(self) -> list[Draft]:
-        """Those that fit as well as any, the smallest first."""
-        fitting = {x: y.share for x, y in self._fits.items() if is_fit(y)}
-        top = max(fitting.values(), default=1)
-        least = top - (1 - GOOD_ENOUGH) * _SLACK - (1 - top)
-        return sorted((x for x in fitting if fitting[x] >= least), key=self._size)
+        """Those that fit about as well as any: the best fits first, and then the smallest."""
+        most = 2 * min(self._missed.values()) + 1 - GOOD_ENOUGH
+        close = (x for x, y in self._fits.items() if is_fit(y) and self._missed[x] <= most)
+        return sorted(close, key=lambda x: (not self._is_best(x), *self._size(x)))
 
     def _analyse(self, drafts: list[Draft], clock: Clock) -> bool:
         """In turn, until the model implements one."""

@@ -72,7 +72,9 @@ class Searcher:
                 earlier, care = [*earlier, s.Not(expr)], care & ~target
         if as_family:
             used.append(self._answer(care, banned, used, clock))
-            outputs.append(s.Output(X, s.Logic("and", (*earlier, used[-1].ref(X))), LETTER))
+            is_said = used[-1].values.reshape(len(self._closure[0]), -1).any(1)
+            guards = earlier if is_said[~care[self._closure[0]]].any() else []
+            outputs.append(s.Output(X, s.Logic("and", (*guards, used[-1].ref(X))), LETTER))
         if not used:
             used = [self._named(Feature(s.Truth(True), (), care, 0), "")]
             token = next(iter(said), seen.readout.names.tokens[0])

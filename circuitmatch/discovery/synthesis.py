@@ -22,6 +22,8 @@ _MOST_PAIRED = 12
 _MOST_WEIGHED = 48
 _READABLE = 32
 _JOIN = 0.3
+_ODD = 0.8
+"""A sum that costs more has many terms or large weights, and may stand in for a clause."""
 _SLIPS = 600
 """A unit of cost must mend one in this many of the rarer answers, unless it mends them all."""
 
@@ -88,6 +90,10 @@ class Tests:
         if 0 < sum(search.errors(formula)) < query.rarer / 20 and query.rarer > _SLIPS:
             exact = search.best(query.width, 1, query.clock, formula)
             formula = formula if sum(search.errors(exact)) else exact
+        used = [self.tests[tried[k]] for k in formulas.tests_in(formula)]
+        is_odd = any(y.own_cost > _ODD for x in used for y in x.inputs if y.is_optional)
+        if is_odd or (query.width > 1 and len(used) > 2):
+            formula = search.cheaper(formula, query.width, query.clock.share(0.2))
         tests = [self.tests[k] for k in tried]
         values = formulas.unpack(search.value(formula), len(query.target))
         return self._feature(formula, tests, values), sum(search.errors(formula))

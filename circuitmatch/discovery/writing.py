@@ -33,10 +33,10 @@ class Draft:
 
 
 def assemble(
-    frame: Program, outputs: Sequence[s.Output], used: Iterable[Feature], is_terse: bool = False
+    frame: Program, outputs: Sequence[s.Output], used: Sequence[Feature], is_terse: bool = False
 ) -> Draft:
-    """For a label, the last feature is the output. If it `is_terse`, only counts and what they
-    must be read through are steps, which claims less about the model."""
+    """For a label, the last feature is the output. If it `is_terse`, the tests on the way to the
+    outputs get no names, which claims less about the model."""
     every = [*{y.name: y for x in used for y in x.lineage}.values()]
     named = {x.name: x for x in every if x.hint}
     roots = [x.expr for x in outputs]
@@ -48,7 +48,9 @@ def assemble(
     )
     assert frame.scoring
     is_label = frame.scoring.mode == "label"
-    inlined = {x.name for x in named.values() if x.is_optional and (is_terse or uses[x.name] == 1)}
+    inner = {x.name for x in named.values() if x.is_boolean and is_terse} - {x.name for x in used}
+    inlined = {x.name for x in named.values() if x.is_optional and uses[x.name] == 1}
+    inlined |= {x for x in inner if named[x].is_optional}
     inlined -= {x.name for x in _counted_comparisons(named.values()) if not is_terse}
     inlined |= {y.name for x in named.values() for y in _weighted_count(x, uses)}
     inlined -= {every[-1].name} if is_label or (len(inlined) == len(named) and every) else set()

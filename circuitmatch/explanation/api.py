@@ -66,13 +66,21 @@ def read_longer(
 
 
 def explain(
-    analysis: Analysis, report: Report, given: Given | None, progress: Progress, diagnose: bool
+    analysis: Analysis,
+    report: Report,
+    given: Given | None,
+    progress: Progress,
+    diagnose: bool,
+    describe: bool = False,
 ) -> Interventions:
-    """A brief analysis gets only the diagnosis, and that only with `diagnose` or longer inputs."""
+    """A brief analysis gets only the diagnosis, and that only with `diagnose` or longer inputs.
+
+    With `describe` it gets the heads too, unless the model implements the program.
+    """
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
     repairer = Repairer(model, inputs.select, analysis.credited)
     found = site_set(head for x in analysis.credited for head in x.heads)
-    if not settings.brief:
+    if not settings.brief or (describe and report.verdict != "implements"):
         found = _describe(analysis, report, repairer, found, progress)
     beyond, blamed = None, list[Repair]()
     if given:

@@ -92,17 +92,14 @@ def discover(
     if not (where or start) and rounds.ends_with_answer(seen):
         seen, dropped = rounds.perhaps_at_sep(seen, rng, clock.share(0.2), notes)
         whole = [Candidate.of(_finished(x, bound), fit) for x, fit in dropped.items()]
-    fitting, held = (seen.take(np.arange(k, len(pool), 2)) for k in (0, 1))
-    if len(pool) < 100:
-        fitting = held = seen
     mended = start and replace(
         start,
         vocab=bound.program.vocab,
         scoring=bound.program.scoring,
         classes=bound.program.classes,
     )
-    searching, ranking = clock.share(0.6), Ranking(held, settings, progress)
-    ranking.take(rounds.waves(fitting, mended, rng, searching, progress), clock.share(0.75))
+    searching, ranking = clock.share(0.6), Ranking(seen, settings, progress)
+    ranking.take(rounds.waves(seen, mended, rng, searching, progress), clock.share(0.75))
     out_of_time, sought, best = not searching.left, len(seen.cells) / scored, ranking.best()
     ranked = {_finished(x.program, bound): y for x, y in best.items()}
     for program, candidate in ranked.items():
@@ -119,7 +116,7 @@ def discover(
     analysis = Analysis(loaded, replace(program, source=""), given, fresh, final, progress)
     beyond = further and read_longer(loaded, program, given, further.batch, final)
     result = finished(analysis, beyond, progress, describe=True)
-    summary = summarise(result.report, candidates, out_of_time, sought, held.confidence, program)
+    summary = summarise(result.report, candidates, out_of_time, sought, seen.confidence, program)
     text = annotated(program, next(iter(best)).comments, result.report, summary)
     if isinstance(inputs, str | Path):
         result.report.inputs.source, result.report.inputs.name = "file", str(inputs)

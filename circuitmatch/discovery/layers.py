@@ -41,6 +41,8 @@ class Effort:
     every_head: bool = False
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
+    follows_heads: bool = False
+    """Whether a count that a head clearly holds makes a program better, and not just no worse."""
 
 
 class Layers:
@@ -103,8 +105,12 @@ class Layers:
         self._windows.update(x for x in windows if windows[x])
         cargo = self._cargo(head, min((x[0] for x in windows if windows[x]), default=0))
         bodies = self._bodies(*cargo) if cargo else {}
+        clear = -_UNCLEAR_COST if self._effort.follows_heads else _CLEAR_COST
         for (window, is_read), (body, is_held) in product(windows.items(), bodies.items()):
-            cost = _CLEAR_COST if is_read and is_held else _UNCLEAR_COST
+            cost = clear if is_read and is_held else _UNCLEAR_COST
+            # An MLP can put in the current position, or take it out.
+            if is_held and windows.get((1 - window[0], window[1])):
+                cost = min(cost, clear + _CLEAR_COST)
             yield features.counted(batch, body, window, cost), is_read and is_held
         carried = [x for x in bodies if bodies[x]]
         if period := head.profile.period():

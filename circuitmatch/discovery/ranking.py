@@ -50,20 +50,18 @@ class Candidate(BaseModel):
 
 
 class Ranking:
-    """The programs so far, judged on inputs that the search did not see."""
+    """The programs so far. Their analyses only choose: the winner is tested on other inputs."""
 
-    def __init__(self, held: Observed, settings: Settings, progress: Progress) -> None:
-        self._held, self._progress = held, progress
+    def __init__(self, seen: Observed, settings: Settings, progress: Progress) -> None:
+        self._seen, self._progress = seen, progress
         # With one scored position an input, it takes more pairs to test a step.
-        self._pairs = 96 if len(held.cells) > 4 * len(held.batch) else 256
+        self._pairs = 96 if len(seen.cells) > 4 * len(seen.batch) else 256
         self._settings = replace(
             settings, pairs=self._pairs, sequences=384, lengths=None, column=None, brief=True
         )
         self._fits, self._found = Wave(), dict[Draft, Candidate]()
-        self._missed: dict[Draft, float] = {}
-        """The share of all answers, those searched too, that each does not give."""
         began = time.monotonic()
-        held.model.run(held.batch.take(np.arange(min(len(held.batch), self._pairs))))
+        seen.model.run(seen.batch.take(np.arange(min(len(seen.batch), self._pairs))))
         self._guess, self._times = _PASSES * (time.monotonic() - began), list[float]()
 
     @property
@@ -71,18 +69,12 @@ class Ranking:
         """What a brief analysis takes for each pair."""
         return max(self._times, default=self._guess) / self._pairs
 
-    def take(self, waves: Iterable[Wave], clock: Clock) -> None:
-        """Until the model implements an exact program, or a round mends nothing of a good one."""
-        for wave in waves:
-            before = min(self._missed.values(), default=1)
-            for draft in (x for x in wave if x not in self._fits):
-                self._fits[draft] = fit = self._held.fit(draft.program)
-                self._found[draft] = Candidate.of(draft.program, fit)
-                self._missed[draft] = 1 - (fit.share + wave[draft].share) / 2
-            least = min(self._missed.values())
-            if before == least < 1 - GOOD_ENOUGH:
-                break
-            if not least and self._analyse([*filter(self._is_best, self._close())], clock):
+    def take(self, waves: Iterable[tuple[Wave, bool]], clock: Clock) -> None:
+        """Until the model implements one of the programs that fit best."""
+        for wave, is_settled in waves:
+            self._fits |= wave
+            self._found = {x: Candidate.of(x.program, y) for x, y in wave.items()} | self._found
+            if is_settled and self._analyse([*filter(self._is_best, self._close())], clock):
                 return
         self._analyse(self._close(), clock)
 
@@ -115,14 +107,16 @@ class Ranking:
         """Naming a step makes no program larger."""
         return draft.origin.size, draft.is_terse, str(draft.program)
 
-    def _is_best(self, draft: Draft) -> bool:
+    def _is_best(self, draft: Draft, slack: float = 0) -> bool:
         """Whether it misses at most twice as much as any. Those misses may be the model's slips."""
-        return self._missed[draft] <= 2 * min(self._missed.values())
+        least = 1 - max(x.share for x in self._fits.values())
+        return 1 - self._fits[draft].share <= 2 * least + slack
 
     def _close(self) -> list[Draft]:
         """Those that fit about as well as any: the best fits first, and then the smallest."""
-        most = 2 * min(self._missed.values()) + 1 - GOOD_ENOUGH
-        close = (x for x, y in self._fits.items() if is_fit(y) and self._missed[x] <= most)
+        close = (
+            x for x, y in self._fits.items() if is_fit(y) and self._is_best(x, 1 - GOOD_ENOUGH)
+        )
         return sorted(close, key=lambda x: (not self._is_best(x), *self._size(x)))
 
     def _analyse(self, drafts: list[Draft], clock: Clock) -> bool:
@@ -133,8 +127,8 @@ class Ranking:
             if is_settled or clock.left < self.seconds * self._pairs:
                 break
             self._progress("Ranking by alignment", done, len(new))
-            began, held, found = time.monotonic(), self._held, self._found[draft]
-            result = analyze(held.model, draft.program, inputs=held.batch, settings=self._settings)
+            began, seen, found = time.monotonic(), self._seen, self._found[draft]
+            result = analyze(seen.model, draft.program, inputs=seen.batch, settings=self._settings)
             found.verdict, found.alignment = result.report.verdict, result.report.alignment
             self._times.append(time.monotonic() - began)
             self._progress("Ranking by alignment", len(new), len(new))

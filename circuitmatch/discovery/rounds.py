@@ -43,30 +43,39 @@ def waves(
     rng: np.random.Generator,
     clock: Clock,
     progress: Progress,
-) -> Iterator[Wave]:
-    """The programs of each round. It adds the inputs that broke the best so far, and tries harder.
+) -> Iterator[tuple[Wave, bool]]:
+    """The programs of each round, and whether the answers are explained as well as they will be.
 
-    A round begins only when it is asked for.
+    A round begins only when it is asked for. It adds the inputs that broke the best program, and
+    tries harder. The last looks for longer programs that go through more of the model's heads.
     """
-    chosen, found = _working(pool), Wave()
+    chosen, best = _working(pool), Fit(0, 0, np.zeros(0, int))
     if start:
         progress("Mending the program", 0, 1)
         start = repair(start, pool.take(chosen), clock.share(0.5))
         progress("Mending the program", 1, 1)
-        yield {Draft(start): pool.fit(start)}
+        yield {Draft(start): (best := pool.fit(start))}, is_fit(best, GOOD_ENOUGH)
     sites = varying(pool)
     few = needed_heads(pool.take(chosen), sites, rng)
-    for effort in track(EFFORTS, "Searching", progress):
+
+    def searched(effort: Effort) -> Wave:
         seen = pool.take(chosen)
         read = tuple(x for x in sites if effort.every_head or x.kind == "mlp" or x in few)
         given = as_features(start, seen) if start else []
         layers = Layers(seen, read, effort, given, rng, clock.share(0.5))
-        found |= (wave := _written(pool, seen, layers, effort, clock))
-        yield wave
-        if not clock.left:
+        return _written(pool, seen, layers, effort, clock)
+
+    for effort in track(EFFORTS, "Searching", progress):
+        chosen = np.union1d(chosen, np.setdiff1d(best.wrong, chosen)[:_BREAKERS])
+        wave, before = searched(effort), best
+        best = max(best, *wave.values(), key=lambda x: x.share)
+        # What another round does not mend may be the model's own slips.
+        is_settled = best.share == 1 or (best is before and is_fit(best, GOOD_ENOUGH))
+        yield wave, is_settled
+        if is_settled and clock.left:
+            yield searched(replace(effort, every_head=True, follows_heads=True)), True
+        if is_settled or not clock.left:
             return
-        wrong = max(found.values(), key=lambda x: x.share).wrong
-        chosen = np.union1d(chosen, np.setdiff1d(wrong, chosen)[:_BREAKERS])
 
 
 def _working(pool: Observed) -> Int[np.ndarray, "n"]:
@@ -121,7 +130,7 @@ def perhaps_at_sep(
 
     If the search is narrowed to `<sep>`, the best program for both positions is returned too.
     """
-    fits = {x.program: y for x, y in next(waves(seen, None, rng, clock, silent)).items()}
+    fits = {x.program: y for x, y in next(waves(seen, None, rng, clock, silent))[0].items()}
     best = max(fits, key=lambda x: fits[x].share)
     if is_fit(fits[best], GOOD_ENOUGH):
         notes.append(

@@ -67,7 +67,7 @@ class Tests:
 
         def offered(first: int) -> formulas.Offer:
             costs = {
-                k: _JOIN + sum(y.own_cost for y in x.lineage if y not in paid)
+                k: _price(sum(y.own_cost for y in x.lineage if y not in paid))
                 for k, x in enumerate(self.tests[first:], first)
                 if query.banned.isdisjoint(x.lineage)
             }
@@ -180,10 +180,14 @@ class Pool(Tests):
                 yield self._made[period]
         usable = [x for x in self.numbers if query.banned.isdisjoint(x.lineage)]
         usable = sorted(usable, key=lambda x: (x not in self.leading, x.cost))[:_MOST_WEIGHED]
-        if usable:
-            table = np.stack([x.values[rows] for x in usable], 1).astype(np.int64)
-            for fit in (weights.equalities, weights.inequalities):
-                yield from (y for x in fit(table, target) for y in self._written(x, usable))
+        # Where the numbers that sites clearly hold will do, others would only be a way round.
+        leading = tuple(x for x in usable if x in self.leading)
+        for some in filter(None, dict.fromkeys([leading, tuple(usable)])):
+            table = np.stack([x.values[rows] for x in some], 1).astype(np.int64)
+            fits = (*weights.equalities(table, target), *weights.inequalities(table, target))
+            yield from (tests := [y for x in fits for y in self._written(x, some)])
+            if any(not np.ptp((x.values[rows] == target) * 1) for x in tests):
+                return
 
     def _written(self, relation: weights.Relation, usable: Sequence[Feature]) -> Iterator[Feature]:
         """In lowest terms and with one sign, so that equal sums are one step."""
@@ -196,6 +200,11 @@ class Pool(Tests):
             limit = -(-relation.limit // divisor) * sign + (sign < 0 and relation.op == ">=")
             number = self._weighted({x: w // divisor * sign for x, w in terms})
             yield features.compared(number, relation.op, limit)
+
+
+def _price(cost: float) -> float:
+    """Steps can earn a test a discount, but no test is free."""
+    return _JOIN + cost if cost >= 0 else _JOIN / (1 - cost)
 
 
 def _label(formula: formulas.Formula, tests: Sequence[Feature]) -> str:

@@ -69,23 +69,23 @@ class Analysis:
         self.behaviour = behaviour(*self.models, test.sample, settings.seed)
         self.behaviour.near_miss = near_miss(inputs.written, self.experiments[is_whole:])
         self.findings, self._edits = validate_variables(test, self.hypothesis, progress)
-        credited = list(dict.fromkeys(x.credited for x in self.findings.values() if x.credited))
-        self.credited = credited
+        self.credited = credited = [*{y: 0 for x in self.findings.values() if (y := x.credited)}]
         self._faithfulness = faithfulness(test, credited) if credited else None
         is_asked = credited or verdict.only_token(self.findings)
         self._others = completeness(test, credited) if is_asked else None
+        tests = self.findings, self._edits, self._faithfulness, self._others
+        self.verdict, self._row = verdict.decide(self.behaviour, *tests)
 
     def report(self) -> Report:
         inputs, settings, findings = self.inputs, self.settings, self.findings
         model, joint, others = self.models[0], self._faithfulness, self._others
         sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
         measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
-        found, row = verdict.decide(self.behaviour, findings, self._edits, joint, others)
         scores = diagnostics.score_table(self.test, findings, self._progress)
         steps, parts = step_records(inputs.written, self.test.sample, findings, scores)
         contests = [*self._edits, *(x for finding in findings.values() for x in finding.contests)]
         report = Report(
-            verdict=found,
+            verdict=self.verdict,
             summary="",
             alignment=verdict.alignment(findings),
             notes=[*model.notes, *inputs.notes, *self._limits()],
@@ -103,7 +103,7 @@ class Analysis:
             settings=asdict(settings),
             versions=versions(),
         )
-        report.summary = sentences.summary(report, row)
+        report.summary = sentences.summary(report, self._row)
         if Path(inputs.written.name).is_file() and isinstance(self._claim, str | Path | None):
             own = [inputs.written.name, *["--hypothesis", str(self._claim)] * bool(self._claim)]
             report.command = provenance.command(

@@ -30,6 +30,8 @@ from circuitmatch.vocab import Vocab
 
 BUDGET = 110.0
 _WHOLE_ANALYSIS = 2_000
+_TABLES = 1.5
+"""A brief report costs about this many times its verdict."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,7 +110,7 @@ def discover(
     candidates = [*list(ranked.values())[: RANKED - len(whole)], *whole]
     final = _affordable(
         replace(settings, lengths=None if fresh else settings.lengths, column=None),
-        clock.left / ranking.seconds,
+        clock.left / (_TABLES * ranking.seconds),
     )
     if final.brief and not settings.brief:
         notes.append("The budget left time only for a brief analysis; run analyze for the rest.")

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel
 
-from circuitmatch.alignment import Settings
+from circuitmatch.alignment import Analysis, Settings
+from circuitmatch.alignment.verdict import alignment
 from circuitmatch.crasp import Program
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.rounds import GOOD_ENOUGH, Wave, is_fit
 from circuitmatch.discovery.writing import Draft
-from circuitmatch.progress import Progress
+from circuitmatch.progress import Progress, silent
 from circuitmatch.report.records import ORDER, Verdict
-from circuitmatch.result import analyze
 
 RANKED = 4
 _FAR_BEHIND = 0.1
@@ -128,8 +128,8 @@ class Ranking:
                 break
             self._progress("Ranking by alignment", done, len(new))
             began, seen, found = time.monotonic(), self._seen, self._found[draft]
-            result = analyze(seen.model, draft.program, inputs=seen.batch, settings=self._settings)
-            found.verdict, found.alignment = result.report.verdict, result.report.alignment
+            tested = Analysis(seen.model, draft.program, None, seen.batch, self._settings, silent)
+            found.verdict, found.alignment = tested.verdict, alignment(tested.findings)
             self._times.append(time.monotonic() - began)
             self._progress("Ranking by alignment", len(new), len(new))
         return any(self._found[x].verdict == "implements" for x in drafts)

@@ -175,6 +175,7 @@ class Pool(Tests):
     def _fitted(self, rows: Marks, query: Query) -> Iterator[Feature]:
         target = query.target[rows]
         for period in weights.periods(self._batch.position[rows], target):
+            period = (2, 0) if period == (2, 1) else period
             if period not in self._made:
                 self._made[period] = features.periodic(self._batch, *period)
                 yield self._made[period]

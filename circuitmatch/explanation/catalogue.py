@@ -11,6 +11,7 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_expr
 from circuitmatch.crasp.rewrite import with_children
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.explanation.distances import Profile
 from circuitmatch.explanation.pairs import (
     SMALL_ALPHABET,
     Mask,
@@ -31,6 +32,7 @@ PLACEBO = 7
 """Any remainder of the position fits some noise. A real period must fit better than this one."""
 _BACK = (0, 1, 2)
 _MOST_TOKENS = 3
+_MOST_WINDOWS = 3
 _A, _B, _S = (s.Symbol(x, is_index=True) for x in "abs")
 _TRUE = s.Truth(True)
 
@@ -76,14 +78,22 @@ _POSITION = Cargo(
 
 
 def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
-    """The head's `attention` proposes the tokens that it may be looking for."""
+    """The head's `attention` proposes tokens, and offsets, windows and periods of any size. The
+    small ones are always tried, since attention that selects by token can hide them."""
+    profile = Profile.of(pairs, attention)
+    seen = [(x, y) for x, y in profile.windows()[:_MOST_WINDOWS] if y is not None]
+    small = [(x, y) for x in (0, 1) for y in _WINDOWS if y > x]
+    modulus, shifts = profile.period() or (_PERIODS[0], [])
     yield _range(0, None, "the whole prefix", 2)
     yield _range(1, None, "the whole prefix but the current position", 2.5)
-    yield from (_range(k, k, f"j = i - {k}" if k else "j = i", 1) for k in _OFFSETS)
-    for near, far in ((x, y) for x in (0, 1) for y in _WINDOWS if y > x):
-        window = _range(near, far, f"a window, {near} to {far} positions back", 3 + far / 2)
+    offsets = dict.fromkeys([*_OFFSETS, *(x for x, y in seen if x == y)])
+    yield from (_range(k, k, f"j = i - {k}" if k else "j = i", 1) for k in offsets)
+    for near, far in dict.fromkeys([*small, *((x, y) for x, y in seen if x < y)]):
+        cost = 3 + min(far, _WINDOWS[-1]) / 2
+        window = _range(near, far, f"a window, {near} to {far} positions back", cost)
         yield replace(window, factors=("token", "distance"))
     yield from (_period(m, shift) for m in _PERIODS for shift in range(m))
+    yield from (_period(modulus, shift) for shift in shifts if modulus not in _PERIODS)
     yield from map(_weighted_by_period, (*_PERIODS, PLACEBO))
     yield _match(0, 0)
     for back in _BACK:
@@ -168,7 +178,8 @@ def _tests(pairs: Pairs, attention: Weights) -> Iterator[tuple[str, s.Expr]]:
             words = f"positions {'just after' if back else 'of'} {' or '.join(tokens)}"
             yield words, _at(back, test)
     yield "the first position", s.Compare("==", s.Count(_TRUE), s.Number(1))
-    for m in _PERIODS:
+    seen = Profile.of(pairs, attention, from_start=True).period() or ()
+    for m in dict.fromkeys([*_PERIODS, *seen[:1]]):
         r = int(np.bincount(pairs.sample.batch.position[pairs.key] % m, read).argmax())
         yield f"positions with j % {m} == {r}", s.Periodic(m, r)
     for body in _bodies(pairs.sample):

@@ -25,12 +25,13 @@ class Profile:
     """The share of all attention at each distance. Neither counts the first token."""
 
     @classmethod
-    def of(cls, pairs: Pairs, attention: Weights) -> "Profile":
+    def of(cls, pairs: Pairs, attention: Weights, from_start: bool = False) -> "Profile":
+        """With `from_start`, a key's distance is from position 1, and not from its query."""
+        position = pairs.sample.batch.position[pairs.key]
+        distance = (position - 1).clip(0) if from_start else pairs.distance
         read, peak = attention * ~pairs.is_sink, np.zeros(len(pairs.cells))
         np.maximum.at(peak, pairs.row, read)
-        mass, most = (
-            np.bincount(pairs.distance, x, 1) for x in (read, peak[pairs.row] * ~pairs.is_sink)
-        )
+        mass, most = (np.bincount(distance, x, 1) for x in (read, peak[pairs.row] * ~pairs.is_sink))
         seen = most >= _OBSERVED * most[0]
         return cls(mass[seen] / most[seen].clip(1e-30), mass / max(mass.sum(), 1e-30))
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import circuitmatch as cm
-from analyses.programs import OUTPUT, random_program, strings
+from analyses.programs import OUTPUT, strings
 from circuitmatch.discovery import formulas
 from circuitmatch.discovery.observed import Clock
 from tests.models.tiny import tiny
@@ -21,20 +21,57 @@ def blind(name):
 def test_a_formula_is_found_among_thousands_of_tests():
     tests = np.random.default_rng(0).random((2_000, 1_500)) < 0.5
     target = (tests[3] & ~tests[77]) | (tests[500] & (tests[9] | tests[1_200]))
-    search = formulas.Search(
-        formulas.pack(tests), np.full(2_000, 2.0), target, np.ones(1_500, bool)
-    )
-    assert sorted(formulas.tests_in(search.best(3, Clock.of(600)))) == [3, 9, 77, 500, 1_200]
+    offer = list(formulas.pack(tests)), [2.0] * 2_000
+    search = formulas.Search(offer, target, np.ones(1_500, bool), most=8)
+    assert sorted(formulas.tests_in(search.best(3, 1, Clock.of(600)))) == [3, 9, 77, 500, 1_200]
 
 
-@pytest.mark.parametrize("seed", [0, 4])
-def test_compiled_programs_are_recovered(seed):
-    planted = random_program(seed)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "E := i % 9 == 0\nP := #[j = i - 11] Q_a >= 1\nB := E or P",
+        "A := #[j <= i] Q_a\nC := #[j <= i] Q_b\nB := A > 4 * C",
+        "W := #[j <= i, j >= i - 9] Q_c\nF := W >= 5\nN := #[j <= i] (F and Q_a)\nB := N < 1",
+    ],
+    ids=["period and offset", "weight", "nested window"],
+)
+def test_constants_are_read_from_the_model(steps):
+    planted = cm.parse_program(f"vocab a b c <bos>\n{steps}\n{OUTPUT.format('B')}")
     inputs, longer = strings(planted.vocab, 400, 0), strings(planted.vocab, 100, 1, 60)
     found = cm.discover(
         cm.compile(planted, 32), inputs=inputs, where="not Q[<bos>]", settings=BRIEF, budget=600
     )
     assert np.array_equal(found.program.predict(longer), planted.predict(longer))
+    assert found.verdict == "implements"
+
+
+def test_a_shorter_program_loses_to_the_one_that_the_model_runs():
+    # The answer is only whether the position is below 12.
+    steps = "E := i % 7 == 3\nP := #[j = i - 9] E >= 1\nN := #[j <= i] P\nB := N < 1"
+    planted = cm.parse_program(f"vocab a b <bos>\n{steps}\n{OUTPUT.format('B')}")
+    found = cm.discover(
+        cm.compile(planted, 32),
+        inputs=strings(planted.vocab, 400, 0),
+        where="not Q[<bos>]",
+        settings=BRIEF,
+        budget=600,
+    )
+    winner, *others = found.summary.candidates
+    assert found.verdict == "implements" and "j = i - 9" in winner.program
+    assert any(x.size < winner.size and x.agreement == 1 for x in others)
+
+
+def test_a_language_of_a_few_strings_is_not_refused(examples):
+    inputs = ["<bos>" + " a" * n for n in range(2, 14, 2)]
+    found = cm.discover(examples / "aastar.pt", inputs=inputs, settings=BRIEF)
+    assert found.summary.fits and "i % 2" in str(found.program)
+
+
+@pytest.mark.parametrize("task", ["tomita2", "tomita5"])
+def test_an_untrained_model_gets_no_program(task):
+    settings = replace(BRIEF, lengths=(1, 20))
+    found = cm.discover(tiny(), task=blind(task), settings=settings, budget=4)
+    assert not found.summary.fits and found.program.source.startswith("// No program was found")
 
 
 def test_copying_is_found_to_be_induction(trained):
@@ -45,6 +82,8 @@ def test_copying_is_found_to_be_induction(trained):
     assert found.verdict == "implements"
     assert "j = i - 1" in str(found.program) and "i - 2" not in str(found.program)
     assert "// implemented at L0H0" in found.program.source
+    assert "// The token one back." in found.program.source
+    assert found.result.report.behaviour.left_out == 0
 
 
 def test_the_command_writes_a_program_that_analyze_accepts(cli, examples, tmp_path):
@@ -89,7 +128,7 @@ def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
     found = cm.discover(cm.compile(planted, 32), task=blind("bin_majority"), settings=settings)
     answers = found.result.report.behaviour
     assert found.program.scoring.where is None and answers.left_out == answers.positions
-    assert found.summary.fits and f"no answer at {answers.left_out}" in found.summary.summary
+    assert found.summary.fits and found.summary.summary.startswith("The program leaves out 50.0%")
     first, *_, last = found.summary.candidates
     assert (first.coverage, last.coverage) == (0.5, 1) and last.agreement < 0.98
 

@@ -1,6 +1,7 @@
 """Checks that a loaded model is the model that was meant."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -24,11 +25,21 @@ def difference(
 
 
 def rounding_of(
-    run: Callable[[], torch.Tensor], embedding: torch.nn.Module, logits: torch.Tensor
+    run: Callable[[], torch.Tensor], model: torch.nn.Module, logits: torch.Tensor
 ) -> float:
-    """How far the logits move when the embeddings change in their last bit. Weights that nearly
-    cancel make this large, and then no two ways of running the model agree more closely."""
-    with embedding.register_forward_hook(lambda _, __, x: x.nextafter(2 * x)):
+    """How far the logits move when each layer's output changes in its last bit. Sharp attention
+    makes this large, and then no two ways of running the model agree more closely."""
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded(_: torch.nn.Module, __: object, x: object) -> object:
+        if not (isinstance(x, torch.Tensor) and x.is_floating_point()):
+            return x
+        # Normalization would undo a change of all entries in one direction.
+        return x.nextafter(x * 2 * torch.randint(2, x.shape, generator=generator))
+
+    with ExitStack() as hooks:
+        for layer in (x for x in model.modules() if list(x.parameters(recurse=False))):
+            hooks.enter_context(layer.register_forward_hook(rounded))
         return float((run() - logits).abs().max())
 
 

@@ -250,7 +250,7 @@ def _bridged(hf: Any, name: str) -> Model:
     inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": (ids >= 0).long()}
     try:
         wanted = hf(ids, **inputs).logits
-        rounding = rounding_of(lambda: hf(ids, **inputs).logits, hf.get_input_embeddings(), wanted)
+        rounding = rounding_of(lambda: hf(ids, **inputs).logits, hf, wanted)
         # A fused kernel has no attention pattern to read.
         hf.set_attn_implementation("eager")
         stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf.config.model_type]

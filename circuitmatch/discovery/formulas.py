@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from jaxtyping import Bool, UInt64
+from jaxtyping import Bool, Int, UInt64
 
 from circuitmatch.discovery.observed import Clock
 
@@ -73,6 +73,7 @@ class Search:
         self._tests, self._costs = np.zeros((0, len(self._true)), np.uint64), np.zeros(0)
         self._size, self._most, self._fit, self._unit = len(target), most, fit, 1.0
         self._fitted: set[bytes] = set()
+        self._counts: dict[int, Int[np.ndarray, "test"]] = {}
         self._extend(offer)
 
     def best(self, width: int, unit: float, clock: Clock, start: Formula = False) -> Formula:
@@ -113,7 +114,7 @@ class Search:
     def _extend(self, offer: Offer) -> None:
         if offer[0]:
             self._tests = np.vstack([self._tests, *offer[0]])
-            self._costs = np.append(self._costs, offer[1])
+            self._costs, self._counts = np.append(self._costs, offer[1]), {}
 
     def _refit(self, formula: Formula) -> bool:
         """Ask for tests to put in place of each that it has, and to join to the whole."""
@@ -167,7 +168,7 @@ class Search:
     def _fillers(self, rows: Bits) -> list[Test]:
         """The best tests for a place that matters at these rows."""
         true, false = self._true & rows, self._false & rows
-        hits, extra = _ones(self._tests & true), _ones(self._tests & false)
+        hits, extra = self._within(true), self._within(false)
         costs = self._unit * self._costs
         missed, spared = int(_ones(true)) - hits, int(_ones(false)) - extra
         found: list[int] = []
@@ -175,6 +176,13 @@ class Search:
             losses = np.concatenate([a * missed + b * extra + costs, a * hits + b * spared + costs])
             found += np.argpartition(losses, 1)[:2].tolist() if len(costs) else []
         return [Test(k % len(costs), k < len(costs)) for k in dict.fromkeys(found)]
+
+    def _within(self, rows: Bits) -> Int[np.ndarray, "test"]:
+        """How many of the rows each test holds at. The same rows come up again and again."""
+        if (key := hash(rows.tobytes())) not in self._counts:
+            words = np.flatnonzero(rows) if 4 * np.count_nonzero(rows) < len(rows) else slice(None)
+            self._counts[key] = _ones(self._tests[:, words] & rows[words])
+        return self._counts[key]
 
 
 def _ones(bits: Bits) -> np.ndarray:

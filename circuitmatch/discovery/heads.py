@@ -21,7 +21,7 @@ PREFIX: Window = 0, None
 _STILL = 1e-8
 _SHARP = 0.97
 """A head with this share of its attention in its windows counts nothing over the prefix."""
-_CLEAR = 0.4
+_CLEAR, _FAINT = 0.4, 0.1
 _MOST_WINDOWS = 5
 _LATEST = 0.8
 _MATCHED_PAIRS = 100_000
@@ -74,7 +74,9 @@ class Head:
     def _windows(profile: Profile, level: float) -> Iterator[tuple[Window, bool]]:
         windows = profile.windows(level)[:_MOST_WINDOWS]
         near, far = windows[0]
-        if far is None or profile.share(windows[0]) < _SHARP:
+        # Few queries see far, so little attention lies beyond a long window whatever the head does.
+        is_open = far is None or profile.height[far + 1 :].mean() > _FAINT * profile.height.max()
+        if is_open or profile.share(windows[0]) < _SHARP:
             near = near if far is None and profile.share(windows[0]) >= _SHARP else 0
             # The current token is known without a head, so it may be counted or not.
             yield from {(0, None): False, (1, None): False, (near, None): True}.items()

@@ -40,7 +40,8 @@ class Pattern:
         entries = {x: _entries(x, pairs) for x in factors}
         tables = {x: np.ones(size) for x, (_, size) in entries.items()}
         seen = {x: np.bincount(at, attention, size) + _PRIOR for x, (at, size) in entries.items()}
-        weights, sink = np.ones(len(attention)), (1.0, 0.0)
+        weights = np.ones(len(attention))
+        sink = _sink(pairs, attention, weights, count)
         for turn in range(_ROUNDS):
             for name, (at, size) in entries.items():
                 shares = pairs.normalised(weights * _resting(pairs, count, sink))

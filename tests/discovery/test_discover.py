@@ -8,6 +8,7 @@ import circuitmatch as cm
 from analyses.programs import OUTPUT, strings
 from circuitmatch.discovery import formulas
 from circuitmatch.discovery.observed import Clock
+from tests.conftest import ROOT
 from tests.models.tiny import tiny
 
 BRIEF = cm.Settings(pairs=48, sequences=200, brief=True)
@@ -116,11 +117,13 @@ def test_a_program_is_mended_and_keeps_its_names():
 
 
 def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
-    # After the answer it compares a tangle of counts, which no short search finds.
-    planted = cm.parse_program("""
+    # After the answer it gives the parity of a count, up to a bound, which is no short formula.
+    odd = " or ".join(f"N == {k}" for k in range(1, 24, 2))
+    planted = cm.parse_program(f"""
         vocab 0 1 <bos> <sep> <eos> <pad>
         M := #[j <= i] Q_1 > #[j <= i] Q_0
-        NOISE := #[j <= i] (Q_1 and j % 11 == 3) > #[j <= i] (Q_0 and j % 13 == 5)
+        N := #[j <= i] Q_1
+        NOISE := {odd}
         B := (Q[<sep>] and M) or (not Q[<sep>] and NOISE)
         predict 1 when B
         predict 0 when not B""")
@@ -138,3 +141,11 @@ def test_when_nothing_fits_it_says_so_and_shows_where():
     found = cm.discover(tiny(), task=blind("tomita5"), settings=settings, budget=4)
     assert not found.summary.fits and found.verdict != "implements"
     assert "No program was found" in found.program.source and found.summary.wrong_on
+
+
+def test_a_head_outside_crasp_is_named():
+    folder = ROOT / "tests/data/own/flipflop"
+    given = {"vocab": "w r i 0 1 <bos>", "inputs": folder / "inputs.txt", "where": "Q_r"}
+    found = cm.discover(folder, **given, settings=replace(BRIEF, sequences=300), budget=10)
+    assert list(found.summary.outside_crasp) == ["L1H0"] and found.verdict != "implements"
+    assert "The operation of L1H0 lies outside C-RASP" in found.summary.summary

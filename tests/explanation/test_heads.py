@@ -151,6 +151,8 @@ def test_brackets_are_counted_though_parity_gives_the_same_answers(shared, examp
     [
         ("#[j = i - 3] Q_a", "j = i - 3"),
         ("#[j <= i, j >= i - 2] Q_a", "a window, 0 to 2 positions back"),
+        ("#[j = i - 11] Q_a", "j = i - 11"),
+        ("#[j <= i - 2, j >= i - 10] (Q_a) - 2", "a window, 2 to 10 positions back"),
         ("#[j <= i] Q_a - #[j <= i] Q_b", "the whole prefix"),
     ],
 )

@@ -178,15 +178,16 @@ class Layers:
         tokens = [x for x in self._tokens if x.says in np.array(batch.vocab.tokens)[self._letters]]
         for window in windows:
             yield from (families.counted(batch, x, window) for x in singles[:1] if carries(x))
-        found: list[Lookup] = []
+        found, selected = list[Lookup](), [*head.lookups(self._parts(), self._effort.level)]
         for single in singles[1:]:
             gates = [x for x in tokens if carries(single, x)]
             for window in (x for x in windows if x[0] != x[1] or windows[x]):
                 own = [None] * (carries(single) and (is_small or window[0] == window[1])) + gates
                 yield from (families.counted(batch, single, window, x) for x in own)
-            if len(gates) == len(tokens) and PREFIX in windows:
+            # A head that selects no keys may count every pair. A probe sees that only among few.
+            if PREFIX in windows and (len(gates) == len(tokens) if is_small else not selected):
                 found += [Lookup(((singles[0], x),)) for x in (single, singles[0])]
-        found += head.lookups(self._parts(), self._effort.level)
+        found += selected
         # Two heads may each match one half of a key.
         found += [x & y for x in found for y in self._lookups if _are_halves(x, y)]
         self._lookups += found

@@ -107,7 +107,7 @@ def nonempty(family: Feature, sigma: np.ndarray | None = None) -> Feature:
 def member(family: Feature, batch: Batch, symbol: int) -> Feature:
     name = batch.vocab.tokens[symbol]
     expr, label = family.ref(s.Symbol(name)), f"{family.label}_{word(name)}"
-    says = f"the positions where {family.says} is {name}"
+    says = f"the positions where {family.says} is {name}".replace("current ", "")
     return Feature(expr, (family,), family.values[:, symbol], 0.1, says=says, label=label)
 
 

@@ -130,8 +130,11 @@ class Head:
             if top < 2 * level * _A_SEQUENCE * sequences:
                 return
             chosen = next(x for x in gains if gains[x] >= _SHARP * top)
-            best = np.maximum(best, overlaps[chosen])
-            yield chosen
+            # A second part may matter at few queries, and yet decide the answer there.
+            narrower = (x for x in overlaps if chosen.matches and {*chosen.matches} < {*x.matches})
+            closest = max([chosen, *narrower], key=lambda x: overlaps[x].sum())
+            best = np.max([best, overlaps[chosen], overlaps[closest]], 0)
+            yield from dict.fromkeys([chosen, closest])
 
 
 def read_heads(seen: Observed, sites: Sites) -> list[Head]:

@@ -38,6 +38,8 @@ class Effort:
     """Attention counts where it reaches this share of the head's greatest."""
     width: int
     """Of the beam of formulas."""
+    time: float = 0.85
+    """Its share of the time that is left."""
     every_head: bool = False
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
@@ -149,7 +151,9 @@ class Layers:
         ]
         if len(self._letters) > SMALL_ALPHABET and not found:
             return {}
-        found += self._unknown(cargo, found)
+        # A head that tells many tokens apart is for a family, and their subsets are no steps.
+        if len(found) <= _MOST_BODIES or len(self._letters) <= _MOST_BODIES:
+            found += self._unknown(cargo, found)
         shares = cargo.explained([x.values for x in found])
         bodies: dict[Feature, bool] = {}
         for k in np.argsort(-shares, kind="stable")[:_MOST_BODIES]:
@@ -178,7 +182,10 @@ class Layers:
         tokens = [x for x in self._tokens if x.says in np.array(batch.vocab.tokens)[self._letters]]
         for window in windows:
             yield from (families.counted(batch, x, window) for x in singles[:1] if carries(x))
-        found, selected = list[Lookup](), [*head.lookups(self._parts(), self._effort.level)]
+        parts, starts = self._parts(), [Lookup(gates=(x,)) for x in self._starts()]
+        found, selected = list[Lookup](), [*head.lookups([*parts, *starts], self._effort.level)]
+        # A look-up by several tokens cannot find the first few, so each needs a way of its own.
+        selected += starts[: max((len(x.matches) for x in selected), default=0)]
         for single in singles[1:]:
             gates = [x for x in tokens if carries(single, x)]
             for window in (x for x in windows if x[0] != x[1] or windows[x]):
@@ -196,20 +203,28 @@ class Layers:
                 yield lookup.found(self._seen.pairs, carried, near)
 
     def _parts(self) -> list[Lookup]:
-        """What a query can ask of a key: an equal token, or a special one or none at an offset."""
+        """What a query can ask of a key: an equal token, or a special one, at an offset."""
         batch, singles = self._batch, self._singles
         special = [k for k in np.unique(batch.symbols) if not batch.vocab.sigma[k]]
         gates = [families.member(x, batch, k) for x in singles for k in special]
-        for single in singles[1:]:
-            gates.append(features.negated(families.nonempty(single)))
-            gates[-1].label = "START"
-            gates[-1].says = f"the start, where there is no {single.says.removeprefix('the ')}"
+        matches = [Lookup(((x, y),)) for x, y in product(singles, singles)]
+        return [*matches, *(Lookup(gates=(x,)) for x in gates)]
+
+    def _starts(self) -> list[Feature]:
+        """Tests for the first positions, which differ in the offsets at which there is no token."""
+        batch, singles, gates = self._batch, self._singles, list[Feature]()
+        there = sorted(map(families.nonempty, singles[1:]), key=lambda x: -x.values.sum())
+        for nearer, farther in zip([None, *there], there, strict=False):
+            gate = features.negated(farther)
+            gates.append(gate := features.both(nearer, gate) if nearer else gate)
+            if len(places := np.unique(batch.position[gate.values & (batch.position > 0)])):
+                gate.label = f"POSITION{places[0]}" if nearer else "START"
+                gate.says = f"position {' or '.join(map(str, places))}"
         if len(singles) == 1:
             place = features.counted(batch, features.always(batch), PREFIX, _UNCLEAR_COST)
             gates.append(features.compared(place, "==", 1))
-            gates[-1].label, gates[-1].says = "START", "the first position"
-        matches = [Lookup(((x, y),)) for x, y in product(singles, singles)]
-        return [*matches, *(Lookup(gates=(x,)) for x in gates)]
+            gates[-1].label, gates[-1].says = "START", "position 1"
+        return gates
 
     def _written(self, mlp: Site) -> None:
         """The numbers and Booleans that an MLP adds to the stream."""

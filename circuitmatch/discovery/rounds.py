@@ -24,7 +24,7 @@ COVERS = 0.8
 """A program fits only if it has an answer at this share of the scored positions."""
 GOOD_ENOUGH = 0.998
 EFFORTS = (
-    Effort(level=0.5, width=2),
+    Effort(level=0.5, width=2, time=0.5),
     Effort(level=0.2, width=3, every_head=True),
     Effort(level=0.2, width=3, every_head=True, guesses=1),
     Effort(level=0.2, width=4, every_head=True, guesses=2),
@@ -62,18 +62,21 @@ def waves(
         seen = pool.take(chosen)
         read = tuple(x for x in sites if effort.every_head or x.kind == "mlp" or x in few)
         given = as_features(start, seen) if start else []
-        layers = Layers(seen, read, effort, given, rng, clock.share(0.5))
-        return _written(pool, seen, layers, effort, clock)
+        own = clock.share(effort.time)
+        layers = Layers(seen, read, effort, given, rng, own.share(0.6))
+        return _written(pool, seen, layers, effort, own)
 
     for effort in track(EFFORTS, "Searching", progress):
-        chosen = np.union1d(chosen, np.setdiff1d(best.wrong, chosen)[:_BREAKERS])
+        # They come first, since a search over families reads only the first inputs.
+        breakers = best.wrong[-_BREAKERS:]
+        chosen = np.concatenate([breakers, np.setdiff1d(chosen, breakers)])
         wave, before = searched(effort), best
         best = max(best, *wave.values(), key=lambda x: x.share)
         # What another round does not mend may be the model's own slips.
         is_settled = best.share == 1 or (best is before and is_fit(best, GOOD_ENOUGH))
         yield wave, is_settled
         if is_settled and clock.left:
-            yield searched(replace(effort, every_head=True, follows_heads=True)), True
+            yield searched(replace(effort, every_head=True, follows_heads=True, time=1)), True
         if is_settled or not clock.left:
             return
 

@@ -17,7 +17,7 @@ from circuitmatch.discovery.writing import Draft, assemble
 from circuitmatch.vocab import is_special
 
 _MOST_CLASSES = 8
-_FAMILY_ROWS = 200_000
+_FAMILY_ROWS, _FAMILY_CELLS = 200_000, 3_000
 _MOST_PLAIN = 150
 """Plain tests that a formula over families may use."""
 _RARE = 0.001
@@ -98,7 +98,7 @@ class Searcher:
     def _closure(self) -> tuple[np.ndarray, list[Feature]]:
         """Some scored cells, and the Boolean families there."""
         batch, pool, cells = self._seen.batch, self._layers.pool, self._seen.cells
-        cells = cells[: max(_FAMILY_ROWS // len(batch.vocab), 1)]
+        cells = cells[: np.clip(_FAMILY_ROWS // len(batch.vocab), 1, _FAMILY_CELLS)]
         found = families.closure(self._layers.families, self._seen.cells, batch.vocab.sigma)
         special = [k for k in np.unique(batch.symbols) if not batch.vocab.sigma[k]]
         for family in found:

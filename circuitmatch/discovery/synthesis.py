@@ -92,7 +92,8 @@ class Tests:
             formula = formula if sum(search.errors(exact)) else exact
         used = [self.tests[tried[k]] for k in formulas.tests_in(formula)]
         is_odd = any(y.own_cost > _ODD for x in used for y in x.inputs if y.is_optional)
-        if is_odd or (query.width > 1 and len(used) > 2):
+        is_near = sum(search.errors(formula)) < query.rarer / 20
+        if is_near and (is_odd or (query.width > 1 and len(used) > 2)):
             formula = search.cheaper(formula, query.width, query.clock.share(0.2))
         tests = [self.tests[k] for k in tried]
         values = formulas.unpack(search.value(formula), len(query.target))

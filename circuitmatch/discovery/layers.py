@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from circuitmatch.discovery import families, features
+from circuitmatch.discovery import families, features, weights
 from circuitmatch.discovery.families import Lookup
 from circuitmatch.discovery.features import Feature
 from circuitmatch.discovery.heads import PREFIX, Head, read_heads
@@ -233,10 +233,21 @@ class Layers:
             self._read[mlp].cpu().numpy(), self._seen.cells if is_last else self._seen.counted
         )
         if len(self._letters) <= SMALL_ALPHABET and len(span.sizes):
-            self._keep([(x, True) for x in self._mixed(span)])
+            self._keep([(x, True) for x in (*self._sums(span), *self._mixed(span))])
             for found in self._unknown(span, self._booleans):
                 self.pool.add_test(found)
                 self._booleans.append(found)
+
+    def _sums(self, span: Span) -> Iterator[Feature]:
+        if len(numbers := self.pool.leading[-_MOST_MIXED:]) > 1:
+            values = [x.values for x in numbers]
+            spread = np.cov([x[span.cells] for x in values], bias=True)
+            for found in weights.held_sums(span.missed(values), spread):
+                terms = {numbers[k]: w for k, w in found.items() if w}
+                sign = features.leaning(terms)
+                number = features.weighted({x: w * sign for x, w in terms.items()})
+                number.own_cost = min(number.own_cost, _HELD_COST)
+                yield number
 
     def _mixed(self, span: Span) -> Iterator[Feature]:
         """Choices between two numbers, if the MLP holds what no sum of the numbers has of them."""

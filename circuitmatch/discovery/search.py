@@ -72,8 +72,8 @@ class Searcher:
                 earlier, care = [*earlier, s.Not(expr)], care & ~target
         if as_family:
             used.append(self._answer(care, banned, used, clock))
-            is_said = used[-1].values.reshape(len(self._closure[0]), -1).any(1)
-            guards = earlier if is_said[~care[self._closure[0]]].any() else []
+            letters = used[-1].values.reshape(len(self._closure[0]), -1)
+            guards = earlier if letters[~care[self._closure[0]]].any() else []
             outputs.append(s.Output(X, s.Logic("and", (*guards, used[-1].ref(X))), LETTER))
         if not used:
             used = [self._named(Feature(s.Truth(True), (), care, 0), "")]

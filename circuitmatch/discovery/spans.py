@@ -36,6 +36,13 @@ class Span:
         """The R² of each, from its values at every cell."""
         return np.square(self._loadings(values)).sum(1)
 
+    def missed(self, values: Sequence[np.ndarray]) -> Float[np.ndarray, "value value"]:
+        """The covariance of what probes miss of them."""
+        Y = np.array([x[self.cells] for x in values], float).T
+        Y -= Y.mean(0)
+        rest = Y - self._basis @ np.linalg.lstsq(self._basis.astype(float), Y)[0]
+        return rest.T @ rest / len(Y)
+
     def explained(self, values: Sequence[np.ndarray]) -> Float[np.ndarray, "value"]:
         """The share of the site's variance that each explains."""
         return np.square(self._loadings(values)) @ self.sizes / max(self.sizes.sum(), 1e-30)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations, count
+from itertools import combinations, count, islice
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.linalg import eigh
 from scipy.special import expit
 
 Numbers = Int[np.ndarray, "row number"]
@@ -22,6 +23,7 @@ _FINEST = 40
 """Directions are rounded to weights up to this. Finer ones fit noise at any usual length."""
 _PERIODS = 16
 _MOST_SUBSETS = 3_000
+_HELD, _STANDS_OUT = 1e-4, 100
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,30 @@ def equalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
                 if not np.ptp(sums := rare[:, sets[k]] @ weights):
                     yield Relation((*sets[k].tolist(),), (*weights.tolist(),), "==", int(sums[0]))
                     break
+
+
+def held_sums(
+    missed: Float[np.ndarray, "number number"], spread: Float[np.ndarray, "number number"]
+) -> Iterator[dict[int, int]]:
+    """Weighted sums of two or three numbers that a site holds, though it holds none of the terms.
+
+    The matrices are covariances: of what probes miss of the numbers, and of the numbers. Outputs
+    seldom fix the weights of a sum, since only a few of its values lie near the threshold.
+    """
+    alone, found = np.diag(missed) / np.diag(spread).clip(1e-9), list[Columns]()
+    usable = np.flatnonzero(alone > _HELD).tolist()
+    for columns in (x for size in (2, 3) for x in combinations(usable, size)):
+        rest, whole = (x[np.ix_(columns, columns)] for x in (missed, spread))
+        if any({*x} < {*columns} for x in found) or np.linalg.cond(whole) > 1e8:
+            continue
+        shares, directions = eigh(rest, whole)
+        limit = 3 * max(shares[0], 1e-8)
+        if shares[0] < _HELD and _STANDS_OUT * shares[0] < shares[1]:
+            found.append(columns)
+            close = (
+                x for x in _roundings(directions[:, 0]) if x @ rest @ x <= limit * x @ whole @ x
+            )
+            yield from (dict(zip(columns, x.tolist(), strict=True)) for x in islice(close, 1))
 
 
 def _logistic(Z: Float[np.ndarray, "row column"], y: Target, columns: Columns) -> _Fit:

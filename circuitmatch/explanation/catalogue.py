@@ -178,8 +178,8 @@ def _tests(pairs: Pairs, attention: Weights) -> Iterator[tuple[str, s.Expr]]:
             words = f"positions {'just after' if back else 'of'} {' or '.join(tokens)}"
             yield words, _at(back, test)
     yield "the first position", s.Compare("==", s.Count(_TRUE), s.Number(1))
-    seen = Profile.of(pairs, attention, from_start=True).period() or ()
-    for m in dict.fromkeys([*_PERIODS, *seen[:1]]):
+    period = Profile.of(pairs, attention, from_start=True).period() or ()
+    for m in dict.fromkeys([*_PERIODS, *period[:1]]):
         r = int(np.bincount(pairs.sample.batch.position[pairs.key] % m, read).argmax())
         yield f"positions with j % {m} == {r}", s.Periodic(m, r)
     for body in _bodies(pairs.sample):

@@ -33,8 +33,9 @@ def test_a_formula_is_found_among_thousands_of_tests():
         "E := i % 9 == 0\nP := #[j = i - 11] Q_a >= 1\nB := E or P",
         "A := #[j <= i] Q_a\nC := #[j <= i] Q_b\nB := A > 4 * C",
         "W := #[j <= i, j >= i - 9] Q_c\nF := W >= 5\nN := #[j <= i] (F and Q_a)\nB := N < 1",
+        "A := #[j <= i] Q_a\nW := #[j <= i, j >= i - 6] Q_a\nN := 6 * A - W\nB := N >= 23",
     ],
-    ids=["period and offset", "weight", "nested window"],
+    ids=["period and offset", "weight", "nested window", "weights that outputs leave open"],
 )
 def test_constants_are_read_from_the_model(steps):
     planted = cm.parse_program(f"vocab a b c <bos>\n{steps}\n{OUTPUT.format('B')}")

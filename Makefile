@@ -42,3 +42,4 @@ results: $(READY)
 	$(BIN)/python -m analyses.guidance
 	$(BIN)/python -m analyses.faults --half report
 	$(BIN)/python -m analyses.discovery compiled
+	$(BIN)/python -m analyses.discovery trained

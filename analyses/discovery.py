@@ -10,6 +10,7 @@ to twice as long as those searched for a compiled model, and up to 150 for a pub
 
 import argparse
 import time
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 from pathlib import Path
@@ -45,13 +46,11 @@ def measured(model: cm.Model, fresh: cm.Batch, **options: Any) -> tuple[cm.Progr
     found = cm.discover(model, **options)
     seconds, program = time.monotonic() - start, found.program
     ours, theirs = program.predict(fresh), model.predict(program, fresh)
-    scored = Sample(program, Readout.of(program), fresh).is_scored
-    wrong = np.unique(fresh.sequence[scored][ours != theirs])
     return program, {
         "seconds": round(seconds),
         "fits": found.summary.fits,
         "verdict": found.verdict,
-        "whole_sequences": 1 - len(wrong) / len(fresh),
+        "whole_sequences": _whole(program, model, fresh),
         "sequences": len(fresh),
         "agreement_longer": np.mean((ours == theirs)[ours >= 0]),
         "coverage_longer": np.mean(ours >= 0),
@@ -84,7 +83,17 @@ def guided(seed: int) -> list[Row]:
 def published(folder: Path, names: list[str], number: int) -> list[Row]:
     task = cm.tasks.get(PUBLISHED[name := names[number]])
     fresh = reduce(add, (task.sample(SEQUENCES // len(BINS), x, seed=1) for x in BINS))
-    return [{"model": name, **measured(cm.load_model(folder / name), fresh, task=task)[1]}]
+    program, row = measured(model := cm.load_model(folder / name), fresh, task=task)
+    # Discovery also scores the position after a last answer, which training leaves open.
+    trained_at = replace(program, scoring=task.program.scoring) if task.program else program
+    return [{"model": name, **row, "whole_where_trained": _whole(trained_at, model, fresh)}]
+
+
+def _whole(program: cm.Program, model: cm.Model, fresh: cm.Batch) -> float:
+    """The share of sequences on which the program gives all the answers of the model."""
+    scored = Sample(program, Readout.of(program), fresh).is_scored
+    wrong = fresh.sequence[scored][program.predict(fresh) != model.predict(program, fresh)]
+    return 1 - len(np.unique(wrong)) / len(fresh)
 
 
 def _recovery(
@@ -131,7 +140,7 @@ def main() -> None:
         parser.error("published needs the folder of models")
     table = pd.read_csv(path)
     print(table.drop(columns=["program", "planted"], errors="ignore").to_string(index=False))
-    is_right = table.exact if "exact" in table else table.whole_sequences >= 0.98
+    is_right = table.exact if "exact" in table else table.whole_where_trained >= 0.98
     both = is_right & (table.verdict == "implements")
     print(
         f"Of {len(table)}, {is_right.sum()} are recovered, and {both.sum()} of those implemented."

@@ -1,20 +1,10 @@
 """The two operations that a pass spends its time in, arranged to be fast on a CPU."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-# oneDNN uses AVX-512 on any processor that has it; PyTorch's default, MKL, only on Intel's.
-_ONEDNN = (
-    getattr(torch.ops.mkldnn, "_linear_pointwise", None)
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    else None
-)
-# It compiles a kernel for each new shape, which small products do not repay.
-_LEAST_PRODUCT = 6_000_000
 _VECTOR = 16
 _CACHED_FLOATS = 131_072
 _SLOPE = torch.tensor((8 / torch.pi) ** 0.5)
@@ -27,16 +17,7 @@ def linear(
     gelu: str | None = None,
 ) -> Float[Tensor, "*rows out"]:
     """Followed by a GELU, if its approximation is named: `tanh` or `none`."""
-    plain = not x.is_cpu or x.dtype != torch.float32 or x.numel() * len(weight) < _LEAST_PRODUCT
-    if _ONEDNN is None or plain:
-        y = F.linear(x, weight, bias)
-    elif torch.is_grad_enabled() and x.requires_grad:
-        y = _Linear.apply(x, weight, bias)
-    else:
-        # Given a slice of a larger matrix, it falls back on code a thousand times slower.
-        weight = weight if weight.is_contiguous() else weight.T.contiguous().T
-        bias = None if bias is None else bias.contiguous()
-        return _ONEDNN(x.contiguous(), weight, bias, "gelu" if gelu else "none", [], gelu or "")
+    y = F.linear(x, weight, bias)
     return _gelu(y, gelu) if gelu else y
 
 
@@ -50,19 +31,6 @@ def _gelu(x: Tensor, approximation: str) -> Tensor:
             torch.addcmul(_SLOPE, part, part, value=0.044715 * float(_SLOPE)).mul_(part).sigmoid_()
         )
     return x
-
-
-class _Linear(torch.autograd.Function):
-    """Gradients reach the input alone: an analysis never trains weights."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return linear(gradients[0], ctx.weight.T), None, None
 
 
 def attend(

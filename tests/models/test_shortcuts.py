@@ -125,14 +125,10 @@ def test_a_sweep_in_pieces_is_the_hooks_sweep(models, monkeypatch):
     assert_close(list(found.values()), wanted)
 
 
-def test_large_products_and_their_gradients():
-    weight, bias = torch.randn(900, 256).T[:, :300].T, torch.randn(300)
-    x = torch.randn(4, 100, 256, requires_grad=True)
-    ours, theirs = (f(x, weight, bias) for f in (kernels.linear, torch.nn.functional.linear))
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)), atol=1e-3, rtol=0
-    )
+def test_the_fast_gelu_is_the_usual_one():
+    x, weight = torch.randn(4, 200, 16), torch.randn(300, 16)
+    wanted = torch.nn.functional.gelu(x @ weight.T, approximate="tanh")
+    torch.testing.assert_close(kernels.linear(x, weight, gelu="tanh"), wanted, atol=1e-4, rtol=0)
 
 
 def test_bf16_is_close_and_says_so():

@@ -12,7 +12,7 @@ from circuitmatch.alignment.inputs import Inputs, prepare
 from circuitmatch.alignment.search import search
 from circuitmatch.alignment.settings import AGREES, Settings
 from circuitmatch.alignment.steps import step_records
-from circuitmatch.alignment.validate.behaviour import behaviour
+from circuitmatch.alignment.validate.behaviour import behaviour, where_right
 from circuitmatch.alignment.validate.completeness import completeness
 from circuitmatch.alignment.validate.faithfulness import faithfulness
 from circuitmatch.alignment.validate.specificity import near_miss
@@ -21,6 +21,7 @@ from circuitmatch.alignment.variables import separated
 from circuitmatch.causal import Hypothesis
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress
@@ -58,16 +59,28 @@ class Analysis:
         given = None if hypothesis is None else read_hypothesis(hypothesis, model, inputs.select)
         self.models = model, model.shuffled(settings.seed)
         is_whole, self._is_saved = inputs.record.split == "none", isinstance(given, Hypothesis)
-        self.selection = Experiment(self.models, inputs.select, settings, "selection", is_whole)
+
+        def experiments(sample: Sample, name: str) -> list[Experiment]:
+            """On all the sequences, and then on those that the mechanism is tested on."""
+            every = Experiment(self.models, sample, settings, name, is_whole)
+            right = where_right(sample, every.answers) if model.is_large else sample
+            is_same = right is sample
+            return [
+                every,
+                every if is_same else Experiment(self.models, right, settings, name, is_whole),
+            ]
+
+        selecting, self.selection = experiments(inputs.select, "selection")
         if isinstance(given, Hypothesis):
             self.hypothesis = separated(given, inputs.select)
         else:
             self.hypothesis = search(self.selection, given, progress)
         # The test split is first touched here, when the hypothesis is frozen.
-        self.test = test = Experiment(self.models, inputs.report, settings, "test", is_whole)
-        self.experiments = [self.selection, test]
-        self.behaviour = behaviour(*self.models, test.sample, settings.seed)
-        self.behaviour.near_miss = near_miss(inputs.written, self.experiments[is_whole:])
+        testing, test = experiments(inputs.report, "test")
+        self.test, self.experiments = test, [self.selection, test]
+        self.behaviour = behaviour(*self.models, testing.sample, settings.seed)
+        self.behaviour.near_miss = near_miss(inputs.written, [selecting, testing][is_whole:])
+        self.behaviour.tested_on = None if test is testing else len(test.sample.batch)
         self.findings, self._edits = validate_variables(test, self.hypothesis, progress)
         self.credited = credited = [*{y: 0 for x in self.findings.values() if (y := x.credited)}]
         self._faithfulness = faithfulness(test, credited) if credited else None

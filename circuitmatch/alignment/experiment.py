@@ -27,7 +27,7 @@ from circuitmatch.sites import Sites, names
 _IDLE = 1e-6
 _ROWS = 2_000
 _CLOSE = metric.PASSES - 4 * TIE
-_MORE = 4
+_MORE, _MORE_IF_LARGE = 4, 2
 
 
 class Experiment:
@@ -168,7 +168,9 @@ class Experiment:
     @cached_property
     def larger(self) -> "Experiment":
         """For close calls."""
-        return self.resized(_MORE * self.settings.pairs)
+        return self.resized(
+            (_MORE_IF_LARGE if self.model.is_large else _MORE) * self.settings.pairs
+        )
 
     @cached_property
     def _shifted(self) -> Sample | None:

@@ -107,6 +107,7 @@ def decide(
     """The first row that applies, and its name. `contests` are those on edited inputs."""
     miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
     followed, cases = (miss.followed, miss.sequences) if miss else (0, 0)
+    least = 0 if behaviour.tested_on else AGREES
     found = any(x.is_evidence for x in findings.values())
     is_complete = not (others and others.needed)
     together = joint is None or grade(joint) == "passes"
@@ -114,11 +115,11 @@ def decide(
     tied = any(x.outcome == "not separable" and x.must_win for x in contests)
     is_open = tied or not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))
     rows: list[tuple[bool, Verdict, str]] = [
-        (behaviour.interval[1] < AGREES, "disagrees", "other answers"),
-        (bool(behaviour.rare_failure), "disagrees", "rare answer"),
+        (behaviour.interval[1] < least, "disagrees", "other answers"),
+        (bool(behaviour.rare_failure and not behaviour.tested_on), "disagrees", "rare answer"),
         (beats(followed, cases - followed, cases), "disagrees", "near miss"),
         (2 * followed > cases, "inconclusive", "near miss"),
-        (behaviour.agreement < AGREES or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
+        (behaviour.agreement < least or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
         (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),
         (found and not together and not (joint and is_close(joint)), "partly", "unfaithful"),
         (found and not is_complete and Level.CONFOUNDED not in levels, "partly", "incomplete"),

@@ -247,6 +247,8 @@ class Behaviour(Agreement):
     """An answer on which they clearly disagree, however seldom it occurs."""
     mismatches: list[Mismatch] = []
     near_miss: NearMiss | None = None
+    tested_on: int | None = None
+    """If set, the mechanism was tested only on this many sequences: those with no wrong answer."""
 
 
 class OtherHeads(BaseModel):

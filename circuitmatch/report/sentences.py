@@ -101,6 +101,12 @@ def summary(report: Report, row: str) -> str:
     if row in ("other answers", "rare answer", "near miss", "unsure"):
         return f"{scope(report)}, {_on_answers(report, row, share)}"
     agrees = f"{scope(report)}, the model gives the program's answers ({share})"
+    if right := answers.tested_on:
+        agrees = (
+            f"{scope(report)}, the model agrees at {share}; the verdict is for the {right:,} "
+            f"sequences ({right / answers.sequences:.0%}) on which it makes no mistake: there it "
+            "gives the program's answers"
+        )
     others = report.other_heads
     without = f"with them resampled, agreement is {others.ablated.agreement:.1%}" if others else ""
     needed = f"heads outside the hypothesis ({joined(others.heads, 4, ', ')})" if others else ""

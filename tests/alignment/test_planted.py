@@ -139,3 +139,17 @@ def test_what_screening_misses_in_a_large_model_is_not_called_absent(monkeypatch
     steps = "X := #[j <= i] Q_a\nP := #[j = i - 1] Q_b >= 1\nB := X >= 4 and P"
     _, result = analyse(steps, steps, sequences=300)
     assert result.verdict == "inconclusive" and "not-found" not in result.steps.verdict.tolist()
+
+
+def test_a_large_model_is_tested_where_it_is_right(examples, example, monkeypatch):
+    model = cm.load_model(examples / "unique_copy.pt")
+    with torch.no_grad():
+        model.bridge.W_E[:6] = 0
+    settings = cm.Settings(pairs=48, sequences=200, lengths=(6, 14), brief=True)
+    assert cm.analyze(model, example("unique_copy"), settings=settings).verdict == "disagrees"
+    monkeypatch.setattr(cm.Model, "is_large", True)
+    report = cm.analyze(replace(model), example("unique_copy"), settings=settings).report
+    answers = report.behaviour
+    assert report.verdict == "implements" and answers.agreement < 0.98
+    assert answers.tested_on == round(answers.exact_match * answers.sequences)
+    assert f"({answers.exact_match:.0%}) on which it makes no mistake" in report.summary

@@ -11,6 +11,7 @@ from circuitmatch.models import Model
 from circuitmatch.report.records import Agreement, Behaviour, Mismatch
 
 SHOWN_MISMATCHES = 5
+_MOSTLY, _LEAST_RIGHT = 0.8, 12
 
 
 def agreement(model: Model, sample: Sample, seed: int) -> Agreement:
@@ -20,6 +21,18 @@ def agreement(model: Model, sample: Sample, seed: int) -> Agreement:
 def model_answers(model: Model, sample: Sample) -> Answers:
     """At the cells where the program has an answer."""
     return sample.readout.answers(_outputs(model, sample))
+
+
+def where_right(sample: Sample, given: Answers) -> Sample:
+    """The sequences on which a model that is mostly right gives all the program's answers.
+
+    A pretrained model never gives nearly all. If it gives few, this is the sample itself.
+    """
+    is_wrong = given != sample.answers[sample.answered]
+    sequence = sample.batch.sequence[sample.answered]
+    right = np.setdiff1d(sequence, sequence[is_wrong])
+    is_narrowed = 0 < is_wrong.mean() <= 1 - _MOSTLY and len(right) >= _LEAST_RIGHT
+    return sample.of(sample.batch.take(right)) if is_narrowed else sample
 
 
 def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behaviour:

@@ -44,7 +44,7 @@ def _test(
 ) -> Finding:
     variable, score, spare = hypothesis.of(steps[0]), None, ""
     is_missed, is_large = steps[0] in hypothesis.missed, experiment.model.is_large
-    if variable and not is_large:
+    if variable:
         scores = experiment.records([variable] * is_testable(experiment.data(variable)))
         experiment = experiment.larger if all(map(verdict.is_close, scores)) else experiment
     if variable and is_testable(experiment.data(variable)):

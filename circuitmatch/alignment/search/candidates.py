@@ -209,7 +209,8 @@ class Candidates:
             sites = experiment.model.sites_of(kind)
             if sites and is_testable(data := experiment.data(self._whole(steps, context, sites))):
                 effects = experiment.runner.attributions(data, sites)
-                ranked = sorted((x for x in sites if effects[x] > 0), key=lambda x: -effects[x])
+                # Through saturated attention, a gradient can have either sign.
+                ranked = sorted((x for x in sites if effects[x]), key=lambda x: -effects[x])
                 sets = dict.fromkeys(site_set(ranked[:size]) for size in _LEADERS if ranked)
                 yield from (self._whole(steps, context, x) for x in sets)
 

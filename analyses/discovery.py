@@ -10,7 +10,6 @@ to twice as long as those searched for a compiled model, and up to 150 for a pub
 
 import argparse
 import time
-from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 from pathlib import Path
@@ -85,14 +84,18 @@ def published(folder: Path, names: list[str], number: int) -> list[Row]:
     fresh = reduce(add, (task.sample(SEQUENCES // len(BINS), x, seed=1) for x in BINS))
     program, row = measured(model := cm.load_model(folder / name), fresh, task=task)
     # Discovery also scores the position after a last answer, which training leaves open.
-    trained_at = replace(program, scoring=task.program.scoring) if task.program else program
-    return [{"model": name, **row, "whole_where_trained": _whole(trained_at, model, fresh)}]
+    is_trained = [bool(x) for n in range(len(fresh)) for x in task.targets(fresh.tokens(n))]
+    whole = _whole(program, model, fresh, np.array(is_trained))
+    return [{"model": name, **row, "whole_where_trained": whole}]
 
 
-def _whole(program: cm.Program, model: cm.Model, fresh: cm.Batch) -> float:
+def _whole(
+    program: cm.Program, model: cm.Model, fresh: cm.Batch, among: np.ndarray | None = None
+) -> float:
     """The share of sequences on which the program gives all the answers of the model."""
     scored = Sample(program, Readout.of(program), fresh).is_scored
-    wrong = fresh.sequence[scored][program.predict(fresh) != model.predict(program, fresh)]
+    cells = np.flatnonzero(scored)[program.predict(fresh) != model.predict(program, fresh)]
+    wrong = fresh.sequence[cells if among is None else cells[among[cells]]]
     return 1 - len(np.unique(wrong)) / len(fresh)
 
 

@@ -78,7 +78,7 @@ class Fitter:
             found.append((operation.cost, missed, (operation, features)))
         placebo = {x.reading: error for _, error, (x, _) in found if _period(x) == PLACEBO}
         found = [x for x in found if not _period(y := x[2][0]) or x[1] < _GAIN * placebo[y.reading]]
-        best = _frontier(found)
+        best = _frontiers(found, [x[2][0].in_crasp for x in found])
         if model.is_large:
             # A pass is dear, so the output alone decides, and it must be well explained.
             spread = outputs[held] - outputs[fitted].mean(0)
@@ -90,7 +90,8 @@ class Fitter:
         """Those that are closest to the head's attention for their cost."""
         own = [x for x in self._patterns if x[2].is_table <= tables]
         least = min((x[1] for x in own), default=0)
-        return _frontier([x for x in own if x[1] <= least + _ASTRAY])[-_SHORTLIST:]
+        own = [x for x in own if x[1] <= least + _ASTRAY]
+        return _frontiers(own, [x[2].in_crasp for x in own])[-_SHORTLIST:]
 
     @cached_property
     def _patterns(self) -> list[tuple[float, float, Operation]]:
@@ -111,6 +112,14 @@ class Fitter:
 
 def _period(operation: Operation) -> int:
     return operation.cargo.period if operation.cargo else 0
+
+
+def _frontiers(options: list[tuple[float, float, T]], in_crasp: list[bool]) -> list[T]:
+    """Those inside C-RASP and those outside, in order of cost. A window can be nearer on average
+    than the latest position of a kind, and yet lose the answers that lie far back."""
+    sides = ([x for x, own in zip(options, in_crasp, strict=True) if own == y] for y in (0, 1))
+    kept = {id(x) for side in sides for x in _frontier(side)}
+    return [x for *_, x in sorted(options, key=lambda x: x[:2]) if id(x) in kept]
 
 
 def _frontier(options: list[tuple[float, float, T]]) -> list[T]:

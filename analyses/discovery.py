@@ -125,14 +125,14 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="?")
     parser.add_argument("--only", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
     parser.add_argument("--programs", type=int, help="by default, 50, or all the trained ones")
-    parser.add_argument("--first", type=int, help="the search was developed on seeds under 1,000")
+    parser.add_argument("--first", type=int, help="the search was developed on seeds under 6,000")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
     path = options.out / f"discovery_{options.kind}.csv"
     if options.kind != "published":
         is_compiled = options.kind == "compiled"
-        usual = range(5_000, 5_050) if is_compiled else BENCHMARKS["trained"].report
+        usual = range(6_000, 6_050) if is_compiled else BENCHMARKS["trained"].report
         first = usual.start if options.first is None else options.first
         seeds = range(first, first + (options.programs or len(usual)))
         run_all(compiled if is_compiled else guided, seeds, path, options.jobs)

@@ -85,13 +85,13 @@ class Analysis:
         self.credited = credited = [*{y: 0 for x in self.findings.values() if (y := x.credited)}]
         self._faithfulness = faithfulness(test, credited) if credited else None
         is_asked = credited or verdict.only_token(self.findings)
-        self._others = completeness(test, credited) if is_asked else None
-        tests = self.findings, self._edits, self._faithfulness, self._others
+        self.others = completeness(test, credited) if is_asked else None
+        tests = self.findings, self._edits, self._faithfulness, self.others
         self.verdict, self._row = verdict.decide(self.behaviour, *tests)
 
     def report(self) -> Report:
         inputs, settings, findings = self.inputs, self.settings, self.findings
-        model, joint, others = self.models[0], self._faithfulness, self._others
+        model, joint, others = self.models[0], self._faithfulness, self.others
         sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
         measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
         scores = diagnostics.score_table(self.test, findings, self._progress)

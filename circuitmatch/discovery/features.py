@@ -37,6 +37,8 @@ class Feature:
     """A word for it in the names of steps that read it."""
     is_optional: bool = False
     """Whether it is written into the step that reads it, if there is just one."""
+    layer: int | None = None
+    """Of the head that it was read from."""
 
     def __post_init__(self) -> None:
         self.name, self.label = f"f{next(_NUMBERS)}", self.label or self.hint

@@ -44,7 +44,7 @@ class Effort:
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
     follows_heads: bool = False
-    """Whether a count that a head clearly holds makes a program better, and not just no worse."""
+    """Whether a count that a head clearly holds makes a program better. Others are left out."""
 
 
 class Layers:
@@ -113,7 +113,10 @@ class Layers:
             # An MLP can put in the current position, or take it out.
             if is_held and windows.get((1 - window[0], window[1])):
                 cost = min(cost, clear + _CLEAR_COST)
-            yield features.counted(batch, body, window, cost), is_read and is_held
+            if cost < _UNCLEAR_COST or not self._effort.follows_heads:
+                count = features.counted(batch, body, window, cost)
+                count.layer = head.site.layer
+                yield count, is_read and is_held
         carried = [x for x in bodies if bodies[x]]
         if period := head.profile.period():
             for body, shift, near in product(carried, period[1], (0, 1)):

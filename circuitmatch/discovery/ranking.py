@@ -8,7 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from circuitmatch.alignment import Analysis, Settings
+from circuitmatch.alignment.settings import AGREES
 from circuitmatch.alignment.verdict import alignment
+from circuitmatch.causal.metric import PASSES
 from circuitmatch.crasp import Program
 from circuitmatch.discovery.observed import Clock, Fit, Observed
 from circuitmatch.discovery.rounds import GOOD_ENOUGH, Wave, is_fit
@@ -18,7 +20,7 @@ from circuitmatch.report.records import ORDER, Verdict
 
 RANKED = 4
 _FAR_BEHIND = 0.1
-_A_WAVE = 4
+_A_WAVE = 3
 _AS_ALIGNED = 0.1
 _PASSES = 80
 """About how many passes over its pairs a brief analysis costs, until one has been timed."""
@@ -59,7 +61,7 @@ class Ranking:
         self._settings = replace(
             settings, pairs=self._pairs, sequences=384, lengths=None, column=None, brief=True
         )
-        self._fits, self._found = Wave(), dict[Draft, Candidate]()
+        self._fits, self._found, self._clear = Wave(), dict[Draft, Candidate](), set[Draft]()
         began = time.monotonic()
         seen.model.run(seen.batch.take(np.arange(min(len(seen.batch), self._pairs))))
         self._guess, self._times = _PASSES * (time.monotonic() - began), list[float]()
@@ -70,12 +72,15 @@ class Ranking:
         return max(self._times, default=self._guess) / self._pairs
 
     def take(self, waves: Iterable[tuple[Wave, bool]], clock: Clock) -> None:
-        """Until the model implements one of the programs that fit best."""
+        """Until the model clearly implements one of the programs that fit best."""
         for wave, is_settled in waves:
             self._fits |= wave
             self._found = {x: Candidate.of(x.program, y) for x, y in wave.items()} | self._found
-            if is_settled and self._analyse([*filter(self._is_best, self._close())], clock):
-                return
+            if is_settled:
+                best = [*filter(self._is_best, self._close())]
+                self._analyse([x for x in best if x in wave] or best, clock)
+                if self._clear:
+                    return
         self._analyse(self._close(), clock)
 
     def best(self) -> dict[Draft, Candidate]:
@@ -88,12 +93,13 @@ class Ranking:
             verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
             return ORDER.index(verdict) if verdict else len(ORDER)
 
-        def key(draft: Draft) -> tuple[int, bool, int]:
+        def key(draft: Draft) -> tuple[int, bool, bool, int]:
             x = found[draft]
             best = max(y.alignment or 0 for y in found.values() if standing(y) == standing(x))
             return (
                 standing(x),
                 not self._is_best(draft),
+                draft not in self._clear,
                 int((best - (x.alignment or 0)) / _AS_ALIGNED),
             )
 
@@ -119,7 +125,7 @@ class Ranking:
         )
         return sorted(close, key=lambda x: (not self._is_best(x), *self._size(x)))
 
-    def _analyse(self, drafts: list[Draft], clock: Clock) -> bool:
+    def _analyse(self, drafts: list[Draft], clock: Clock) -> None:
         """In turn, until the model implements one."""
         new = [x for x in drafts if not self._found[x].verdict][:_A_WAVE]
         for done, draft in enumerate(new):
@@ -130,6 +136,15 @@ class Ranking:
             began, seen, found = time.monotonic(), self._seen, self._found[draft]
             tested = Analysis(seen.model, draft.program, None, seen.batch, self._settings, silent)
             found.verdict, found.alignment = tested.verdict, alignment(tested.findings)
+            self._clear |= {draft} if _is_clear(tested) else set()
             self._times.append(time.monotonic() - began)
             self._progress("Ranking by alignment", len(new), len(new))
-        return any(self._found[x].verdict == "implements" for x in drafts)
+
+
+def _is_clear(tested: Analysis) -> bool:
+    """A shortcut of the model's own program can pass narrowly, and then fail on other inputs."""
+    scores = [x.score.score for x in tested.findings.values() if x.credited and x.score]
+    kept = tested.others.ablated.agreement if tested.others else 1
+    is_complete = kept >= (1 + AGREES) / 2 * tested.behaviour.agreement
+    is_faithful = min(scores, default=1) >= (1 + PASSES) / 2
+    return tested.verdict == "implements" and is_complete and is_faithful

@@ -100,7 +100,7 @@ def _written(pool: Observed, seen: Observed, layers: Layers, effort: Effort, clo
         forms = list(searcher.drafts(as_family, frozenset(), clock.share(0.5)))
         found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program))
         steps, spare = forms[0].gathered, clock.share(0.1)
-        if is_fit(fit):
+        if is_fit(fit) and not effort.follows_heads:
             periodic = frozenset(x for x in layers.pool.tests if x.expr.has(s.Periodic))
             bans = [periodic if x in periodic else frozenset([x]) for x in reversed(steps)]
             for banned in (x for x in [*dict.fromkeys(bans)][:_ALTERNATIVES] if spare.left):

@@ -181,6 +181,7 @@ class Pool(Tests):
                 self._made[period] = features.periodic(self._batch, *period)
                 yield self._made[period]
         usable = [x for x in self.numbers if query.banned.isdisjoint(x.lineage)]
+        usable = [x for x in usable if not x.expr.has(s.Quantifier)]
         usable = sorted(usable, key=lambda x: (x not in self.leading, x.cost))[:_MOST_WEIGHED]
         # Where the numbers that sites clearly hold will do, others would only be a way round.
         leading = tuple(x for x in usable if x in self.leading)
@@ -197,7 +198,9 @@ class Pool(Tests):
         terms = sorted(
             ((usable[k], w) for k, w in pairs if w), key=lambda x: self.numbers.index(x[0])
         )
-        if terms:
+        # Two counts that differ by the current position would only disguise a test of it.
+        counts = [x.expr for x, _ in terms if isinstance(x.expr, s.Count)]
+        if terms and len({(x.body, x.far, max(x.near, 1)) for x in counts}) == len(counts):
             divisor, sign = math.gcd(*relation.weights), features.leaning(dict(terms))
             limit = -(-relation.limit // divisor) * sign + (sign < 0 and relation.op == ">=")
             number = self._weighted({x: w // divisor * sign for x, w in terms})

@@ -99,7 +99,7 @@ def _counted_comparisons(steps: Iterable[Feature]) -> Iterator[Feature]:
 def _weighted_count(step: Feature, uses: Mapping[str, int]) -> list[Feature]:
     """The terms of a sum of counts over one range, which one head can compute without them."""
     terms = [x for x in step.inputs if isinstance(x.expr, s.Count) and uses[x.name] == 1]
-    ranges = {(x.expr.near, x.expr.far) for x in terms if isinstance(x.expr, s.Count)}
+    ranges = {(x.expr.near, x.expr.far, x.layer) for x in terms if isinstance(x.expr, s.Count)}
     is_sum = isinstance(step.expr, s.Arithmetic) and step.expr.op in "+-"
     return terms if is_sum and len(terms) == len(step.inputs) and len(ranges) == 1 else []
 

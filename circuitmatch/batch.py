@@ -1,6 +1,6 @@
 """Sequences of tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,9 +28,7 @@ class Batch:
 
     @classmethod
     def from_symbols(cls, vocab: Vocab, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
-        lengths = np.array([len(s) for s in sequences], dtype=np.int64)
-        if not lengths.all():
-            raise InputError("a sequence needs at least one token")
+        lengths = _lengths(sequences)
         flat = np.concatenate([np.zeros(0, np.int64), *sequences])
         return cls(vocab, flat, lengths, np.zeros_like(lengths))
 
@@ -61,10 +59,13 @@ class Batch:
         return np.arange(len(self.symbols)) - self.starts[self.sequence]
 
     @cached_property
+    def has_bos(self) -> Bool[np.ndarray, "seq"]:
+        return np.asarray(self.symbols[self.starts] == self.vocab.symbols.get(BOS, -1))
+
+    @cached_property
     def position(self) -> Int[np.ndarray, "cell"]:
         """C-RASP's `i`: it counts from 1, and a leading `<bos>` is 0."""
-        has_bos = self.symbols[self.starts] == self.vocab.symbols.get(BOS, -1)
-        return self.place + ~has_bos[self.sequence]
+        return self.place + ~self.has_bos[self.sequence]
 
     @cached_property
     def is_last(self) -> Bool[np.ndarray, "cell"]:
@@ -101,8 +102,14 @@ class Batch:
 
     def distinct(self) -> "Batch":
         """Each sequence once, in an order that does not depend on the order given."""
-        first = {tuple(self.row(n).tolist()): n for n in range(len(self))}
-        return self.take(np.array([first[key] for key in sorted(first)], dtype=np.int64))
+        return self.take(self.distinct_rows())
+
+    def distinct_rows(self) -> Int[np.ndarray, "n"]:
+        """The numbers of the sequences that `distinct` keeps."""
+        # Big-endian bytes sort as the symbols do.
+        kind = np.dtype(np.min_scalar_type(len(self.vocab))).newbyteorder(">")
+        found = {self.row(n).astype(kind).tobytes(): n for n in range(len(self))}
+        return np.array([found[key] for key in sorted(found)], dtype=np.int64)
 
     def __add__(self, other: "Batch") -> "Batch":
         fields = ("symbols", "lengths", "offsets")
@@ -118,12 +125,20 @@ def spans(
     return which, np.arange(len(which)) + (starts - (np.cumsum(sizes) - sizes))[which]
 
 
+def _lengths(sequences: Iterable[Sized]) -> Int[np.ndarray, "seq"]:
+    lengths = np.fromiter(map(len, sequences), np.int64)
+    if not lengths.all():
+        raise InputError("a sequence needs at least one token")
+    return lengths
+
+
 def encode(vocab: Vocab, sequences: Mapping[str, Sequence[str]]) -> Batch:
     """A batch of the sequences. Their keys say where each came from, for error messages."""
-    rows = []
-    for origin, tokens in sequences.items():
+    lengths = _lengths(sequences.values())
+    batch = Batch(vocab, np.empty(lengths.sum(), np.int64), lengths, np.zeros_like(lengths))
+    for n, (origin, tokens) in enumerate(sequences.items()):
         try:
-            rows.append([vocab.symbols[token] for token in tokens])
+            batch.row(n)[:] = [vocab.symbols[token] for token in tokens]
         except KeyError as error:
             token = error.args[0]
             unspaced = all(character in vocab for character in token)
@@ -135,4 +150,4 @@ def encode(vocab: Vocab, sequences: Mapping[str, Sequence[str]]) -> Batch:
                 f"{origin}: the token {token[:40]} is not in the vocabulary "
                 f"({str(vocab)[:80]}){hint}"
             ) from None
-    return Batch.from_symbols(vocab, rows)
+    return batch

@@ -6,9 +6,11 @@ vocabulary is read, and one with several is refused.
 
 import re
 import warnings
-from collections.abc import Collection, Iterable
-from itertools import pairwise, takewhile
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,8 @@ from circuitmatch.vocab import BOS, PAD, Vocab, is_special
 MAX_BYTES = 64_000_000
 
 Lines = dict[str, list[str]]
-"""The tokens of each sequence, by where in the file it stands."""
+"""The tokens of each sequence, by where in the file it stands. A file can have millions, so equal
+tokens are one string, and rows are rewritten one at a time, in place."""
 Written = str | Path | Iterable[Any]
 """A file, or sequences in memory: strings, rows of tokens or of ids, or a table of them."""
 Sequences = Batch | Written
@@ -91,7 +94,7 @@ def read_lines(
 
 
 def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
-    """Words such as `aabb` cut into characters, where every token is one."""
+    """Words such as `aabb` cut into characters, in place, where every token is one."""
     known = vocab.symbols if vocab else named
     if any(len(token) > 1 and not is_special(token) for token in known):
         return lines
@@ -104,14 +107,17 @@ def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Li
         cut = PIECE.findall(word)
         return cut if not vocab or all(x in vocab for x in cut) else [word]
 
-    return {origin: [x for word in words for x in pieces(word)] for origin, words in lines.items()}
+    for words in lines.values():
+        if not all(map(known.__contains__, words)):
+            words[:] = map(intern, chain.from_iterable(map(pieces, words)))
+    return lines
 
 
 def without_padding(batch: Batch) -> Batch:
     """Padding at either end is no part of a sequence."""
-    real = np.flatnonzero(batch.symbols != batch.vocab.symbols.get(PAD, -1))
-    if len(real) == len(batch.symbols):
+    if (is_real := batch.symbols != batch.vocab.symbols.get(PAD, -1)).all():
         return batch
+    real = np.flatnonzero(is_real)
     kept, first, sizes = np.unique(batch.sequence[real], return_index=True, return_counts=True)
     rows = [
         batch.symbols[a : b + 1] for a, b in zip(real[first], real[first + sizes - 1], strict=True)
@@ -121,7 +127,7 @@ def without_padding(batch: Batch) -> Batch:
 
 def with_bos(batch: Batch) -> Batch:
     """Each sequence starting with `<bos>`, if the vocabulary has one."""
-    lacking = batch.position[batch.starts] > 0
+    lacking = ~batch.has_bos
     if BOS not in batch.vocab or not lacking.any():
         return batch
     symbols = np.insert(batch.symbols, batch.starts[lacking], batch.vocab.symbols[BOS])
@@ -173,29 +179,45 @@ def _choices(
 
 
 def _read(table: Table, columns: list[int], vocab: Vocab | None, named: Collection[str]) -> Lines:
-    names, rows = [x.casefold() for x in table.names], {}
+    names, rows, used, kinds = [x.casefold() for x in table.names], {}, set(), set()
     for origin, row in table.rows.items():
-        words = _words(row[k] for k in columns if k < len(row))
-        rows[origin] = words = [x if isinstance(x, str | int) else repr(x) for x in words]
+        rows[origin] = words = _words(row[k] for k in columns if k < len(row))
         mask = _words(x for name, x in zip(names, row, strict=False) if name == _MASK)
         if any(hidden := [x in (0, "0") for x in mask]):
             if len(mask) != len(words):
                 raise InputError(f"{origin}: the {_MASK} does not have the sequence's length")
             rows[origin] = [x for x, is_hidden in zip(words, hidden, strict=True) if not is_hidden]
-    used = {(x, type(x)) for row in rows.values() for x in row}
-    texts = {str(x) for x, _ in used}
+        used.update(rows[origin])
+        kinds.update(map(type, rows[origin]))
+    texts = {*map(str, used)}
     are_ids = any(names[k] in IDS for k in columns if names) and all(map(_NUMBER.fullmatch, texts))
     is_long = any(len(row) > 1 for row in rows.values())
-    if are_ids or {x for _, x in used} == {int} or (is_long and _are_numbers(table, texts, vocab)):
+    if are_ids or kinds == {int} or (is_long and _are_numbers(table, texts, vocab)):
         # Negative numbers are padding.
-        numbers = {x: [int(float(y)) for y in row if float(y) >= 0] for x, row in rows.items()}
-        return _from_numbers(numbers, vocab, are_ids)
-    return spaced({x: [*map(str, row)] for x, row in rows.items()}, vocab, named)
+        numbers = {x: int(float(x)) for x in used if float(x) >= 0}
+        for row in rows.values():
+            row[:] = [numbers[x] for x in row if x in numbers]
+        return _from_numbers(rows, vocab, are_ids)
+    return spaced(rows if kinds <= {str} else _rewritten(rows, str), vocab, named)
 
 
 def _words(cells: Iterable[Any]) -> list[Any]:
-    parts = (x.split() if isinstance(x, str) else x if isinstance(x, list) else [x] for x in cells)
-    return [word for part in parts for word in part]
+    """Text, and whole numbers where the cells hold those."""
+    words: list[Any] = []
+    for cell in cells:
+        if isinstance(cell, str):
+            words += map(intern, cell.split())
+        else:
+            items = cell if isinstance(cell, list) else [cell]
+            words += (x if isinstance(x, (str, int)) else repr(x) for x in items)
+    return words
+
+
+def _rewritten(rows: dict[str, list[Any]], token: Callable[[Any], str]) -> Lines:
+    shared = lru_cache(None, typed=True)(token)
+    for row in rows.values():
+        row[:] = map(shared, row)
+    return rows
 
 
 def _are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
@@ -209,7 +231,7 @@ def _are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
 
 
 def _strays(lines: Lines, vocab: Vocab | None) -> int:
-    return sum(not all(x in vocab for x in own) for own in lines.values()) if vocab else 0
+    return sum(not vocab.symbols.keys() >= {*own} for own in lines.values()) if vocab else 0
 
 
 def _first(lines: Lines) -> tuple[str, str]:
@@ -219,11 +241,10 @@ def _first(lines: Lines) -> tuple[str, str]:
 
 def _from_numbers(rows: dict[str, list[int]], vocab: Vocab | None, are_ids: bool) -> Lines:
     """They are ids, or tokens if that is the only way they fit."""
-    written = {origin: [*map(str, row)] for origin, row in rows.items()}
     if not vocab:
         if are_ids:
             raise InputError("the inputs are ids, so the program needs a vocab line to name them")
-        return written
+        return _rewritten(rows, str)
     tokens, used = dict(zip(vocab.ids, vocab.tokens, strict=True)), set().union(*rows.values())
     if not are_ids and all(str(x) in vocab for x in used):
         if used <= tokens.keys() and (odd := [x for x in sorted(used) if tokens[x] != str(x)]):
@@ -231,13 +252,13 @@ def _from_numbers(rows: dict[str, list[int]], vocab: Vocab | None, are_ids: bool
                 f"{next(iter(rows))}: {odd[0]} could be the token {odd[0]} or the id of "
                 f"{tokens[odd[0]]}; quote tokens, or put ids under the name input_ids"
             )
-        return written
+        return _rewritten(rows, str)
     for origin, row in rows.items():
         if unknown := [x for x in row if x not in tokens]:
             raise InputError(
                 f"{origin}: no token has the id {unknown[0]}; pad with -1 or with {PAD}"
             )
-    lines = {origin: [tokens[x] for x in row] for origin, row in rows.items()}
+    lines = _rewritten(rows, tokens.__getitem__)
     for words in lines.values():
         while words and words[-1] == PAD:
             words.pop()

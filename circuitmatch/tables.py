@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile, zip_longest
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from circuitmatch.files import read_text
 IDS = ("input_ids", "ids", "token_ids")
 SEQUENCE = re.compile(rf"{'|'.join(IDS)}|(token|seq|sequence|input|text|string|word)s?", re.I)
 PIECE = re.compile(r"<[^\s<>]+>|\S")
+_ENCLOSED = re.compile("[\\[\"“”'‘’]")
 
 
 @dataclass
@@ -82,6 +84,8 @@ def _from_rows(given: dict[str, Any]) -> Table:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, str):
+        return intern(str(value))
     if isinstance(value, Mapping) and all(str(key).isdecimal() for key in value):
         return list(value.values())  # A column, as pandas writes it.
     return [*map(_plain, value)] if isinstance(value, list | tuple) else value
@@ -111,6 +115,11 @@ def _arrays(path: Path) -> Any:
     return {k: x if all(isinstance(y, list) for y in x) else [x] for k, x in own.items()}
 
 
+def _shared(value: Any) -> Any:
+    """With equal tokens as one string, so that a line's own are freed before the next is read."""
+    return {k: _plain(x) for k, x in value.items()} if isinstance(value, dict) else _plain(value)
+
+
 def _from_json(text: str, path: Path, vocabulary: Collection[str] | None) -> Table:
     def is_token(x: Any) -> bool:
         is_word = isinstance(x, str) and (x in vocabulary if vocabulary else " " not in x)
@@ -127,7 +136,7 @@ def _from_json(text: str, path: Path, vocabulary: Collection[str] | None) -> Tab
     rows = {f"{path}, line 1": whole} if whole is not None else {}
     for n, line in enumerate(text.split("\n") if whole is None else (), 1):
         try:
-            rows |= {f"{path}, line {n}": json.loads(line)} if line.strip() else {}
+            rows |= {f"{path}, line {n}": _shared(json.loads(line))} if line.strip() else {}
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {n} is not JSON: {brief(error)}") from None
     return _from_rows(rows)
@@ -156,9 +165,14 @@ def _delimited(text: str, path: Path, tokens: Collection[str], is_whole: bool) -
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num} cannot be read: {error}") from None
     # Two words a line may be a string and its label.
-    pairs = {x: " ".join(map(str, row)).split() for x, row in rows.items() if len(row) < 2}
-    is_paired = len(pairs) == len(rows) and {len(x) for x in pairs.values()} - {0} == {2}
-    return Table(pairs if is_paired and is_whole else rows, is_spreadsheet=is_spreadsheet)
+    sizes = {len(_split(row)) if len(row) < 2 else -1 for row in rows.values()}
+    if is_whole and sizes - {0} == {2}:
+        rows = {origin: _split(row) for origin, row in rows.items()}
+    return Table(rows, is_spreadsheet=is_spreadsheet)
+
+
+def _split(row: list[Any]) -> list[str]:
+    return " ".join(map(str, row)).split()
 
 
 def _cells(row: list[str], tokens: Collection[str], is_spreadsheet: bool) -> list[Any]:
@@ -166,6 +180,8 @@ def _cells(row: list[str], tokens: Collection[str], is_spreadsheet: bool) -> lis
         return found[0] if found[0] in tokens else found[1] or found[2]
 
     def cell(text: str) -> Any:
+        if not _ENCLOSED.search(text):
+            return intern(text)
         if is_spreadsheet and re.fullmatch(
             r"\[(\d+|(['\"])[^\\'\"]+\2)(, ?(\d+|(['\"])[^\\'\"]+\5))*\]", text
         ):
@@ -174,8 +190,8 @@ def _cells(row: list[str], tokens: Collection[str], is_spreadsheet: bool) -> lis
             )  # As pandas writes a list.
         return re.sub(r"(?<!\S)(?:[\"“”](.+?)[\"“”]|['‘’](.+?)['‘’])(?!\S)", unquoted, text)
 
-    if "//" not in tokens and "/" not in tokens:
-        row = re.sub(r"(?<![^\s\0])//.*", "", "\0".join(row)).split("\0")
+    if "//" not in tokens and "/" not in tokens and "//" in (line := "\0".join(row)):
+        row = re.sub(r"(?<![^\s\0])//.*", "", line).split("\0")
     return [cell(x.strip()) for x in row]
 
 

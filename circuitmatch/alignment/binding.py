@@ -58,7 +58,7 @@ def bind(
             bound.notes.extend(notes)
             origins, inputs = list(lines), encode(vocab, lines)
         batch = without_padding(inputs.with_vocab(vocab))
-        if lacking := BOS in vocab and int((batch.position[batch.starts] > 0).sum()):
+        if lacking := BOS in vocab and int((~batch.has_bos).sum()):
             done = "so it was added (--no-add-bos stops that)" if add_bos else "and were left so"
             bound.notes.append(
                 f"{lacking:,} of {len(batch):,} inputs do not start with {BOS}, {done}."

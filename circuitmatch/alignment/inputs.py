@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from jaxtyping import Int
 
 from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.settings import AGREES, Settings
@@ -107,7 +108,8 @@ def _from_task(bound: Binding, empty: Sample, task: Task, settings: Settings) ->
     def draw(n: int, lengths: Lengths) -> Batch:
         return draw_for(bound, n, lengths, rng)
 
-    select, report = _halves(empty, draw(settings.sequences, (low, high)), settings)
+    drawn = draw(settings.sequences, (low, high))
+    select, report = _halves(empty, drawn, np.arange(len(drawn)), settings)
     middle = (low + high) // 2
     bins = {
         (low, middle): _between(report, 1, task.tokens_at(middle)),
@@ -143,8 +145,8 @@ def _from_batch(
     settings: Settings,
 ) -> Inputs:
     model.check(batch)
-    distinct, notes = batch.distinct(), []
-    select, report = _halves(empty, distinct, settings)
+    distinct, notes = batch.distinct_rows(), []
+    select, report = _halves(empty, batch, distinct, settings)
     used = sum(len(x.batch) for x in {select, report})
     if source == "random":
         notes.append(
@@ -164,7 +166,7 @@ def _from_batch(
         source=source,
         name=name,
         unit="tokens",
-        lengths=(int(distinct.lengths.min()), int(distinct.lengths.max())),
+        lengths=(int(batch.lengths.min()), int(batch.lengths.max())),
         transfer_lengths=transfer,
         select_sequences=len(select.batch),
         report_sequences=len(report.batch),
@@ -174,17 +176,19 @@ def _from_batch(
     return Inputs(select, report, longer, limit, bins, record, notes, empty.program)
 
 
-def _halves(empty: Sample, batch: Batch, settings: Settings) -> tuple[Sample, Sample]:
-    """Split different sequences at random, so that none is on both sides. Half of a small
+def _halves(
+    empty: Sample, batch: Batch, rows: Int[np.ndarray, "n"], settings: Settings
+) -> tuple[Sample, Sample]:
+    """Split these different sequences at random, so that none is on both sides. Half of a small
     language would lack most of its cases, so there both sides have it all."""
-    if len(batch) < 2:
+    if len(rows) < 2:
         raise InputError(
-            f"too few inputs: {len(batch)} different sequences; give a few hundred, or every "
+            f"too few inputs: {len(rows)} different sequences; give a few hundred, or every "
             "string of a small language"
         )
-    if len(batch) < min(_SMALL_LANGUAGE, settings.sequences // 2):
-        return (whole := _answered(empty.of(batch))), whole
-    order = settings.rng("split").permutation(len(batch))[: settings.sequences]
+    if len(rows) < min(_SMALL_LANGUAGE, settings.sequences // 2):
+        return (whole := _answered(empty.of(batch.take(rows)))), whole
+    order = rows[settings.rng("split").permutation(len(rows))[: settings.sequences]]
     tokens = np.cumsum(batch.lengths[order])
     affordable = np.searchsorted(tokens, settings.sequences * _TOKENS_PER_SEQUENCE)
     order = order[: max(affordable, settings.sequences // 4)]

@@ -101,7 +101,7 @@ def lengthened(batch: Batch, tokens: int, rng: np.random.Generator) -> Batch:
     """Longer inputs made of these: each has the first words of others put before its own, in
     some with their letters repeated."""
     sigma, rows = batch.vocab.sigma, [*map(batch.row, range(len(batch)))]
-    heads = [int(x) for x in batch.position[batch.starts] == 0]
+    heads = [int(x) for x in batch.has_bos]
     words = [x[k:][np.cumprod(sigma[x[k:]]) > 0] for x, k in zip(rows, heads, strict=True)]
     mean, found = max(float(np.mean([*map(len, words)])), 1.0), []
     for row, start in zip(rows, heads, strict=True):

@@ -59,7 +59,7 @@ def compare_patterns(
     batch, (cells, patterns) = sample.batch, predicted(sample, name)
     keys = np.arange(batch.lengths.max())
     # Heads rest on <bos> when they have nothing to add, and no count includes it.
-    counted = keys >= (batch.position[batch.starts] == 0)[batch.sequence[cells], None]
+    counted = keys >= batch.has_bos[batch.sequence[cells], None]
 
     def overlap(attention: Rows, pattern: Rows) -> float:
         kept = attention * counted

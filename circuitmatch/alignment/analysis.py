@@ -94,7 +94,9 @@ class Analysis:
         model, joint, others = self.models[0], self._faithfulness, self.others
         sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
         measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
-        scores = diagnostics.score_table(self.test, findings, self._progress)
+        tested = [x.place for x in findings.values() if x.place and x.score]
+        test = self.test.usual(lambda own: map(own.data, tested))
+        scores = diagnostics.score_table(test, findings, self._progress)
         steps, parts = step_records(inputs.written, self.test.sample, findings, scores)
         contests = [*self._edits, *(x for finding in findings.values() for x in finding.contests)]
         report = Report(
@@ -123,7 +125,8 @@ class Analysis:
                 "analyze", model, own, inputs.record, report.settings
             )
         if not settings.brief:
-            diagnostics.add(report, self.selection, self.test, inputs, findings, self._progress)
+            selection = self.selection.usual(lambda own: map(own.data, tested))
+            diagnostics.add(report, selection, test, inputs, findings, self._progress)
         report.notes += sentences.notes(report, AGREES)
         return report
 

@@ -1,6 +1,6 @@
 """Interventions on one split of the inputs. An experiment has no way to reach another split."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -14,7 +14,7 @@ from circuitmatch.alignment.validate.behaviour import model_answers
 from circuitmatch.causal import Counterfactuals, InterventionRunner, Sampler, Variable, metric
 from circuitmatch.causal.hypothesis import Context, Steps
 from circuitmatch.causal.metric import Outcome
-from circuitmatch.causal.runner import Activations
+from circuitmatch.causal.runner import Activations, Trial
 from circuitmatch.causal.sources import REACH
 from circuitmatch.crasp.readout import Answers
 from circuitmatch.crasp.sample import Sample
@@ -28,6 +28,9 @@ _IDLE = 1e-6
 _ROWS = 2_000
 _CLOSE = metric.PASSES - 4 * TIE
 _MORE, _MORE_IF_LARGE = 4, 2
+_FEWER, _FEWEST = 4, 12
+_SURE = 1.5 * TIE
+"""An IIA whose interval is this narrow needs no more bases."""
 
 
 class Experiment:
@@ -48,8 +51,12 @@ class Experiment:
         self.models, self.model = models, models[0]
         self.sample, self.program = sample, sample.program
         self.settings, self._name, self._is_whole = settings, name, is_whole
-        pairs, rng = pairs or settings.pairs, self.rng("bases")
-        self.sampler = Sampler(sample, pairs, rng, lambda: self._shifted, is_whole)
+        self.pairs, self._usual = (
+            pairs or settings.pairs,
+            Settings().sized(self.model.is_large).pairs,
+        )
+        self._first, rng = self, self.rng("bases")
+        self.sampler = Sampler(sample, self.pairs, rng, lambda: self._first._shifted, is_whole)
         self.offset_agreement: float | None = None
         """The share of answers that stay at later position ids, once that has been measured."""
         self._data: dict[tuple[Steps, Context], Counterfactuals] = {}
@@ -62,7 +69,17 @@ class Experiment:
         sample, name = part or self.sample, f"{self._name} {pairs}"
         other = Experiment(self.models, sample, self.settings, name, self._is_whole, pairs)
         other._read = self._read
+        if part is None:
+            other._first, other._designs = self._first, self._designs
+            other.sampler.ranges = self.sampler.ranges
         return other
+
+    def usual(self, needs: Callable[["Experiment"], Iterable[Counterfactuals]]) -> "Experiment":
+        """With at most the default number of bases, unless the data that it needs are too rare."""
+        if self.pairs <= self._usual:
+            return self
+        other = self.resized(self._usual)
+        return other if all(map(metric.is_testable, needs(other))) else self
 
     def rng(self, purpose: str) -> np.random.Generator:
         return self.settings.rng(f"{self._name} {purpose}")
@@ -102,27 +119,55 @@ class Experiment:
         return self.counterfactuals(variable.overridden(self.program), variable.location.context)
 
     def outcomes(self, variables: Iterable[Variable], control: bool = False) -> list[Outcome]:
-        runner, variables = self.control if control else self.runner, list(variables)
+        variables = list(variables)
         new = [x for x in dict.fromkeys(variables) if (x, control) not in self._outcomes]
-        trials = [
-            (data := self.data(x), runner.patch((data.interchanges[0], x.location))) for x in new
-        ]
-        self._outcomes |= {
-            (x, control): y for x, y in zip(new, runner.outcomes(trials), strict=True)
-        }
+        trials = [(data := self.data(x), [(data.interchanges[0], x.location)]) for x in new]
+        found = zip(new, self.swapped(trials, control), strict=True)
+        self._outcomes |= {(x, control): y for x, y in found}
         return [self._outcomes[x, control] for x in variables]
+
+    def swapped(self, trials: Sequence[Trial], control: bool = False) -> list[Outcome]:
+        runner, is_held = self.control if control else self.runner, self.pairs <= self._most
+        return runner.swapped(trials) if is_held else runner.streamed(trials, self._usual)
 
     def iias(self, variables: Iterable[Variable]) -> dict[Variable, float]:
         variables = list(variables)
         pairs = zip(variables, self.outcomes(variables), strict=True)
         return {x: metric.iia(self.data(x), outcome.answers) for x, outcome in pairs}
 
+    def raced(self, variables: Iterable[Variable]) -> dict[Variable, float]:
+        """Like `iias`, with those that clearly fail on a few bases left at that. For choosing."""
+        first = {x: self.screen(x) for x in variables}
+        few = [x for x in first if first[x] is not self]
+        scores = self._smaller.iias(few) if few else {}
+        scores = {x: y for x, y in scores.items() if self._smaller._interval(x)[1] < _CLOSE}
+        scores |= self.iias(x for x in first if x not in scores)
+        return {x: scores[x] for x in first}
+
+    def screen(self, variable: Variable) -> "Experiment":
+        """The fewest bases that can test it."""
+        is_worth = self.pairs >= _FEWER * _FEWEST
+        return (
+            self._smaller if is_worth and metric.is_testable(self._smaller.data(variable)) else self
+        )
+
     def refined(self, variables: Iterable[Variable]) -> dict[Variable, float]:
-        """Like `iias`, with the close calls measured again on more bases of the same split."""
-        scores = self.iias(variables)
-        close = [x for x in scores if scores[x] >= _CLOSE and not self.model.is_large]
-        close = [x for x in close if scores[x] < 1 or self.data(x).changed.sum() < 1 / TIE]
+        """Like `raced`, with the close calls measured again on more bases of the same split."""
+        scores = self.raced(variables)
+        close = [x for x in scores if scores[x] >= _CLOSE and self.is_close(x)]
         return scores | (self.larger.iias(close) if close else {})
+
+    def is_close(self, variable: Variable) -> bool:
+        """Whether more bases could tell it from others that about pass."""
+        is_exact = self.iias([variable])[variable] == 1
+        if self.model.is_large or (is_exact and self.data(variable).changed.sum() >= 1 / TIE):
+            return False
+        low, high = self._interval(variable)
+        return high - low > _SURE
+
+    def _interval(self, variable: Variable) -> metric.Interval:
+        (outcome,) = self.outcomes([variable])
+        return metric.iia_interval(self.data(variable), outcome.answers, self.settings.seed)
 
     def records(self, variables: Iterable[Variable]) -> list[ScoreRecord]:
         variables = list(variables)
@@ -168,9 +213,17 @@ class Experiment:
     @cached_property
     def larger(self) -> "Experiment":
         """For close calls."""
-        return self.resized(
-            (_MORE_IF_LARGE if self.model.is_large else _MORE) * self.settings.pairs
-        )
+        more = (_MORE_IF_LARGE if self.model.is_large else _MORE) * self.pairs
+        return self.resized(min(more, self._most)) if self.pairs < self._most else self
+
+    @cached_property
+    def _smaller(self) -> "Experiment":
+        return self.resized(self.pairs // _FEWER)
+
+    @property
+    def _most(self) -> int:
+        """The most bases whose activations are held at once."""
+        return _MORE * self._usual
 
     @cached_property
     def _shifted(self) -> Sample | None:

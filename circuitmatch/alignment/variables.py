@@ -17,15 +17,20 @@ from circuitmatch.crasp.sample import Sample
 def idle(experiment: Experiment, steps: Steps) -> Finding | None:
     """Why the steps play no part in the mechanism on these inputs, if they do not."""
     sample, program, name = experiment.sample, experiment.program, steps[-1]
-    if name not in structure.reaching_output(program, sample.readout):
-        return Finding("unused")
-    if structure.restates_token(program, name):
-        return Finding("token")
+    if found := vacuous(sample, steps):
+        return found
     if experiment.counterfactuals(steps).differs.any():
         return None
     if program.step(name).indices or len(seen := {*sample.trace[name][sample.needs([name])]}) != 1:
         return Finding("no effect")
     return Finding("constant", detail=str(seen.pop()).lower())
+
+
+def vacuous(sample: Sample, steps: Steps) -> Finding | None:
+    """Why the steps play no part on any inputs, if they do not."""
+    if steps[-1] not in structure.reaching_output(sample.program, sample.readout):
+        return Finding("unused")
+    return Finding("token") if structure.restates_token(sample.program, steps[-1]) else None
 
 
 def variables(sample: Sample) -> list[Steps]:

@@ -127,6 +127,12 @@ class Counterfactuals:
         pairs = zip(self.interchanges, cells, strict=True)
         return replace(self, interchanges=tuple(replace(x, cells=y) for x, y in pairs), run=None)
 
+    def on(self, base: Sample, sequences: Int[np.ndarray, "seq"]) -> "Counterfactuals":
+        """The interchanges on `base`, which has those of our sequences."""
+        cells = self.base.batch.cells(sequences)
+        part = self.with_sources(x.cells[cells] for x in self.interchanges)
+        return replace(part, base=base, units=self.units[sequences])
+
     def of(self, steps: Sequence[str]) -> "Counterfactuals":
         """Other steps, from the first interchange's sources."""
         return replace(self, interchanges=(replace(self.interchanges[0], steps=tuple(steps)),))

@@ -37,6 +37,12 @@ class Outcome:
     effect: float
     """The share of the model's outputs that changed."""
 
+    @classmethod
+    def joined(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        sizes = [len(x.answers) for x in parts]
+        means = np.average([(x.recovered, x.effect) for x in parts], 0, sizes)
+        return cls(np.concatenate([x.answers for x in parts]), *means.tolist())
+
 
 class Score(BaseModel):
     """Interchange intervention accuracy (IIA), with what is needed to read it."""
@@ -82,6 +88,10 @@ def iia(data: Counterfactuals, answers: Answers, among: Cases | bool = True) -> 
     return float(min(np.average(right, weights=x) for x in strata)) if strata[0].any() else 0.0
 
 
+def iia_interval(data: Counterfactuals, answers: Answers, seed: int) -> Interval:
+    return interval(answers == data.answers, _strata(data), data.unit, data.sequence, seed)
+
+
 def is_testable(data: Counterfactuals) -> bool:
     return enough(data.changed, data.unit)
 
@@ -100,7 +110,7 @@ def score(data: Counterfactuals, outcome: Outcome, seed: int) -> Score:
 
     return Score(
         score=iia(data, outcome.answers),
-        interval=interval(right, strata, data.unit, data.sequence, seed),
+        interval=iia_interval(data, outcome.answers, seed),
         changed=np.average(right, weights=strata[0]),
         unchanged=min((np.average(right, weights=x) for x in strata[1:]), default=None),
         distinct=share(distinct),

@@ -1,6 +1,8 @@
 """The model's side of an intervention: forward passes with activations taken from sources."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from circuitmatch.models.outputs import aligned, choices
 from circuitmatch.sites import Site, Sites
 
 Activations = MutableMapping[Sample, dict[Site, Float[Tensor, "cell d"]]]
+Swap = tuple[Interchange, Location]
+Trial = tuple[Counterfactuals, Sequence[Swap]]
 
 
 class InterventionRunner:
@@ -29,7 +33,10 @@ class InterventionRunner:
         self.model, self.base = model, base
         self.passes = Runner(model, base.batch, base.answers != UNDEFINED, resume=True)
         self._read = {} if read is None else read
-        self._clean = aligned(base.readout, self.passes.run().logits)
+
+    @cached_property
+    def _clean(self) -> Float[Tensor, "scored logit"]:
+        return aligned(self.base.readout, self.passes.run().logits)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.model.device)
@@ -43,7 +50,7 @@ class InterventionRunner:
             known |= runner.everywhere(self.model.sites_of(*kinds))
         return [known[x] for x in parts]
 
-    def patch(self, *swaps: tuple[Interchange, Location]) -> dict[Site, Edit]:
+    def patch(self, *swaps: Swap) -> dict[Site, Edit]:
         """The edits that make these interchanges. At a shared site, the later one comes last."""
         edits: dict[Site, Edit] = {}
         for interchange, location in sorted(swaps, key=lambda x: x[1].depth):
@@ -59,6 +66,8 @@ class InterventionRunner:
 
     def outcomes(self, trials: Sequence[tuple[Counterfactuals, Patch]]) -> list[Outcome]:
         """The passes are made together, and the device is waited for only after the last."""
+        if not trials:
+            return []
         readout, chosen, figures = self.base.readout, {}, {}
         before = choices(readout, self._clean)
         ways = {data: self.direction(data) for data in {data for data, _ in trials}}
@@ -66,13 +75,28 @@ class InterventionRunner:
             moved, way = aligned(readout, logits) - self._clean, ways[trials[k][0]]
             chosen[k] = choices(readout, logits)
             figures[k] = torch.stack([(moved * way).sum(), (chosen[k] != before).float().mean()])
-        if not trials:
-            return []
         given, numbers = (torch.stack([x[k] for k in sorted(x)]) for x in (chosen, figures))
         return [
             Outcome(readout.answers(readout.model_predictions(x)), *y)
             for x, y in zip(given.cpu().numpy(), numbers.tolist(), strict=True)
         ]
+
+    def swapped(self, trials: Sequence[Trial]) -> list[Outcome]:
+        return self.outcomes([(data, self.patch(*swaps)) for data, swaps in trials])
+
+    def streamed(self, trials: Sequence[Trial], size: int) -> list[Outcome]:
+        """`swapped`, on this many bases at a time. Nothing is kept of a chunk but its answers."""
+        batch, chunks = self.base.batch, []
+        for start in range(0, len(batch) if trials else 0, size):
+            some = np.arange(start, min(start + size, len(batch)))
+            base, cells = self.base.of(batch.take(some)), batch.cells(some)
+            parts = {x: x.on(base, some) for x in {data for data, _ in trials}}
+            own = [
+                (parts[data], [(replace(x, cells=x.cells[cells]), y) for x, y in swaps])
+                for data, swaps in trials
+            ]
+            chunks.append(InterventionRunner(self.model, base, self._read).swapped(own))
+        return [Outcome.joined(x) for x in zip(*chunks, strict=True)]
 
     def direction(self, data: Counterfactuals) -> Float[Tensor, "scored logit"]:
         """Positive at logits that the interventions should turn on, and negative at those that

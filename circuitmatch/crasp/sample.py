@@ -27,6 +27,12 @@ class Sample:
         """The same program on other inputs."""
         return Sample(self.program, self.readout, batch)
 
+    def first(self, size: int) -> "Sample":
+        """At most this many of the sequences, among those that have an answer."""
+        if len(self.batch) <= size:
+            return self
+        return self.of(self.batch.take(np.unique(self.batch.sequence[self.answered])[:size]))
+
     @cached_property
     def trace(self) -> Trace:
         """It also has the body of each table as a step, so that a body can be overridden."""

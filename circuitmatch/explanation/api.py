@@ -122,7 +122,7 @@ def _describe(
     """The heads of the hypothesis, and the others that the model needs."""
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
     agrees = report.verdict != "disagrees"
-    size = agrees, effort(model, settings)
+    size = agrees, min(effort(model, settings), 1)
     # No pass of a large model is patched on the selection split, so it can have every input.
     least = len(inputs.select.batch) if model.is_large else _LEAST // 2
     selection = Split(model, inputs.select, settings.rng("selection edits"), *size, least)

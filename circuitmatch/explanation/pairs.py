@@ -37,7 +37,7 @@ class Pairs:
         place = sample.batch.place[cells]
         return cls(sample, cells, *spans(cells - place, place + 1))
 
-    def where(self, mask: Mask) -> "Pairs":
+    def where(self, mask: Mask | Int[np.ndarray, "kept"]) -> "Pairs":
         """The same queries, with some of their keys."""
         return Pairs(self.sample, self.cells, self.row[mask], self.key[mask])
 

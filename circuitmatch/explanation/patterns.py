@@ -37,19 +37,25 @@ class Pattern:
         mask = selector(pairs) | pairs.is_sink
         pairs, attention = pairs.where(mask), attention[mask]
         mass, count = pairs.total(attention)[pairs.row], pairs.total(~pairs.is_sink)
-        entries = {x: _entries(x, pairs) for x in factors}
+        # Keys that a query weighs alike are fitted as one, which starts with their number.
+        alike = 2 * pairs.row + pairs.is_sink
+        for at, size in (_entries(x, pairs) for x in factors):
+            alike = alike * size + at
+        _, first, group, times = np.unique(alike, True, True, True)
+        pairs, attention = pairs.where(first), np.bincount(group, attention)
+        entries, mass = {x: _entries(x, pairs) for x in factors}, mass[first]
         tables = {x: np.ones(size) for x, (_, size) in entries.items()}
         seen = {x: np.bincount(at, attention, size) + _PRIOR for x, (at, size) in entries.items()}
-        weights = np.ones(len(attention))
-        sink = _sink(pairs, attention, weights, count)
+        weights = times.astype(float)
+        resting = _resting(pairs, count, sink := _sink(pairs, attention, weights, count))
         for turn in range(_ROUNDS):
             for name, (at, size) in entries.items():
-                shares = pairs.normalised(weights * _resting(pairs, count, sink))
+                shares = pairs.normalised(weights * resting)
                 step = seen[name] / (np.bincount(at, shares * mass, size) + _PRIOR)
                 tables[name] *= step
                 weights *= step[at]
             if turn % 4 == 1:
-                sink = _sink(pairs, attention, weights, count)
+                resting = _resting(pairs, count, sink := _sink(pairs, attention, weights, count))
         return cls(selector, tables, sink)
 
     def weights(self, pairs: Pairs) -> Weights:

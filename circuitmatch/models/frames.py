@@ -72,6 +72,12 @@ def stacked(patches: Sequence[Patch]) -> Mapping[Site, Edit | Stacked]:
     return {site: Stacked(tuple(patch.get(site) for patch in patches)) for site in sites}
 
 
+def copies(edits: Mapping[Site, Edit | Stacked], times: int) -> list[Patch]:
+    """The patch of each copy of a repeated frame."""
+    each = {x: y.edits if isinstance(y, Stacked) else [y] * times for x, y in edits.items()}
+    return [{x: edit for x, own in each.items() if (edit := own[k])} for k in range(times)]
+
+
 @dataclass(frozen=True)
 class Rows:
     """Cells in a rectangle. A short row repeats its last cell, which causal attention hides."""
@@ -104,6 +110,13 @@ class Rows:
         """For each entry of the flattened rectangle, its place among the real ones."""
         entries = torch.arange(self.cells.numel(), device=self.real.device)
         return torch.searchsorted(self.real, entries, right=True) - 1
+
+    def only(self, entries: Int[Tensor, "n"]) -> "Rows":
+        """Some entries of the flattened rectangle, in one row. They must be on the host."""
+        cells, places, positions = (
+            x.flatten()[entries][None] for x in (self.cells, self.places, self.positions)
+        )
+        return Rows(cells, places, positions, torch.arange(len(entries)), cells[0].numpy())
 
     def repeated(self, times: int) -> "Rows":
         cells, places, positions = (

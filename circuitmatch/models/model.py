@@ -25,6 +25,7 @@ from circuitmatch.models.network import Network, network_of
 from circuitmatch.models.outputs import choices
 from circuitmatch.models.passes import BySite, Run
 from circuitmatch.models.runner import Runner
+from circuitmatch.models.shortcut import patterns
 from circuitmatch.sites import READS, Site, Sites
 from circuitmatch.vocab import Vocab
 
@@ -283,7 +284,10 @@ class Model:
         whole = frame(
             batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device, self.ids
         )
-        return BySite(attention(self.bridge, whole, [*map(self.site, heads)]))
+        sites = [*map(self.site, heads)]
+        if self.network and sites:
+            return BySite(patterns(self.network, whole, sites))
+        return BySite(attention(self.bridge, whole, sites))
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """What the activation of a head or an MLP adds to the residual stream."""

@@ -1,7 +1,8 @@
 """A pass that gives what the hooks give, without the work that cannot change the result.
 
-It resumes at the first edit, stops after the last read, and runs its last layer only at the
-wanted cells. A repeated frame resumes from what was saved of one copy.
+It resumes at the first edit, and finishes that layer only at the edited cells. It stops after the
+last read, and runs its last layer only at the wanted cells. A repeated frame resumes from what was
+saved of one copy.
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.models.frames import Frame, Rows
+from circuitmatch.models.frames import Frame, Rows, copies
 from circuitmatch.models.kernels import attend
 from circuitmatch.models.network import Block, Heads, Network
 from circuitmatch.models.passes import Request, Run
@@ -19,21 +20,47 @@ from circuitmatch.sites import Site
 
 Stream = Float[Tensor, "seq pos d_model"]
 
+_MOST_EDITED = 0.8
+_WORTH_PICKING = 200_000
+"""Cells times the square of the width. Under it, picking costs more than it saves."""
+
 
 @dataclass
 class Saved:
     """From an unedited pass over a frame, a layer at a time."""
 
     inputs: list[Stream] = field(default_factory=list)
+    """Of each layer, and then the last one's output at the wanted cells."""
     attended: list[tuple[Stream, Heads]] = field(default_factory=list)
     """The input and the heads' outputs, at the places that the rest of the layer is run at."""
 
 
 def save(network: Network, frame: Frame) -> Saved:
-    """An unedited pass that later ones can resume from. It ends with the last attention."""
-    saving = Saved()
-    last = Site("head", len(network.blocks) - 1)
-    _Pass(network, frame, Request(read=(last,), logits=False), saving).run(None)
+    """An unedited pass that later ones can resume from."""
+    return _saved_to(network, frame, Site("post", len(network.blocks) - 1))
+
+
+def patterns(
+    network: Network, frame: Frame, heads: list[Site]
+) -> dict[Site, Float[Tensor, "seq query key"]]:
+    """The heads' attention. Every cell of the frame must be wanted."""
+    saved, found = _saved_to(network, frame, max(heads)), {}
+    places = torch.arange(frame.ids.shape[1], device=frame.ids.device)
+    for layer in {x.layer for x in heads}:
+        block = network.blocks[layer]
+        x = block.before_attention(saved.inputs[layer])
+        q, k = (y(x).unflatten(-1, (-1, network.d_head)) for y in (block.q, block.k))
+        if block.rotate:
+            q, k = (block.rotate(y, frame.every.positions) for y in (q, k))
+        for head in (y for y in heads if y.layer == layer):
+            keys = k[:, :, head.head * k.shape[2] // q.shape[2]]
+            scores = (q[:, :, head.head] @ keys.mT).float() * block.scale
+            found[head] = scores.masked_fill_(places > places[:, None], -torch.inf).softmax(-1)
+    return found
+
+
+def _saved_to(network: Network, frame: Frame, last: Site) -> Saved:
+    _Pass(network, frame, Request(read=(last,), logits=False), saving := Saved()).run(None)
     return saving
 
 
@@ -63,22 +90,48 @@ class _Pass:
         if not request.logits and not request.everywhere and not saved:
             last = max(site.layer for site in request.read)
         first = min([*request.edits, *request.read], default=Site("head", last))
-        attended = None
         if saved is None or first.kind in ("embed", "pos"):
-            first, x = Site("embed"), self._embed()
+            start, x = 0, self._embed()
         elif first.is_read:
-            x = self._repeated(saved.inputs[first.layer])
+            start, x = first.layer, self._repeated(saved.inputs[first.layer])
         else:
-            x, heads = attended = tuple(map(self._repeated, saved.attended[first.layer]))
-        for layer in range(first.layer, last + 1):
-            rows = frame.wanted if layer == last else frame.every
-            if not attended or layer > first.layer:
-                x, heads = self._attended(layer, x, rows)
-            x = self._rest(layer, x, heads, rows)
-            if self._done:
-                return Run(x.new_zeros(len(frame.wanted.flat), 0), self.found)
+            rows = frame.wanted if first.layer == last else frame.every
+            start, x = first.layer + 1, self._resumed(first.layer, saved, rows)
+        for layer in range(start, last + 1):
+            if not self._done:
+                rows = frame.wanted if layer == last else frame.every
+                x = self._rest(layer, *self._attended(layer, x, rows), rows)
+        if self.saving:
+            self.saving.inputs.append(x)
+        if self._done:
+            return Run(x.new_zeros(len(frame.wanted.flat), 0), self.found)
         logits = network.output(network.before_output(frame.wanted.pick(x)))
         return Run(network.after_output(logits), self.found)
+
+    def _resumed(self, layer: int, saved: Saved, rows: Rows) -> Stream:
+        """The layer's output. After attention no cell reaches another, so most are as saved."""
+        (before, heads), unedited = saved.attended[layer], saved.inputs[layer + 1]
+        edits = {x: y for x, y in self.request.edits.items() if x.layer == layer}
+        times = len(self.frame.ids) // len(before)
+        # On a GPU, finding the edited cells would mean waiting for the device.
+        can_pick = before.is_cpu and before.numel() * before.shape[-1] >= _WORTH_PICKING
+        if can_pick and not any(x.layer == layer for x in self.request.read):
+            real = rows.real[: len(rows.real) // times]
+            cells, patches = rows.cells.flatten()[real], copies(edits, times)
+            marks = torch.zeros(times, len(real), dtype=torch.bool)
+            for own, patch in zip(marks, patches, strict=True):
+                for edit in patch.values():
+                    own |= edit.rows[cells] >= 0
+            if marks.sum() <= _MOST_EDITED * marks.numel():
+                found = torch.cat([unedited] * times)
+                for k, patch in enumerate(patches):
+                    if len(at := real[marks[k]]):
+                        part = _Pass(self.network, self.frame, Request(edits=patch), None)
+                        x, z = (y.flatten(0, 1).index_select(0, at)[None] for y in (before, heads))
+                        new = part._rest(layer, x, z, rows.only(at))[0]
+                        found.flatten(0, 1).index_copy_(0, at + k * before[..., 0].numel(), new)
+                return found
+        return self._rest(layer, self._repeated(before), self._repeated(heads), rows)
 
     def _recall(self, saved: Saved) -> Run:
         for layer, (_, heads) in enumerate(saved.attended):

@@ -127,7 +127,9 @@ class Encoder:
             x[chosen] if isinstance(x, Tensor) else torch.from_numpy(x[rows]).to(X)
             for x in (known, *tables)
         )
-        return [x - K @ least_squares(K, x) for x in found]
+        joined = torch.cat(found, 1)
+        left = joined.addmm_(K, least_squares(K, joined), alpha=-1)
+        return list(left.split([x.shape[1] for x in found], 1))
 
 
 def _ridge(X: Rows, y: Rows, fold: Int[np.ndarray, "n"]) -> tuple[Float[Tensor, "d column"], Rows]:
@@ -141,15 +143,18 @@ def _ridge(X: Rows, y: Rows, fold: Int[np.ndarray, "n"]) -> tuple[Float[Tensor, 
         spreads, axes = torch.linalg.eigh(gram)
         return axes @ (axes.T @ cross / (spreads[:, None] + penalties))
 
-    gram, cross, errors = X.T @ X, X.T @ y, []
-    for k in range(_FOLDS):
-        rows = torch.from_numpy(np.flatnonzero(fold == k)).to(X.device)
-        x, wanted = X[rows], y[rows]
-        errors.append(wanted - x @ weights(gram - x.T @ x, cross - x.T @ wanted))
-    missed = torch.cat(errors, 1)
-    totals = (missed.square().sum((1, 2)) / y.square().sum().clamp(1e-12)).tolist()
+    rows = (torch.from_numpy(np.flatnonzero(fold == k)).to(X.device) for k in range(_FOLDS))
+    folds = [(X[x], y[x]) for x in rows]
+    sums = [(x.T @ x, x.T @ wanted) for x, wanted in folds]
+    gram, cross = (torch.stack(x).sum(0) for x in zip(*sums, strict=True))
+    fits = [weights(gram - own, cross - shared) for own, shared in sums]
+    # A fold's squared errors follow from its sums, so only the chosen penalty's are formed.
+    gains = [(w * (2 * c - g @ w)).sum((1, 2)) for w, (g, c) in zip(fits, sums, strict=True)]
+    spread = y.square().sum()
+    totals = ((spread - torch.stack(gains).sum(0)).clamp(0) / spread.clamp(1e-12)).tolist()
     best = next(k for k, total in enumerate(totals) if total <= 1.2 * min(totals) + 0.002)
-    return weights(gram, cross)[best], missed[best]
+    missed = [wanted - x @ w[best] for w, (x, wanted) in zip(fits, folds, strict=True)]
+    return weights(gram, cross)[best], torch.cat(missed)
 
 
 def _share(missed: Rows, spread: Rows, best: int | None = None) -> float:

@@ -54,5 +54,5 @@ def add(
         report.subspaces += das.search(selection, test, variable)
     progress("Seeking counterexamples", 0, 1)
     rng = settings.rng("counterexamples")
-    report.counterexamples = counterexamples.search(model, test.sample, 2 * settings.pairs, rng)
+    report.counterexamples = counterexamples.search(model, test.sample, 2 * test.pairs, rng)
     progress("Seeking counterexamples", 1, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.validate.behaviour import agreement
 from circuitmatch.alignment.variables import are_copies
-from circuitmatch.alignment.verdict import Finding
+from circuitmatch.alignment.verdict import Finding, is_close
 from circuitmatch.causal import Location, Variable
 from circuitmatch.causal.metric import is_testable
 from circuitmatch.crasp.sample import Sample
@@ -18,6 +18,7 @@ from circuitmatch.report.records import LengthRecord, ScoreRecord
 from circuitmatch.sites import READS, Sites, site_set
 
 _HEADS_READ = 8
+_SOURCES, _POSITIONS, _LEAST = 256, 640, 16
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
 
@@ -27,23 +28,44 @@ def score_table(
 ) -> list[ScoreRecord]:
     """Each variable, and each of its steps, at its own location and at every site that varies.
 
-    The other sites are scored on fewer bases.
+    The other sites are scored on a few bases, and on more if that leaves open whether they pass.
     """
     tested = {x.place: x.score for x in findings.values() if x.place and x.score}
-    few = test.resized(max(test.settings.pairs // (4 if test.settings.brief else 2), 32))
+    pool, most = (
+        test.sample.first(_SOURCES),
+        max(test.pairs // (4 if test.settings.brief else 2), 32),
+    )
+    more, size = test.resized(most), _bases(pool, most)
+    few = test.resized(size, pool) if size < most else more
     columns = _columns(few, list(tested)) if tested and not test.model.is_large else []
+    for runner in (few.runner, few.control) if columns else ():
+        runner.activations(few.sample, Location(sum(columns, ())).parts)
     table = []
     for variable in track(list(tested), "Patching the other sites", progress):
         is_one, context = are_copies(test.sample, variable.steps), variable.location.context
         for steps in dict.fromkeys([variable.steps, *((x,) for x in variable.steps if not is_one)]):
             is_own = steps == variable.steps
             sets = (x for x in columns if not is_own or x != variable.location.sites)
-            others = (Variable(steps, Location(x, context)) for x in sets)
-            rows = few.records(x for x in others if is_testable(few.data(x)))
+            rows = _raced(few, more, [Variable(steps, Location(x, context)) for x in sets])
             rows += [tested[variable]] * is_own
             labels = [[x] for x in steps] if is_one else [list(steps)]
             table += [x.model_copy(update={"steps": label}) for label in labels for x in rows]
     return table
+
+
+def _bases(pool: Sample, most: int) -> int:
+    """Sequences with many scored positions give as many cases on fewer bases."""
+    return int(np.clip(_POSITIONS * len(pool.batch) / len(pool.answered), min(_LEAST, most), most))
+
+
+def _raced(few: Experiment, more: Experiment, variables: list[Variable]) -> list[ScoreRecord]:
+    """A close call is reported from the new bases alone, so that its interval holds."""
+    first = [x for x in variables if is_testable(few.data(x))]
+    found = dict(zip(first, few.records(first), strict=True))
+    again = [x for x in variables if x not in found or is_close(found[x])]
+    again = [x for x in again if is_testable(more.data(x))]
+    found |= zip(again, more.records(again), strict=True)
+    return [found[x] for x in variables if x in found]
 
 
 def shapley(test: Experiment, variable: Variable) -> dict[str, float]:
@@ -76,9 +98,9 @@ def by_length(
     records = []
     for span, sample in track(filled, "Scoring by length", progress):
         # Long sequences have many scored positions each, or cost many times more for one.
-        size = test.settings.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
-        some = sample.batch.take(np.arange(len(sample.batch))[: max(2 * size, 96)])
-        own = test.resized(max(size, 8), sample.of(some))
+        most = test.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
+        size = _bases(sample, max(most, 8))
+        own = test.resized(size, sample.first(max(2 * size, 64)))
         # A large model's steps are scored again only at the greatest lengths.
         again = variables if span == filled[-1][0] or not test.model.is_large else []
         scores = own.records(x for x in again if is_testable(own.data(x)))

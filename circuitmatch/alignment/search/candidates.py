@@ -45,12 +45,11 @@ class Candidates:
     def passes(self, option: Variable) -> bool:
         """Whether it is faithful and specific on the selection split."""
         if option not in self._passes:
-            score = self._experiment.refined([option])[option]
+            own = self._experiment
             # A rival may show only in a few errors, so those are looked at on more bases.
-            is_close = score != self._experiment.iias([option])[option]
-            self._passes[option] = score >= PASSES and not any(
+            self._passes[option] = own.refined([option])[option] >= PASSES and not any(
                 x.outcome == "lost" or (x.must_win and x.outcome != "won")
-                for x in contests(self._experiment.larger if is_close else self._experiment, option)
+                for x in contests(own.larger if own.is_close(option) else own, option)
             )
         return self._passes[option]
 
@@ -148,12 +147,12 @@ class Candidates:
             found += [first_of_best(experiment.refined(options))] if options else []
         for best in reversed(found):
             make = self._part if best.location.subspace else self._whole
-            larger = usable if experiment.iias([best])[best] >= MARGIN else [best.location.context]
+            larger = usable if experiment.raced([best])[best] >= MARGIN else [best.location.context]
             for context in filter(None, larger):
                 is_known = context == best.location.context
                 yield best if is_known else make(steps, context, best.location.sites)
         # Given the token, a head that corrects for the current one adds no IIA, yet is a part.
-        for best in (x for x in found[-1:] if experiment.iias([x])[x] >= PASSES):
+        for best in (x for x in found[-1:] if experiment.raced([x])[x] >= PASSES):
             yield from [] if best.location.subspace else [self._widened(best)]
 
     def _widened(self, variable: Variable) -> Variable:
@@ -162,7 +161,7 @@ class Candidates:
         make = partial(self._whole, variable.steps, variable.location.context)
         beside = (x for x in experiment.active if x.depth == sites[-1].depth and x not in sites)
         wider = {x: make(site_set([*sites, x])) for x in beside}
-        scores = experiment.iias([variable, *wider.values()])
+        scores = experiment.raced([variable, *wider.values()])
         harmless = (x for x in wider if scores[wider[x]] >= scores[variable] - TIE / 4)
         return make(
             site_set([*sites, *(x for x in harmless if contributes(experiment, wider[x], x))])
@@ -173,14 +172,15 @@ class Candidates:
     ) -> Options:
         """Single sites and sets of them, whole and then in a subspace."""
         singles = [self._whole(steps, context, (x,)) for x in sites]
-        moved = dict(zip(sites, self._experiment.outcomes(singles), strict=True))
-        yield from sorted(singles, key=self._experiment.iias(singles).__getitem__)[-1:]
+        few = self._experiment.screen(singles[0]) if singles else self._experiment
+        moved = dict(zip(sites, few.outcomes(singles), strict=True))
+        yield from sorted(singles, key=self._experiment.raced(singles).__getitem__)[-1:]
         most = site_set(sorted(sites, key=lambda x: -abs(moved[x].recovered))[:_LARGEST_SET])
         best = self._dropping(partial(self._whole, steps, context), most) if most else None
         if best:
             yield best
             # If whole sites nearly do, the other heads are not needed for a subspace either.
-            most = best.location.sites if self._experiment.iias([best])[best] >= PASSES else most
+            most = best.location.sites if self._experiment.raced([best])[best] >= PASSES else most
             # A subspace could read a head that nothing uses, and write what it read into another.
             least = TIE * max(moved[x].effect for x in most)
             most = tuple(x for x in most if moved[x].effect >= least)
@@ -191,7 +191,7 @@ class Candidates:
         """Backward elimination, since some heads only work together: its smallest good set."""
         path = [make(sites)]
         while len(sites) > 1:
-            scores = self._experiment.iias(make(tuple(x for x in sites if x != y)) for y in sites)
+            scores = self._experiment.raced(make(tuple(x for x in sites if x != y)) for y in sites)
             path.append(max(scores, key=scores.__getitem__))
             sites = path[-1].location.sites
         return first_of_best(self._experiment.refined(reversed(path)))

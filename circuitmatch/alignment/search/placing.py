@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.search.candidates import Candidates, first_of_best
-from circuitmatch.alignment.settings import TIE
+from circuitmatch.alignment.settings import MARGIN, TIE
 from circuitmatch.alignment.validate.completeness import completeness
-from circuitmatch.alignment.variables import given_context, idle, variables
+from circuitmatch.alignment.variables import given_context, idle, vacuous, variables
 from circuitmatch.causal import Hypothesis, Variable
 from circuitmatch.causal.hypothesis import CONTEXTS, Steps
 from circuitmatch.crasp import syntax as s
@@ -24,7 +24,10 @@ def search(
     With `given`, only those steps are placed, and only at those sites: what is left to choose is
     the context, and a subspace where steps share their sites.
     """
-    groups = [x for x in variables(experiment.sample) if not idle(experiment, x)]
+    every = variables(experiment.sample)
+    used = [x for x in every if not vacuous(experiment.sample, x)]
+    experiment = experiment.usual(lambda own: map(own.counterfactuals, used))
+    groups = [x for x in every if not idle(experiment, x)]
     found: dict[Variable, bool] = {}
     candidates = Candidates(experiment, found)
     for steps in track(groups, "Placing steps", progress):
@@ -60,6 +63,7 @@ def _best(
             break
     if passing := {x: scores[x] for x in scores if candidates.passes(x)}:
         return first_of_best(passing)
+    scores = experiment.iias(x for x in scores if scores[x] >= max(scores.values()) - MARGIN)
     # Misses were measured on few bases, so any within the best one's interval is as good.
     for best in experiment.records(sorted(scores, key=scores.__getitem__)[-1:]):
         return next(x for x in scores if scores[x] >= min(best.interval[0], max(scores.values())))

@@ -1,5 +1,7 @@
 """The test of behaviour: does the model give the program's answers?"""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -12,6 +14,8 @@ from circuitmatch.report.records import Agreement, Behaviour, Mismatch
 
 SHOWN_MISMATCHES = 5
 _MOSTLY, _LEAST_RIGHT = 0.8, 12
+_CONTROL_SEQUENCES = 256
+_OUTPUTS = WeakKeyDictionary[Sample, dict[Model, csr_array]]()
 
 
 def agreement(model: Model, sample: Sample, seed: int) -> Agreement:
@@ -51,17 +55,17 @@ def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behavi
             )
     return Behaviour(
         **dict(summarise(right, sample, seed)),
-        control=agreement(control, sample, seed).agreement,
+        control=agreement(control, sample.first(_CONTROL_SEQUENCES), seed).agreement,
         constant=np.unique(wanted, return_counts=True)[1].max() / len(wanted),
         left_out=int(sample.is_scored.sum()) - len(wanted),
         rare_failure=failure,
-        mismatches=mismatches(model, sample, outputs),
+        mismatches=mismatches(model, sample),
     )
 
 
-def mismatches(model: Model, sample: Sample, outputs: csr_array | None = None) -> list[Mismatch]:
+def mismatches(model: Model, sample: Sample) -> list[Mismatch]:
     """The shortest prefixes after which model and program differ."""
-    outputs = _outputs(model, sample) if outputs is None else outputs
+    outputs = _outputs(model, sample)
     batch, cells, predicted = sample.batch, sample.answered, sample.answered_predictions
     wrong = np.flatnonzero(sample.readout.answers(outputs) != sample.answers[cells])
     found: dict[str, Mismatch] = {}
@@ -76,7 +80,9 @@ def mismatches(model: Model, sample: Sample, outputs: csr_array | None = None) -
 
 def _outputs(model: Model, sample: Sample) -> csr_array:
     """What the model predicts at the cells where the program has an answer."""
-    return model.outputs(sample.readout, sample.batch, sample.answers != UNDEFINED)[0]
+    if model not in (known := _OUTPUTS.setdefault(sample, {})):
+        (known[model],) = model.outputs(sample.readout, sample.batch, sample.answers != UNDEFINED)
+    return known[model]
 
 
 def summarise(right: Mask, sample: Sample, seed: int) -> Agreement:

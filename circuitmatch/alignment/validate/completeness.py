@@ -84,7 +84,7 @@ def resampled(
     experiment: Experiment, sets: Sequence[Sites], context: Context, given: Sequence[Variable] = ()
 ) -> list[Outcome]:
     """For each set of sites, the pass in which they come from other cells with this context."""
-    sampler, sample, runner = experiment.sampler, experiment.sample, experiment.runner
+    sampler, sample = experiment.sampler, experiment.sample
     live, answered = sample.batch.mask(sample.live), sample.answers != UNDEFINED
     sources = {}
     for depth in sorted({site.depth for sites in sets for site in sites}):
@@ -97,5 +97,5 @@ def resampled(
             cells = np.where(cells < 0, sampler.match(sample, live, shared, rng, label), cells)
         sources[depth] = Interchange((), sample, cells)
     data = sampler.data(Interchange((), sample, np.full(len(sampler.own), -1)))
-    patches = [runner.patch(*((sources[x.depth], Location((x,))) for x in y)) for y in sets]
-    return runner.outcomes([(data, patch) for patch in patches])
+    swaps = ([(sources[x.depth], Location((x,))) for x in y] for y in sets)
+    return experiment.swapped([(data, x) for x in swaps])

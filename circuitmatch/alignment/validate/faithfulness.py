@@ -22,9 +22,7 @@ def _jointly(experiment: Experiment, variables: Sequence[Variable]) -> ScoreReco
     settings = [(x.overridden(experiment.program), x.location.context) for x in variables]
     data = experiment.sampler.joint(settings, experiment.rng("faithfulness"))
     swaps = list(zip(data.interchanges, (x.location for x in variables), strict=True))
-    (real,), (control,) = (
-        x.outcomes([(data, x.patch(*swaps))]) for x in (experiment.runner, experiment.control)
-    )
+    (real,), (control,) = (experiment.swapped([(data, swaps)], x) for x in (False, True))
     steps = tuple(name for x in variables for name in x.steps)
     sites = site_set(site for x in variables for site in x.location.sites)
     return ScoreRecord(**experiment.fields(data, steps, sites, real, control))

@@ -24,6 +24,7 @@ from circuitmatch.report.records import Contest, NearMiss
 
 _MOST_NEAR_MISSES = 200
 _SCREENING_SEQUENCES = 32
+_MOST_EDITED = 2_048
 _DELETED = 0.25
 _EXACT = 1e-4
 
@@ -151,7 +152,9 @@ def near_miss(written: Program, experiments: Sequence[Experiment]) -> NearMiss |
 def edited_inputs(experiment: Experiment) -> Sample:
     """Inputs with one letter replaced by another that the inputs have, or now and then deleted."""
     real, rng = experiment.sample.batch, experiment.rng("edits")
-    batch = real.take(np.resize(rng.permutation(len(real)), 4 * experiment.settings.pairs))
+    batch = real.take(
+        np.resize(rng.permutation(len(real)), min(4 * experiment.pairs, _MOST_EDITED))
+    )
     letters, symbols = np.unique(real.symbols[real.vocab.sigma[real.symbols]]), batch.symbols.copy()
     marks = np.where(real.vocab.sigma[symbols], rng.random(len(symbols)), np.inf)
     cells = np.flatnonzero(

@@ -6,7 +6,6 @@ from pathlib import Path
 from circuitmatch import tasks
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
-from circuitmatch.alignment.validate.behaviour import mismatches
 from circuitmatch.alignment.verdict import Level
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, structure
@@ -104,7 +103,7 @@ def explain(
     if not settings.brief:
         progress("Checking every string", 0, 1)
         examples = report.counterexamples or Counterexamples(tried=0, failing=0, shortest=[])
-        further = (mismatches(model, x.whole) for x in (beyond.ranges if beyond else ()))
+        further = (diagnoser.mismatches(x.whole) for x in (beyond.ranges if beyond else ()))
         is_task = inputs.record.source == "task"
         task = analysis.bound.task if is_task else None
         examples.given = list(report.behaviour.mismatches) or next(filter(None, further), [])

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from circuitmatch.alignment.validate.behaviour import mismatches
 from circuitmatch.causal import Variable
 from circuitmatch.causal.metric import MIN_SEQUENCES, PASSES
 from circuitmatch.crasp.sample import Sample
@@ -13,6 +14,7 @@ from circuitmatch.explanation.longer import Longer, Range
 from circuitmatch.explanation.repair import Repair, Repairer
 from circuitmatch.explanation.scoring import Flags, Scorer, accuracy, whole
 from circuitmatch.report.accounts import Accuracy, Blame, Diagnosis, RepairRecord
+from circuitmatch.report.records import Mismatch
 from circuitmatch.sites import names, site_set
 
 GENERALIZES = 0.75
@@ -98,6 +100,14 @@ class Diagnoser:
         assert self.examined
         found.split = "none" if self.examined.test is self.examined.selection else "sequences"
         return found
+
+    def mismatches(self, sample: Sample) -> list[Mismatch]:
+        wrong = np.unique(sample.batch.sequence[sample.answered[~self.trials(sample).right()]])
+        return (
+            mismatches(self.repairer.model, sample.of(sample.batch.take(wrong)))
+            if len(wrong)
+            else []
+        )
 
     def won_back(self, trials: Trials, exact: float) -> float:
         """The share of the sequences that length has cost."""

@@ -1,7 +1,7 @@
 """The operations that may stand in for a head, at some of its positions."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -9,9 +9,9 @@ import torch
 
 from circuitmatch.batch import Cells
 from circuitmatch.explanation import catalogue
-from circuitmatch.explanation.catalogue import PLACEBO
+from circuitmatch.explanation.catalogue import PLACEBO, Reading
 from circuitmatch.explanation.operations import Operation, Outputs, Regression, mixed
-from circuitmatch.explanation.pairs import Weights
+from circuitmatch.explanation.pairs import Pairs, Weights
 from circuitmatch.explanation.patterns import Pattern
 from circuitmatch.explanation.split import Roles, Split
 from circuitmatch.sites import Site
@@ -19,6 +19,7 @@ from circuitmatch.sites import Site
 T = TypeVar("T")
 
 _SHORTLIST = 8
+_SCREENED_PAIRS = 16_000
 _GAIN = 0.9
 """A costlier operation is kept only if its error is at most this share of the cheaper ones'."""
 _UNEXPLAINED = 0.25
@@ -47,7 +48,7 @@ class Piece:
 class Fitter:
     def __init__(self, split: Split, head: Site, own: Roles) -> None:
         self._split, self._head, self._roles = split, head, own
-        self._pairs = split.queries(head, own)
+        self._pairs, self._operation = split.queries(head, own), cache(self._fitted)
 
     def with_own_values(self) -> list[Piece]:
         """A head may read plain positions, and carry more of them than we have a name for."""
@@ -91,21 +92,30 @@ class Fitter:
         own = [x for x in self._patterns if x[2].is_table <= tables]
         least = min((x[1] for x in own), default=0)
         own = [x for x in own if x[1] <= least + _ASTRAY]
-        return _frontiers(own, [x[2].in_crasp for x in own])[-_SHORTLIST:]
+        return [*map(self._operation, _frontiers(own, [x[2].in_crasp for x in own])[-_SHORTLIST:])]
+
+    def _fitted(self, reading: Reading) -> Operation:
+        attention = self._split.attention(self._head, self._pairs)
+        pattern = Pattern.fit(reading.selector, reading.factors, self._pairs, attention)
+        return Operation(reading, pattern)
 
     @cached_property
-    def _patterns(self) -> list[tuple[float, float, Operation]]:
-        """The readings that have most of the head's attention, with their cost and misfit."""
-        pairs, found = self._pairs, []
+    def _patterns(self) -> list[tuple[float, float, Reading]]:
+        """The readings that have most of the head's attention, with their cost and their misfit on
+        the first sequences."""
+        every, found = self._pairs, []
+        readings = catalogue.readings(every, self._split.attention(self._head, every))
+        last = every.row[:_SCREENED_PAIRS].max(initial=0)
+        pairs = Pairs.of(every.sample, every.cells[: last + 1])
         attention = self._split.attention(self._head, pairs)
         read = attention * ~pairs.is_sink
-        for reading in catalogue.readings(pairs, attention):
+        for reading in readings:
             if 2 * read[reading.selector(pairs)].sum() >= read.sum():
                 pattern = Pattern.fit(reading.selector, reading.factors, pairs, attention)
                 missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
                 # Gains among fits that are all but exact are noise.
-                found.append((reading.cost, missed + 0.01, Operation(reading, pattern)))
-        periods = [x.reading.period if x.reading else 0 for *_, x in found]
+                found.append((reading.cost, missed + 0.01, reading))
+        periods = [x.period for *_, x in found]
         limit = _GAIN * found[periods.index(PLACEBO)][1]
         return [x for x, period in zip(found, periods, strict=True) if not period or x[1] < limit]
 

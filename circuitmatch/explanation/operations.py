@@ -89,7 +89,8 @@ class Regression:
 
     @classmethod
     def fit(cls, features: csr_array, outputs: Outputs) -> "Regression":
-        used, times = np.unique(features.indices, return_counts=True)
+        used = np.flatnonzero(times := np.bincount(features.indices))
+        times = times[used]
         columns = np.sort(used[np.argsort(-times, kind="stable")[:_MOST_COLUMNS]])
         X, mean = _taken(features, columns), outputs.sum(0) / max(len(outputs), 1)
         some = X.toarray() if X.nnz > 8 * X.shape[0] else X

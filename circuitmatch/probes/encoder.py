@@ -86,7 +86,7 @@ class Encoder:
         served = [*(symbols == x for x in self._own), ~np.isin(symbols, self._own)]
         for rows, own in zip(self._every_map(), served, strict=True):
             some = torch.from_numpy(change * own[:, None]).to(total)
-            total += some @ self._maps(rows, others, encoding)[1]
+            total += some @ self._writer(rows, others, encoding)[0]
         return total
 
     def subspace(self, others: Iterable[str]) -> Subspace:
@@ -105,12 +105,18 @@ class Encoder:
         self, rows: Int[np.ndarray, "n"], others: Iterable[str], encoding: str
     ) -> tuple[Float[Tensor, "d column"], Float[Tensor, "column d"], float]:
         """The probe, the encoder, and the share that the probe misses."""
+        write, X, y = self._writer(rows, others, encoding)
+        read, missed = _ridge(X @ self._written, y, self._fold[rows])
+        return self._written @ read, write, _share(missed, y)
+
+    def _writer(
+        self, rows: Int[np.ndarray, "n"], others: Iterable[str], encoding: str
+    ) -> tuple[Float[Tensor, "column d"], Rows, Rows]:
+        """The encoder, with the activations and the values that it was fitted to."""
         design, known = self.design, self._position
         own, rest = (design.encoded(design.features(x), encoding) for x in (design.steps, others))
         X, y, Z = self._beyond(known, rows, self._raw, own, np.hstack([rest, design.tokens]))
-        read, missed = _ridge(X @ self._written, y, self._fold[rows])
-        write = least_squares(torch.cat([y, Z], 1), X, penalty=1e-6)[: y.shape[1]]
-        return self._written @ read, write, _share(missed, y)
+        return least_squares(torch.cat([y, Z], 1), X, penalty=1e-6)[: y.shape[1]], X, y
 
     def _groups(self) -> list[Int[np.ndarray, "n"]]:
         rest = np.flatnonzero(~np.isin(self._symbols, self._own))

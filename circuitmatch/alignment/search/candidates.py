@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, tee
 
 import numpy as np
@@ -41,6 +41,8 @@ class Candidates:
     def __init__(self, experiment: Experiment, placed: Mapping[Variable, bool]) -> None:
         self._experiment, self._placed, self._program = experiment, placed, experiment.program
         self._passes: dict[Variable, bool] = {}
+        # A subspace that is fitted once is one location, and so is patched once.
+        self._part, self._shares = cache(self._fitted), cache(self._probed)
 
     def passes(self, option: Variable) -> bool:
         """Whether it is faithful and specific on the selection split."""
@@ -228,7 +230,7 @@ class Candidates:
     def _whole(self, steps: Steps, context: Context, sites: Sites) -> Variable:
         return Variable(steps, Location(sites, context))
 
-    def _part(self, steps: Steps, context: Context, sites: Sites) -> Variable:
+    def _fitted(self, steps: Steps, context: Context, sites: Sites) -> Variable:
         encoder = self._experiment.encoder(self._whole(steps, context, sites))
         subspace = encoder.subspace(unrelated(self._program, steps))
         return Variable(steps, Location(sites, context, subspace))
@@ -237,7 +239,7 @@ class Candidates:
         """Whether the sites may hold the steps beside other things."""
         return not variable.location.sites[0].is_read and self._shares(variable)[0] < _UNREAD
 
-    def _shares(self, variable: Variable) -> tuple[float, float]:
+    def _probed(self, variable: Variable) -> tuple[float, float]:
         """What a probe misses of the steps, and roughly what they explain of the sites."""
         if any(len(self._program.step(x).indices) > 1 for x in variable.steps):
             return 1, 0

@@ -1,22 +1,18 @@
 """Our speed beside the fastest peer's: one process, and the same batch, dtype and threads.
 
-    python -m analyses.benchmark [--case NAME] [--json] [--device D] [--threads N]
+    python -m analyses.benchmark [--case NAME] [--models FOLDER] [--json] [--device D] [--threads N]
 
-Each case first checks that the two give the same results. `gpt2` downloads the model and takes
-minutes. `scale` has no peer: it compares an analysis with one of ten times the sequences.
+A case with a peer first checks that the two give the same results. `gpt2` downloads the model and
+takes minutes. The cases of `analyses.waits` time whole analyses.
 """
 
 import argparse
 import contextlib
 import json
 import operator
-import resource
 import sys
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +23,16 @@ from threadpoolctl import threadpool_limits
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import circuitmatch as cm
-from analyses import peers
+from analyses import peers, waits
+from analyses.discovery import PUBLISHED
 from analyses.running import Row
+from analyses.timing import timed
 from circuitmatch.patching import sweep_sites
 from circuitmatch.probes import StepProbe
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SEQUENCES, LENGTH = 256, 64
 TOLERANCE = 1e-4
-ENOUGH_SECONDS = 4
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    """The best of up to seven runs; fewer if they are slow, but then warming up matters little."""
-    times: list[float] = []
-    while len(times) < 7 and sum(times) < ENOUGH_SECONDS:
-        start = time.perf_counter()
-        result = work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times), result
 
 
 def row(peer: str, peer_s: float, ours_s: float, **more: Any) -> Row:
@@ -148,12 +133,10 @@ def probes(device: str) -> Row:
     rng = np.random.default_rng(0)
     sites = rng.normal(size=(5, 20_000, 64)).astype(np.float32)
     Y = (sites[0] @ rng.normal(size=(64, 150)) + rng.normal(size=(20_000, 150))).astype(np.float32)
-    columns = Y.T.copy()
     ours_s, ours = timed(lambda: [StepProbe().fit(X, Y).coef_ for X in sites])
-    peer_s, theirs = timed(lambda: [[Ridge(2.0).fit(X, y).coef_ for y in columns] for X in sites])
-    together_s, _ = timed(lambda: [Ridge(2.0).fit(X, Y) for X in sites])
+    peer_s, theirs = timed(lambda: [Ridge(2.0).fit(X, Y).coef_ for X in sites])
     np.testing.assert_allclose(ours, theirs, atol=TOLERANCE)
-    return row("scikit-learn", peer_s, ours_s, multi_output_ratio=together_s / ours_s)
+    return row("scikit-learn", peer_s, ours_s, multi_output_ratio=peer_s / ours_s)
 
 
 def interpreter(device: str) -> Row:
@@ -169,38 +152,13 @@ def interpreter(device: str) -> Row:
     return row("forward pass", peer_s, ours_s)
 
 
-def _analysis(sequences: int, device: str, threads: int) -> tuple[float, float]:
-    torch.set_num_threads(threads)
-    model, start = cm.load_model(EXAMPLES / "unique_copy.pt", device), time.perf_counter()
-    cm.analyze(model, EXAMPLES / "unique_copy.crasp", settings=cm.Settings(sequences=sequences))
-    return time.perf_counter() - start, _peak_memory()
-
-
-def _peak_memory() -> float:
-    """On Linux, `ru_maxrss` would start from the parent's."""
-    if (status := Path("/proc/self/status")).exists():
-        return float(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def scale(device: str) -> Row:
-    """Each size gets a fresh process, so that its peak memory is its own."""
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        small, large = (
-            pool.submit(_analysis, n, device, torch.get_num_threads()).result()
-            for n in (2_048, 20_480)
-        )
-    return row(
-        "a tenth of the sequences",
-        small[0],
-        large[0],
-        time_growth=large[0] / small[0],
-        memory_growth=large[1] / small[1],
-    )
-
-
 CASES: dict[str, Callable[[str], Row]] = {
-    "scale": scale,
+    "scale": partial(waits.growth, "sequences"),
+    "pairs": partial(waits.growth, "pairs"),
+    "file": partial(waits.growth, "file"),
+    "steps": waits.steps,
+    "process": waits.process,
+    "sort": waits.sorting,
     "heads-1layer": partial(heads, 1, 4, 256, 30, 1),
     "heads-4layer": partial(heads, 4, 4, 256, 30, 1),
     "heads-copy": partial(heads, 2, 1, 64, 154, LENGTH // 2),
@@ -212,21 +170,25 @@ CASES: dict[str, Callable[[str], Row]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", choices=CASES, action="append", help="default: all but scale")
+    parser.add_argument("--case", choices=CASES, action="append", help="default: all")
+    parser.add_argument("--models", type=Path, help="also time an analysis of each model there")
     parser.add_argument("--json", action="store_true", help="print one JSON list and nothing else")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    rows = []
-    for name in options.case or [x for x in CASES if x != "scale"]:
+    rows, cases = [], {x: CASES[x] for x in options.case or CASES}
+    for name in PUBLISHED if options.models else ():
+        if cm.tasks.get(PUBLISHED[name]).program:
+            cases[name] = partial(waits.analysis, options.models / name, PUBLISHED[name])
+    for name, case in cases.items():
         with (
             threadpool_limits(options.threads),
             torch.no_grad(),
             contextlib.redirect_stdout(sys.stderr),
         ):
             try:
-                rows.append({"case": name, **CASES[name](options.device)})
+                rows.append({"case": name, **case(options.device)})
             except cm.CircuitMatchError as error:
                 print(f"{name} was skipped: {error}")
                 continue

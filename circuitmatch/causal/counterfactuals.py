@@ -51,13 +51,23 @@ class Counterfactuals:
 
     @cached_property
     def trace(self) -> Trace:
+        return self._traced()
+
+    def _traced(self) -> Trace:
         return self.run or self.base.trace.override(
             {y: Borrowed(x.source.trace, x.cells) for x in self.interchanges for y in x.steps}
         )
 
     @cached_property
+    def _outputs(self) -> tuple[csr_array, Cases]:
+        """The predictions, and where they stray. The run is large, so it is not kept for these."""
+        base, run = self.base, self._traced()
+        strays = self.ranges.strays(base, run, self.steps)[base.answered]
+        return base.readout.predictions(run, base.answered), strays
+
+    @property
     def predictions(self) -> csr_array:
-        return self.base.readout.predictions(self.trace, self.base.answered)
+        return self._outputs[0]
 
     @cached_property
     def answers(self) -> Answers:
@@ -65,8 +75,8 @@ class Counterfactuals:
 
     @cached_property
     def valid(self) -> Cases:
-        strays = self.ranges.strays(self.base, self.trace, self.steps)[self.base.answered]
-        return (self.answers != UNDEFINED) & ~strays & ~self.ranges.unheard_of(self.answers)
+        is_odd = self._outputs[1] | self.ranges.unheard_of(self.answers)
+        return (self.answers != UNDEFINED) & ~is_odd
 
     @cached_property
     def differs(self) -> Cases:
@@ -85,7 +95,7 @@ class Counterfactuals:
     def touched(self) -> Cases:
         return np.any([x.cells[self.base.answered] >= 0 for x in self.interchanges], axis=0)
 
-    @property
+    @cached_property
     def strata(self) -> list[Cases]:
         """Cells that were left alone are kept apart, since there are many and most are easy."""
         return [self.changed, self.unchanged & self.touched, self.unchanged & ~self.touched]

@@ -140,7 +140,7 @@ class Experiment:
         first = {x: self.screen(x) for x in variables}
         few = [x for x in first if first[x] is not self]
         scores = self._smaller.iias(few) if few else {}
-        scores = {x: y for x, y in scores.items() if self._smaller._interval(x)[1] < _CLOSE}
+        scores = {x: y for x, y in scores.items() if self._smaller.interval(x)[1] < _CLOSE}
         scores |= self.iias(x for x in first if x not in scores)
         return {x: scores[x] for x in first}
 
@@ -162,10 +162,10 @@ class Experiment:
         is_exact = self.iias([variable])[variable] == 1
         if self.model.is_large or (is_exact and self.data(variable).changed.sum() >= 1 / TIE):
             return False
-        low, high = self._interval(variable)
+        low, high = self.interval(variable)
         return high - low > _SURE
 
-    def _interval(self, variable: Variable) -> metric.Interval:
+    def interval(self, variable: Variable) -> metric.Interval:
         (outcome,) = self.outcomes([variable])
         return metric.iia_interval(self.data(variable), outcome.answers, self.settings.seed)
 

@@ -34,7 +34,7 @@ class Settings:
     0 means 256, or 48 for a large model."""
     sequences: int = 0
     """At most this many inputs are used, and about 32 times as many tokens.
-    0 means 2,048, or 96 for a large model."""
+    0 means 2,048, or 160 for a large model."""
     lengths: tuple[int, int] | None = None
     """Lengths to draw from a task. By default, those that the model was trained on."""
     brief: bool = False
@@ -54,7 +54,7 @@ class Settings:
             raise InputError(f"pairs must be at most {_MOST_PAIRS:,}, not {self.pairs:,}")
 
     def sized(self, is_large: bool) -> "Settings":
-        pairs, sequences = (48, 96) if is_large else (256, 2_048)
+        pairs, sequences = (48, 160) if is_large else (256, 2_048)
         return replace(self, pairs=self.pairs or pairs, sequences=self.sequences or sequences)
 
     def rng(self, purpose: str) -> np.random.Generator:

@@ -122,8 +122,8 @@ def _describe(
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
     agrees = report.verdict != "disagrees"
     size = agrees, min(effort(model, settings), 1)
-    # No pass of a large model is patched on the selection split, so it can have every input.
-    least = len(inputs.select.batch) if model.is_large else _LEAST // 2
+    # No pass of a large model is patched on the selection split, so it can have more inputs.
+    least = settings.pairs if model.is_large else _LEAST // 2
     selection = Split(model, inputs.select, settings.rng("selection edits"), *size, least)
     test = Split(model, inputs.report, settings.rng("test edits"), *size)
     every = credited if model.is_large else model.sites_of("head")

@@ -197,11 +197,20 @@ def _fill_positions(hf: Any) -> bool:
 
 def token_id(tokenizer: Any, token: str) -> int | None:
     """A word is read as it would be inside a text, after a space, if that is one token."""
-    special = {BOS: "bos", EOS: "eos", SEP: "sep", PAD: "pad"}
+    special = {BOS: _document_start(tokenizer), EOS: "eos", SEP: "sep", PAD: "pad"}
     if token in special:
         return getattr(tokenizer, f"{special[token]}_token_id")
     encodings = (tokenizer.encode(x, add_special_tokens=False) for x in (f" {token}", token))
     return next((x[0] for x in encodings if len(x) == 1 and x[0] != tokenizer.unk_token_id), None)
+
+
+def _document_start(tokenizer: Any) -> str:
+    """A chat model's own `bos` may open a turn, after which it expects a role and not a text."""
+    template = str(tokenizer.chat_template or "")
+    if not template or tokenizer.bos_token_id in tokenizer.encode(""):
+        return "bos"
+    marks = {x: getattr(tokenizer, f"{x}_token") for x in ("bos", "eos", "pad", "unk")}
+    return next((name for name, x in marks.items() if x and x not in template), "bos")
 
 
 def _pretrained_id(name: str, token: str) -> int | None:

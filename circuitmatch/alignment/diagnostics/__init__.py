@@ -41,6 +41,8 @@ def add(
     named = (Site.parse(y) for x in report.scores for y in x.sites)
     sites = site_set([*model.sites_of("embed", "post"), *(x for x in named if x.kind == "head")])
     (fit, held), some = for_probes(inputs), sites if model.is_large else None
+    if model.is_large:
+        fit, held = fit.first(test.pairs), held.first(test.pairs)
     report.probes = probe_all(*test.models, fit, held, inputs.longer, settings.seed, progress, some)
     if model.is_large:
         return

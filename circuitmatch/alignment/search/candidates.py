@@ -25,6 +25,8 @@ Options = Iterator[Variable]
 
 _LARGEST_SET = 8
 _LEADERS = (1, 4, 8, 16)
+_MOST_LEADERS = 1 / 8
+"""Larger sets are tried up to this share of a model's heads."""
 _EXACT = 0.05
 """An MLP writes a step if a probe misses at most this share of it, or the least of any."""
 _UNREAD = 0.2
@@ -213,7 +215,8 @@ class Candidates:
                 effects = experiment.runner.attributions(data, sites)
                 # Through saturated attention, a gradient can have either sign.
                 ranked = sorted((x for x in sites if effects[x]), key=lambda x: -effects[x])
-                sets = dict.fromkeys(site_set(ranked[:size]) for size in _LEADERS if ranked)
+                sizes = [*_LEADERS, *(x for x in (32, 64) if x <= _MOST_LEADERS * len(sites))]
+                sets = dict.fromkeys(site_set(ranked[:size]) for size in sizes if ranked)
                 yield from (self._whole(steps, context, x) for x in sets)
 
     def _whole_or_part(self, sites: Sites, steps: Steps, context: Context) -> Options:

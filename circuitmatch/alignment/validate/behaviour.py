@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.sparse import csr_array
 
-from circuitmatch.alignment.settings import RARE_ANSWER
+from circuitmatch.alignment.settings import RARE_ANSWER, Settings
 from circuitmatch.causal.metric import MIN_CASES, Mask, interval, wilson
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.sample import Sample
@@ -14,7 +14,6 @@ from circuitmatch.report.records import Agreement, Behaviour, Mismatch
 
 SHOWN_MISMATCHES = 5
 _MOSTLY, _LEAST_RIGHT = 0.8, 12
-_CONTROL_SEQUENCES = 256
 _OUTPUTS = WeakKeyDictionary[Sample, dict[Model, csr_array]]()
 
 
@@ -55,7 +54,9 @@ def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behavi
             )
     return Behaviour(
         **dict(summarise(right, sample, seed)),
-        control=agreement(control, sample.first(_CONTROL_SEQUENCES), seed).agreement,
+        control=agreement(
+            control, sample.first(Settings().sized(model.is_large).pairs), seed
+        ).agreement,
         constant=np.unique(wanted, return_counts=True)[1].max() / len(wanted),
         left_out=int(sample.is_scored.sum()) - len(wanted),
         rare_failure=failure,

@@ -8,9 +8,9 @@ from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.validate import specificity
 from circuitmatch.alignment.validate.completeness import spare_sites
 from circuitmatch.alignment.verdict import Finding, Level
-from circuitmatch.causal import Hypothesis
+from circuitmatch.causal import Hypothesis, Variable
 from circuitmatch.causal.hypothesis import Steps
-from circuitmatch.causal.metric import is_testable
+from circuitmatch.causal.metric import PASSES, is_testable
 from circuitmatch.crasp import structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.progress import Progress, track
@@ -45,8 +45,7 @@ def _test(
     variable, score, spare = hypothesis.of(steps[0]), None, ""
     is_missed, is_large = steps[0] in hypothesis.missed, experiment.model.is_large
     if variable:
-        scores = experiment.records([variable] * is_testable(experiment.data(variable)))
-        experiment = experiment.larger if all(map(verdict.is_close, scores)) else experiment
+        experiment = experiment.larger if _is_open(experiment, variable) else experiment
     if variable and is_testable(experiment.data(variable)):
         (score,) = experiment.records([variable])
         if (graded := verdict.grade(score)) in ("passes", "unreliable"):
@@ -66,6 +65,14 @@ def _test(
     if score and outcome != "passes" and first.expr.has(s.Count):
         outcome = outcome if structure.counts_tokens(experiment.program, first) else "position"
     return Finding(outcome, variable, score, contests, spare)
+
+
+def _is_open(experiment: Experiment, variable: Variable) -> bool:
+    """Whether it needs more bases. Where the interval alone says so, no control is run on these."""
+    if not is_testable(experiment.data(variable)):
+        return True
+    low, high = experiment.interval(variable)
+    return low < PASSES <= high or verdict.is_close(*experiment.records([variable]))
 
 
 def _against(experiment: Experiment, steps: Steps, edits: Sequence[Contest]) -> list[Contest]:

@@ -24,7 +24,6 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import circuitmatch as cm
 from analyses import peers, waits
-from analyses.discovery import PUBLISHED
 from analyses.running import Row
 from analyses.timing import timed
 from circuitmatch.patching import sweep_sites
@@ -62,7 +61,7 @@ def heads(layers: int, n_heads: int, width: int, tokens: int, scored: int, devic
     for name, sweep in peers.installed(hf.to(model.device)).items():
         on_device = ids.to(model.device)
         times[name], theirs = timed(
-            partial(sweep, on_device[0], on_device[1], lambda x: gap(x[:, -scored:]).mean())
+            partial(sweep, on_device[0], on_device[1], scored, lambda x: gap(x).mean())
         )
         np.testing.assert_allclose(
             theirs.flatten().cpu(), list(ours.values()), atol=TOLERANCE, err_msg=name
@@ -114,10 +113,10 @@ def gpt2(device: str) -> Row:
     on_device, sweeps = ids.to(model.device), peers.installed(hf.to(model.device))
 
     def run(peer: str, rows: slice) -> torch.Tensor:
-        return sweeps[peer](on_device[0, rows], on_device[1, rows], lambda x: gap(x[:, -1]).mean())
+        return sweeps[peer](on_device[0, rows], on_device[1, rows], 1, lambda x: gap(x).mean())
 
-    # A full sweep takes minutes, so the peers compete on one sequence.
-    best = min(sweeps, key=lambda peer: timed(partial(run, peer, slice(1)))[0])
+    # A full sweep takes minutes, so the peers compete on a few sequences.
+    best = min(sweeps, key=lambda peer: timed(partial(run, peer, slice(2)))[0])
     peer_s, theirs = timed(partial(run, best, slice(None)))
     base, source = (cm.Batch.from_symbols(cm.Vocab.parse("0..50256"), list(x.numpy())) for x in ids)
     ours = sweep_sites(model, base, source, base.is_last, gap, ["L4H11", "L7H2"])
@@ -178,9 +177,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     rows, cases = [], {x: CASES[x] for x in options.case or CASES}
-    for name in PUBLISHED if options.models else ():
-        if cm.tasks.get(PUBLISHED[name]).program:
-            cases[name] = partial(waits.analysis, options.models / name, PUBLISHED[name])
+    for name, task in waits.CHECKPOINTS.items() if options.models else ():
+        cases[name] = partial(waits.analysis, options.models / name, task)
     for name, case in cases.items():
         with (
             threadpool_limits(options.threads),

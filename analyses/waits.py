@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import circuitmatch as cm
+from analyses.discovery import PUBLISHED
 from analyses.running import Row
 from analyses.timing import peak_memory, timed
 from circuitmatch import training
@@ -19,6 +20,11 @@ from circuitmatch import training
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DEMO = EXAMPLES / "unique_copy.pt", EXAMPLES / "unique_copy.crasp"
 SEQUENCES, FILE_LINES = 2_048, 10_000
+CHECKPOINTS = {
+    **PUBLISHED,
+    **{f"unique_copy_step{x}": "unique_copy" for x in (1100, 1200, 1400)},
+    "interleave_fails": "bin_majority_interleave",
+}
 SORTER = Path("out") / "sort.pt"
 SORTING = training.Recipe(layers=1, heads=1, d_model=256, lr=1e-3, steps=3_000, batch_size=32)
 _A_PASS = 64
@@ -38,7 +44,7 @@ score token where Q[<sep>]
 def analysis(folder: Path, task: str, device: str) -> Row:
     """Against one TransformerLens pass over as many inputs, each padded to the longest."""
     model, program = cm.load_model(folder, device), cm.tasks.get(task).program
-    assert program
+    program = program or cm.load_program(EXAMPLES / f"{task}_window.crasp")
     batch = cm.tasks.get(task).sample(SEQUENCES)
     rows = [torch.from_numpy(batch.vocab.id_array[batch.row(n)]) for n in range(len(batch))]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)

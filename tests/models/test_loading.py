@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
 from circuitmatch.models.checks import PARITY
+from circuitmatch.models.huggingface import token_id
 from tests.models.tiny import ARCHITECTURES, plain_logits, strings, tiny
 
 
@@ -153,3 +157,19 @@ def test_the_control_keeps_each_tensors_values_and_spares_the_model():
     assert (control.run(strings(0)).logits - before).abs().max() > 0.1
     for ours, theirs in zip(model.bridge.parameters(), control.bridge.parameters(), strict=True):
         assert torch.equal(ours.flatten().sort().values, theirs.flatten().sort().values)
+
+
+@pytest.mark.parametrize(
+    ("template", "start"),
+    [(None, "<turn>"), ("{{ bos_token }}", "<turn>"), ("<turn>{{ role }}<end>", "<text>")],
+)
+def test_a_chat_model_starts_with_a_token_that_opens_no_turn(template, start):
+    ids = {"<text>": 0, "<turn>": 1, "<end>": 2}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(WordLevel(ids, "<text>")),
+        bos_token="<turn>",
+        eos_token="<end>",
+        unk_token="<text>",
+        chat_template=template,
+    )
+    assert token_id(tokenizer, "<bos>") == ids[start]

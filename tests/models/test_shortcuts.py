@@ -9,6 +9,7 @@ import torch
 
 import circuitmatch as cm
 from circuitmatch.models import Edit, Runner, kernels, shortcut
+from circuitmatch.models.frames import Rows
 from circuitmatch.patching import sweep_sites
 from tests.models.tiny import native, strings, tiny
 
@@ -135,3 +136,29 @@ def test_bf16_is_close_and_says_so():
     exact, rough = (cm.load_model(tiny(), "cpu", bf16=x) for x in (False, True))
     gap = (exact.run(BASE).logits - rough.run(BASE).logits).abs().max()
     assert 1e-4 < gap < 0.5 and "bfloat16" in rough.notes[0]
+
+
+@pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
+def test_a_layer_is_finished_only_at_the_edited_cells(models, scored, monkeypatch):
+    monkeypatch.setattr(shortcut, "_WORTH_PICKING", 0)
+    monkeypatch.setattr(Rows, "only", lambda *x, only=Rows.only: picked.append(x) or only(*x))
+    picked, sites = [], models[0].sites_of("head", "mid", "mlp", "post")
+    read = Runner(models[0], SOURCE, SOURCE.mask(scored)).everywhere(sites)
+    rows = [torch.from_numpy(np.where(k == CELLS % 3, CELLS, -1)) for k in range(3)]
+    sets = [(), *((x,) for x in sites), sites, sites[::2]]
+    patches = [
+        {x: Edit(read[x], rows[(n + k) % 3]) for k, x in enumerate(own)}
+        for n, own in enumerate(sets)
+    ]
+    ours, theirs = (
+        dict(Runner(x, BASE, BASE.mask(scored), resume=True).each(patches)) for x in models
+    )
+    assert picked
+    for k in theirs:
+        assert_close(ours[k], theirs[k])
+
+
+def test_attention_patterns(models):
+    ours, theirs = (x.attention(BASE, x.sites_of("head")) for x in models)
+    for head in theirs:
+        assert_close(*(x[head][BASE.sequence, BASE.place] for x in (ours, theirs)))

@@ -94,9 +94,7 @@ class Analysis:
         model, joint, others = self.models[0], self._faithfulness, self.others
         sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
         measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
-        tested = [x.place for x in findings.values() if x.place and x.score]
-        test = self.test.usual(lambda own: map(own.data, tested))
-        scores = diagnostics.score_table(test, findings, self._progress)
+        scores = diagnostics.score_table(self.test, findings, self._progress)
         steps, parts = step_records(inputs.written, self.test.sample, findings, scores)
         contests = [*self._edits, *(x for finding in findings.values() for x in finding.contests)]
         report = Report(
@@ -125,7 +123,8 @@ class Analysis:
                 "analyze", model, own, inputs.record, report.settings
             )
         if not settings.brief:
-            selection = self.selection.usual(lambda own: map(own.data, tested))
+            tested = [x.place for x in findings.values() if x.place and x.score]
+            selection, test = (x.usual(lambda y: map(y.data, tested)) for x in self.experiments)
             diagnostics.add(report, selection, test, inputs, findings, self._progress)
         report.notes += sentences.notes(report, AGREES)
         return report

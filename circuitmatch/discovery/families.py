@@ -92,7 +92,7 @@ class Lookup:
 
 def at_least(counts: Feature, limit: int) -> Feature:
     expr, hint = s.Compare(">=", counts.ref(X), s.Number(limit)), f"SEEN{limit}".rstrip("1")
-    says = "the tokens that occur" + f" {limit} times" * (limit > 1)
+    says = "the tokens that occur" + f" {limit} times" * bool(limit > 1)
     return _of_tokens(expr, (counts,), counts.values >= limit, hint, says, 0.1 * limit)
 
 

@@ -91,7 +91,7 @@ class Layers:
             if feature.indices:
                 self._keep_family(feature)
             elif (known := self.pool.add(feature, is_clear)) and known.is_boolean:
-                self._booleans += [known] * (is_clear and known not in self._booleans)
+                self._booleans += [known] if is_clear and known not in self._booleans else []
 
     def _keep_family(self, family: Feature) -> None:
         if any(np.array_equal(family.values, x.values) for x in self.families):
@@ -121,7 +121,7 @@ class Layers:
         if period := head.profile.period():
             for body, shift, near in product(carried, period[1], (0, 1)):
                 yield features.counted_in_step(batch, body, (period[0], shift), near), True
-        for one, other in permutations(carried[:3] * head.reads_latest, 2):
+        for one, other in permutations(carried[:3] if head.reads_latest else [], 2):
             yield features.later(batch, one, other), False
         if len(self._letters) > 1:
             yield from ((x, True) for x in self._families(head, windows, cargo and cargo[0]))
@@ -192,7 +192,9 @@ class Layers:
         for single in singles[1:]:
             gates = [x for x in tokens if carries(single, x)]
             for window in (x for x in windows if x[0] != x[1] or windows[x]):
-                own = [None] * (carries(single) and (is_small or window[0] == window[1])) + gates
+                own = [None] * bool(
+                    carries(single) and (is_small or window[0] == window[1])
+                ) + gates
                 yield from (families.counted(batch, single, window, x) for x in own)
             # A head that selects no keys may count every pair. A probe sees that only among few.
             if PREFIX in windows and (len(gates) == len(tokens) if is_small else not selected):

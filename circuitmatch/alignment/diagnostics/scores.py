@@ -18,7 +18,9 @@ from circuitmatch.report.records import LengthRecord, ScoreRecord
 from circuitmatch.sites import READS, Sites, site_set
 
 _HEADS_READ = 8
-_SOURCES, _POSITIONS, _LEAST = 256, 640, 16
+_SOURCES, _LEAST = 256, 16
+_POSITIONS = 2.5
+"""Other sites and lengths get this many scored positions for each base of the tests."""
 _EXACT_SHAPLEY = 4
 _SHAPLEY_ORDERS = 8
 
@@ -31,11 +33,9 @@ def score_table(
     The other sites are scored on a few bases, and on more if that leaves open whether they pass.
     """
     tested = {x.place: x.score for x in findings.values() if x.place and x.score}
-    pool, most = (
-        test.sample.first(_SOURCES),
-        max(test.pairs // (4 if test.settings.brief else 2), 32),
-    )
-    more, size = test.resized(most), _bases(pool, most)
+    most = max(test.pairs // (4 if test.settings.brief else 2), 32)
+    more, size = test.resized(most), _bases(test, test.sample, most)
+    pool = test.sample.first(max(_SOURCES, 2 * size))
     few = test.resized(size, pool) if size < most else more
     columns = _columns(few, list(tested)) if tested and not test.model.is_large else []
     for runner in (few.runner, few.control) if columns else ():
@@ -53,9 +53,10 @@ def score_table(
     return table
 
 
-def _bases(pool: Sample, most: int) -> int:
+def _bases(test: Experiment, pool: Sample, most: int) -> int:
     """Sequences with many scored positions give as many cases on fewer bases."""
-    return int(np.clip(_POSITIONS * len(pool.batch) / len(pool.answered), min(_LEAST, most), most))
+    size = _POSITIONS * test.pairs * len(pool.batch) / len(pool.answered)
+    return int(np.clip(size, min(_LEAST, most), most))
 
 
 def _raced(few: Experiment, more: Experiment, variables: list[Variable]) -> list[ScoreRecord]:
@@ -99,7 +100,7 @@ def by_length(
     for span, sample in track(filled, "Scoring by length", progress):
         # Long sequences have many scored positions each, or cost many times more for one.
         most = test.pairs // (8 if len(sample.answered) > 8 * len(sample.batch) else 2)
-        size = _bases(sample, max(most, 8))
+        size = _bases(test, sample, max(most, 8))
         own = test.resized(size, sample.first(max(2 * size, 64)))
         # A large model's steps are scored again only at the greatest lengths.
         again = variables if span == filled[-1][0] or not test.model.is_large else []

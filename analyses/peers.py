@@ -53,7 +53,7 @@ def _nnsight(hf: Any, is_batched: bool = False) -> Sweep:
     groups = [range(heads)] if is_batched else [range(k, k + 1) for k in range(heads)]
 
     def sweep(base: Ids, source: Ids, scored: int, metric: Metric) -> Tensor:
-        sources, streams, found = [], [], []
+        sources, streams, found = [], [], list[Tensor]()
         with model.trace(source, use_cache=False) as tracer:
             for block in blocks:
                 sources.append(block.attn.c_proj.input.save())

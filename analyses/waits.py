@@ -63,7 +63,7 @@ def sorting(device: str) -> Row:
     if not SORTER.exists():
         SORTER.parent.mkdir(exist_ok=True)
         with torch.enable_grad():
-            training.train("sort", SORTING, device).save(SORTER)
+            training.train(cm.tasks.get("sort"), SORTING, device).save(SORTER)
     return analysis(SORTER, "sort", device)
 
 

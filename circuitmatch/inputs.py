@@ -179,7 +179,8 @@ def _choices(
 
 
 def _read(table: Table, columns: list[int], vocab: Vocab | None, named: Collection[str]) -> Lines:
-    names, rows, used, kinds = [x.casefold() for x in table.names], {}, set(), set()
+    names, rows = [x.casefold() for x in table.names], {}
+    used, kinds = set[Any](), set[type]()
     for origin, row in table.rows.items():
         rows[origin] = words = _words(row[k] for k in columns if k < len(row))
         mask = _words(x for name, x in zip(names, row, strict=False) if name == _MASK)

@@ -146,12 +146,17 @@ class Model:
 
     @property
     def _shares_keys(self) -> bool:
-        return bool((self.cfg.n_key_value_heads or self.cfg.n_heads) != self.cfg.n_heads)
+        return self._group > 1
+
+    @property
+    def _group(self) -> int:
+        """How many heads one site of keys serves. Our own pass gives each head a copy."""
+        shared = self.cfg.n_key_value_heads or self.cfg.n_heads
+        return 1 if self.network else int(self.cfg.n_heads // shared)
 
     def values_of(self, head: Site) -> Site | None:
         """Where the head's values can be read, though other heads may share them."""
-        group = self.cfg.n_heads // (self.cfg.n_key_value_heads or self.cfg.n_heads)
-        site = Site("v", head.layer, head.head // group)
+        site = Site("v", head.layer, head.head // self._group)
         is_hooked = hook_name(site) in self.bridge.hook_dict and site not in self.unhooked
         return site if is_hooked else None
 

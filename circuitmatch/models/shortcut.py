@@ -179,15 +179,17 @@ class _Pass:
         split = (-1, network.d_head)
         q = rows.apply(block.q, x if rows is every else rows.of(x)).unflatten(-1, split)
         q = self._tap("q", layer, q, rows)
-        visible = None
+        visible, untouched = None, self.sites.keys().isdisjoint([("k", layer), ("v", layer)])
         if rows is not every:
             visible = (torch.arange(x.shape[1], device=x.device) <= rows.places[..., None])[:, None]
-            untouched = self.sites.keys().isdisjoint([("k", layer), ("v", layer)])
             few = 4 * q.shape[1] < network.d_head and 2 * q.shape[1] < x.shape[1]
             if few and untouched and not block.rotate:
                 return _attend_folded(block, q, x, visible)
-        k = self._tap("k", layer, every.apply(block.k, x).unflatten(-1, split), every)
-        v = self._tap("v", layer, every.apply(block.v, x).unflatten(-1, split), every)
+        k, v = (every.apply(y, x).unflatten(-1, split) for y in (block.k, block.v))
+        if not untouched and (group := q.shape[2] // k.shape[2]) > 1:
+            # Heads that share keys and values each get a copy, so that one's can be patched.
+            k, v = (y.repeat_interleave(group, 2) for y in (k, v))
+        k, v = self._tap("k", layer, k, every), self._tap("v", layer, v, every)
         if block.rotate:
             q, k = block.rotate(q, rows.positions), block.rotate(k, every.positions)
         return attend(q, k, v, visible, block.scale)

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_a_model_with_layers_that_cannot_be_patched_is_refused():
 @pytest.mark.parametrize(
     ("hf", "site", "cause"),
     [
-        (lambda: tiny("llama", num_key_value_heads=1), "L0H1.k", "share their keys"),
+        (lambda: hooked(tiny("llama", num_key_value_heads=1)), "L0H1.k", "share their keys"),
         (lambda: tiny("gpt_neox"), "L0.mid", "in parallel"),
         (lambda: tiny("llama"), "embed.pos", "no position embedding"),
         (tiny, "L2H0", "2 layers of 2 heads"),
@@ -173,3 +174,7 @@ def test_a_chat_model_starts_with_a_token_that_opens_no_turn(template, start):
         chat_template=template,
     )
     assert token_id(tokenizer, "<bos>") == ids[start]
+
+
+def hooked(source):
+    return replace(cm.load_model(source, "cpu"), shortcuts=False)

@@ -53,7 +53,7 @@ def swapped(model, source, scored, sets):
 
 @pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
 def test_reads_and_patches(models, scored):
-    sites = models[0].sites
+    sites = models[1].sites
     theirs = models[1].run(BASE, BASE.mask(scored), sites)
     for site in sites:
         ours = models[0].run(BASE, BASE.mask(scored), [site], logits=False)
@@ -65,7 +65,7 @@ def test_reads_and_patches(models, scored):
 
 @pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
 def test_stacked_patches(models, scored, monkeypatch):
-    sites = models[0].sites
+    sites = models[1].sites
     sets = [(), *((site,) for site in sites), sites[3::4], sites[3::5]]
     passes = Mock(wraps=shortcut.short_pass)
     monkeypatch.setattr(shortcut, "short_pass", passes)
@@ -162,3 +162,23 @@ def test_attention_patterns(models):
     ours, theirs = (x.attention(BASE, x.sites_of("head")) for x in models)
     for head in theirs:
         assert_close(*(x[head][BASE.sequence, BASE.place] for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("kind", ["k", "v", "kv"])
+def test_a_head_that_shares_its_keys_is_patched_as_if_it_had_its_own(kind):
+    grouped, apart = tiny("llama", num_key_value_heads=1), tiny("llama")
+    heads = apart.config.num_attention_heads
+    apart.load_state_dict(
+        {
+            name: torch.cat([x] * heads) if "k_proj" in name or "v_proj" in name else x
+            for name, x in grouped.state_dict().items()
+        }
+    )
+    ours, theirs = cm.load_model(grouped, "cpu"), cm.load_model(apart, "cpu")
+    sets = [(), *((x,) for x in theirs.sites_of(kind))]
+    found = swapped(ours, SOURCE, CELLS, sets)
+    assert_close(
+        torch.stack(found),
+        torch.stack(swapped(replace(theirs, shortcuts=False), SOURCE, CELLS, sets)),
+    )
+    assert (found[1] - found[0]).abs().max() > 1e-3

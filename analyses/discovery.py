@@ -27,11 +27,13 @@ from analyses.running import RESULTS, Row, run_all
 from analyses.trained_cases import trained
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.training.objective import Labelled
 
 PUBLISHED = {
     **{x: x for x in ("012_0_2", "aastar", "bin_majority", "count", "d2", "d4", "majority")},
     **{x: x for x in ("tomita2", "tomita4", "unique_copy")},
     "interleave_generalizes": "bin_majority_interleave",
+    "unique_copy_step1400": "unique_copy",
 }
 """The checkpoints of lacoco-lab/decompiling_transformers that generalize, with their tasks."""
 BINS = ((1, 50), (51, 100), (101, 150))
@@ -84,9 +86,11 @@ def published(folder: Path, names: list[str], number: int) -> list[Row]:
     fresh = reduce(add, (task.sample(SEQUENCES // len(BINS), x, seed=1) for x in BINS))
     program, row = measured(model := cm.load_model(folder / name), fresh, task=task)
     # Discovery also scores the position after a last answer, which training leaves open.
-    is_trained = [bool(x) for n in range(len(fresh)) for x in task.targets(fresh.tokens(n))]
-    whole = _whole(program, model, fresh, np.array(is_trained))
-    return [{"model": name, **row, "whole_where_trained": whole}]
+    labels = Labelled.of(task, fresh)
+    whole = _whole(program, model, fresh, labels.covered)
+    # A model's own slips follow no program, so its accuracy is about the most that one can match.
+    accuracy = 1 - len(labels.missed(model.run(fresh, labels.covered).logits)) / len(fresh)
+    return [{"model": name, **row, "whole_where_trained": whole, "accuracy": accuracy}]
 
 
 def _whole(

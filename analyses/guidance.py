@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 import circuitmatch as cm
 from analyses.running import RESULTS, Row, run_all
@@ -22,9 +21,6 @@ from circuitmatch.alignment.validate.behaviour import model_answers
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.training.data import training_data
-from circuitmatch.training.guided.soap import Soap
-from circuitmatch.training.run import Run
 
 TASKS = (
     *("d4", "d12", "bin_majority", "tomita7", "ab_d_bc"),
@@ -37,13 +33,6 @@ RECIPE = replace(training.GUIDED, bins=max(TIMES), eval_size=100)
 RATES = (3e-3, 1e-2)
 TABLE = RESULTS / "guidance.csv"
 MODELS = Path("out") / "guidance"
-
-
-class _WithSoap(Run):
-    """Plain training with the optimizer of guided training, so that it is not what differs."""
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        return Soap(self.model)
 
 
 def run(number: int) -> list[Row]:
@@ -60,10 +49,10 @@ def run(number: int) -> list[Row]:
 
     given = replace(RECIPE, seed=seed)
     guided = kept("guided", lambda: training.train(program, given, "cpu", towards=program))
-    recipe = training.Recipe(**guided.training["recipe"])
+    recipe = training.Recipe(**guided.training["recipe"] | {"optimizer": "soap"})
     arms = {
         "plain, AdamW": kept("AdamW", lambda: _with_adamw(program, recipe)),
-        "plain, SOAP": kept("SOAP", lambda: _with_soap(program, recipe)),
+        "plain, SOAP": kept("SOAP", lambda: training.train(program, recipe, "cpu")),
         "guided": guided,
     }
     rows = []
@@ -80,15 +69,8 @@ def run(number: int) -> list[Row]:
 
 def _with_adamw(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
     """At the rate that gives the least loss at the training lengths."""
-    runs = (training.train(program, replace(recipe, lr=x), "cpu") for x in RATES)
+    runs = (training.train(program, replace(recipe, lr=x, optimizer="adamw"), "cpu") for x in RATES)
     return min(runs, key=lambda x: next(iter(x.training["loss"].values())))
-
-
-def _with_soap(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
-    one = _WithSoap(training_data(program, recipe, None, None), recipe, torch.device("cpu"))
-    for step in range(1, recipe.steps + 1):
-        one.step(step)
-    return one.checkpoint(recipe.steps)
 
 
 def _right(model: cm.Model, program: cm.Program, batch: cm.Batch) -> float:

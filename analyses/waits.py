@@ -22,7 +22,7 @@ DEMO = EXAMPLES / "unique_copy.pt", EXAMPLES / "unique_copy.crasp"
 SEQUENCES, FILE_LINES = 2_048, 10_000
 CHECKPOINTS = {
     **PUBLISHED,
-    **{f"unique_copy_step{x}": "unique_copy" for x in (1100, 1200, 1400)},
+    **{f"unique_copy_step{x}": "unique_copy" for x in (1100, 1200)},
     "interleave_fails": "bin_majority_interleave",
 }
 SORTER = Path("out") / "sort.pt"

@@ -86,6 +86,10 @@ def train(
     positions: Annotated[str, typer.Option(help="ape (learned) or nope (none).")] = "ape",
     penalty: Annotated[float, typer.Option(help="On position-to-position attention.")] = 0.0,
     warmup: Annotated[int | None, typer.Option(help="Steps over which the rate rises.")] = None,
+    curriculum: Annotated[int, typer.Option(help="Steps over which the lengths rise.")] = 0,
+    optimizer: Annotated[
+        str | None, typer.Option(help="adamw or soap. Default: adamw; soap with --towards.")
+    ] = None,
     snapshot_every: Annotated[
         int, typer.Option(min=0, metavar="N", help="Also save MODEL.stepN.pt every N steps.")
     ] = 0,
@@ -125,6 +129,8 @@ def train(
         "positions": positions,
         "penalty": penalty,
         "warmup": warmup,
+        "curriculum": curriculum,
+        "optimizer": optimizer,
     }
     usual = training.GUIDED if guide else training.Recipe()
     with progress_bars() as progress:

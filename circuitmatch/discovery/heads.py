@@ -9,14 +9,19 @@ import numpy as np
 from jaxtyping import Float
 
 from circuitmatch.discovery.families import Lookup
-from circuitmatch.discovery.observed import Observed
+from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.explanation.catalogue import Reading
 from circuitmatch.explanation.distances import Profile, Window
 from circuitmatch.explanation.heads import Describer, needed
 from circuitmatch.explanation.pairs import SMALL_ALPHABET, Pairs, Weights
 from circuitmatch.explanation.split import Split
+from circuitmatch.report.accounts import NOT_DESCRIBED
 from circuitmatch.sites import Site, Sites
 
 PREFIX: Window = 0, None
+
+Checked = dict[Site, tuple[Reading, ...]]
+"""The positions that each head reads, in the operation that can replace it."""
 
 _STILL = 1e-8
 _SHARP = 0.97
@@ -38,13 +43,23 @@ def varying(seen: Observed) -> Sites:
     return tuple(x for x in sites if seen.model.to_residual(x, read[x]).var(0).sum() > _STILL)
 
 
-def needed_heads(seen: Observed, among: Sites, rng: np.random.Generator) -> Sites:
+def needed_heads(seen: Observed, among: Sites, rng: np.random.Generator, clock: Clock) -> Checked:
     """As in a report's table of heads. Those of a large model are too many to try."""
     heads = tuple(x for x in among if x.kind == "head")
     if seen.model.is_large or not heads:
-        return heads
+        return dict.fromkeys(heads, ())
     split = Split(seen.model, seen.sample, rng, agrees=False, effort=0.5)
-    return needed({x: Describer(split, split, x) for x in heads}, split)
+    describers = {x: Describer(split, split, x) for x in heads}
+    split.watch(heads := needed(describers, split))
+    return {x: _readings(describers[x]) if clock.left else () for x in heads}
+
+
+def _readings(describer: Describer) -> tuple[Reading, ...]:
+    """None, unless they keep the model's answers and each is a count."""
+    record, account = describer.describe()
+    found = tuple(x.operation.reading for x in account if x.operation.reading)
+    are_counts = all(x.window or x.in_step or x.match is not None for x in found)
+    return found if are_counts and record.reads != NOT_DESCRIBED else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +68,30 @@ class Head:
     pairs: Pairs
     """The queries from which it can reach an answer."""
     attention: Weights
+    checked: tuple[Reading, ...]
+    is_open: bool
+    """Whether its attention may propose other ranges than the checked ones."""
 
     @cached_property
     def profile(self) -> Profile:
         return Profile.of(self.pairs, self.attention)
 
     def windows(self, level: float) -> dict[Window, bool]:
-        """The ranges that it may count over, and whether it clearly does. What it does at a
-        special token is read apart, since those queries are few."""
+        """The ranges that it may count over, and whether it clearly does."""
+        checked = dict.fromkeys((x.window or PREFIX for x in self.checked), True)
+        found = self._proposed(level) if self.is_open or not checked else {}
+        # The current token is known without a head, so it may be counted or not.
+        twins = {(1 - x, y): False for x, y in checked if x < 2 and x != y}
+        return {x: y for x, y in (twins | found | checked).items() if x != (0, 0)}
+
+    def steps(self) -> list[tuple[int, int]]:
+        """The moduli and remainders of the distance that it may count by."""
+        found = [x.in_step for x in self.checked if x.in_step]
+        period = self.profile.period() if self.is_open or not self.checked else None
+        return [*dict.fromkeys([*found, *((period[0], x) for x in period[1])] if period else found)]
+
+    def _proposed(self, level: float) -> dict[Window, bool]:
+        """What it does at a special token is read apart, since those queries are few."""
         found = dict(self._windows(self.profile, level))
         batch, pairs = self.pairs.sample.batch, self.pairs
         for symbol in np.flatnonzero(~batch.vocab.sigma):
@@ -68,7 +99,7 @@ class Head:
             if self.attention[own].sum() >= _CLEAR * len(batch):
                 profile = Profile.of(pairs.where(own), self.attention[own])
                 found = {x: False for x, y in self._windows(profile, level) if y} | found
-        return {x: y for x, y in found.items() if x != (0, 0)}
+        return found
 
     @staticmethod
     def _windows(profile: Profile, level: float) -> Iterator[tuple[Window, bool]]:
@@ -137,12 +168,12 @@ class Head:
             yield from dict.fromkeys([chosen, closest])
 
 
-def read_heads(seen: Observed, sites: Sites) -> list[Head]:
+def read_heads(seen: Observed, sites: Sites, checked: Checked, is_open: bool) -> list[Head]:
     """A head of the last layer matters only at the scored positions."""
     every, last = seen.pairs, seen.model.cfg.n_layers - 1
     attention = every.attention(seen.model, sites) if sites else {}
     scored, is_scored = Pairs.of(seen.sample, seen.cells), seen.batch.mask(seen.cells)[every.query]
-    return [
-        Head(x, scored, y[is_scored]) if x.layer == last else Head(x, every, y)
-        for x, y in attention.items()
-    ]
+    own = {
+        x: (scored, y[is_scored]) if x.layer == last else (every, y) for x, y in attention.items()
+    }
+    return [Head(x, pairs, y, checked.get(x, ()), is_open) for x, (pairs, y) in own.items()]

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
+from circuitmatch.crasp import syntax as s
 from circuitmatch.discovery import families, features, weights
 from circuitmatch.discovery.families import Lookup
 from circuitmatch.discovery.features import Feature
-from circuitmatch.discovery.heads import PREFIX, Head, read_heads
+from circuitmatch.discovery.heads import PREFIX, Checked, Head, read_heads
 from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.spans import HELD, Span
 from circuitmatch.discovery.synthesis import Marks, Pool, Query
@@ -41,6 +42,7 @@ class Effort:
     time: float = 0.85
     """Its share of the time that is left."""
     every_head: bool = False
+    """Whether to go beyond the checked operations of the needed heads."""
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
     follows_heads: bool = False
@@ -54,6 +56,7 @@ class Layers:
         self,
         seen: Observed,
         sites: Sites,
+        checked: Checked,
         effort: Effort,
         given: Sequence[Feature],
         rng: np.random.Generator,
@@ -69,11 +72,15 @@ class Layers:
         self._letters = [k for k in sorted(common) if batch.vocab.sigma[k]]
         self._singles = self.families[:1]
         """The families that give the token at some offset."""
+        self._back: dict[int | None, Feature] = {0: self.families[0]}
+        """The same, by that offset."""
         self._booleans: list[Feature] = []
         """Those that the residual stream holds, and so a later head can count."""
         self._windows, self._lookups = {PREFIX, (1, 1)}, list[Lookup]()
         self._keep((x, True) for x in (*self._tokens, *given))
-        heads = read_heads(seen, tuple(x for x in sites if x.kind == "head"))
+        heads = read_heads(
+            seen, tuple(x for x in sites if x.kind == "head"), checked, effort.every_head
+        )
         stored = [x for x in sites if x.kind == "mlp"]
         stored += [x for head in heads if (x := model.values_of(head.site)) in model.sites and x]
         self._read = {} if model.is_large else Runner(model, batch, None).everywhere(stored)
@@ -100,6 +107,9 @@ class Layers:
         self._keep([(families.contracted(x, family), family.is_boolean) for x in self._singles])
         if family.is_boolean and family.gathers:
             self._singles.append(family)
+            counts = [x for x in family.expr.walk() if isinstance(x, s.Count)]
+            if family.inputs == (self.families[0],):
+                self._back[counts[0].near] = family
 
     def _counts(self, head: Head) -> Iterator[tuple[Feature, bool]]:
         """What it carries, over each range that it reads."""
@@ -118,9 +128,8 @@ class Layers:
                 count.layer = head.site.layer
                 yield count, is_read and is_held
         carried = [x for x in bodies if bodies[x]]
-        if period := head.profile.period():
-            for body, shift, near in product(carried, period[1], (0, 1)):
-                yield features.counted_in_step(batch, body, (period[0], shift), near), True
+        for body, step, near in product(carried, head.steps(), (0, 1)):
+            yield features.counted_in_step(batch, body, step, near), True
         for one, other in permutations(carried[:3] if head.reads_latest else [], 2):
             yield features.later(batch, one, other), False
         if len(self._letters) > 1:
@@ -187,14 +196,15 @@ class Layers:
             yield from (families.counted(batch, x, window) for x in singles[:1] if carries(x))
         parts, starts = self._parts(), [Lookup(gates=(x,)) for x in self._starts()]
         found, selected = list[Lookup](), [*head.lookups([*parts, *starts], self._effort.level)]
+        behind = {self._back.get(x.match) for x in head.checked}
+        selected += [Lookup(((singles[0], x),)) for x in singles if x in behind]
         # A look-up by several tokens cannot find the first few, so each needs a way of its own.
         selected += starts[: max((len(x.matches) for x in selected), default=0)]
         for single in singles[1:]:
             gates = [x for x in tokens if carries(single, x)]
             for window in (x for x in windows if x[0] != x[1] or windows[x]):
-                own = [None] * bool(
-                    carries(single) and (is_small or window[0] == window[1])
-                ) + gates
+                is_whole = carries(single) and (is_small or window[0] == window[1])
+                own = [None, *gates] if is_whole else gates
                 yield from (families.counted(batch, single, window, x) for x in own)
             # A head that selects no keys may count every pair. A probe sees that only among few.
             if PREFIX in windows and (len(gates) == len(tokens) if is_small else not selected):

@@ -56,14 +56,14 @@ def waves(
         progress("Mending the program", 1, 1)
         yield {Draft(start): (best := pool.fit(start))}, is_fit(best, GOOD_ENOUGH)
     sites = varying(pool)
-    few = needed_heads(pool.take(chosen), sites, rng)
+    few = needed_heads(pool.take(chosen), sites, rng, clock.share(0.25))
 
     def searched(effort: Effort) -> Wave:
         seen = pool.take(chosen)
         read = tuple(x for x in sites if effort.every_head or x.kind == "mlp" or x in few)
         given = as_features(start, seen) if start else []
         own = clock.share(effort.time)
-        layers = Layers(seen, read, effort, given, rng, own.share(0.6))
+        layers = Layers(seen, read, few, effort, given, rng, own.share(0.6))
         return _written(pool, seen, layers, effort, own)
 
     for effort in track(EFFORTS, "Searching", progress):

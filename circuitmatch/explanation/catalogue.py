@@ -11,7 +11,7 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_expr
 from circuitmatch.crasp.rewrite import with_children
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.explanation.distances import Profile
+from circuitmatch.explanation.distances import Profile, Window
 from circuitmatch.explanation.pairs import (
     SMALL_ALPHABET,
     Mask,
@@ -52,6 +52,12 @@ class Reading:
     is_table: bool = False
     """It can imitate most others, and is tried only when they fail."""
     period: int = 0
+    window: Window | None = None
+    """Its range, if it is one count over that."""
+    in_step: tuple[int, int] | None = None
+    """The modulus and the remainder of `i - j`, if it reads by those."""
+    match: int | None = None
+    """How far behind a key the query's token stands, if it reads by that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,11 +107,12 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
         yield _latest(match, f"{_named(format_expr(_at(back, s.IsToken(_S)), 'j'))}, s = token i")
     for words, test in _tests(pairs, attention):
         selector = partial(_passing, test)
-        yield (own := Reading(words, selector, 2.5, partial(_counted, test, 0, None)))
+        own = Reading(words, selector, 2.5, partial(_counted, test, 0, None), window=(0, None))
+        yield own
         yield _latest(own, _named(format_expr(test, "j")))
     if (separator(pairs.sample) >= 0).any():
         yield from (_from_separator(sign, by) for sign in (1, -1) for by in (-1, 0, 1))
-    every = replace(_range(0, None, "", 8), in_crasp=False, is_table=True)
+    every = replace(_range(0, None, "", 8), in_crasp=False, is_table=True, window=None)
     yield replace(
         every,
         words="the whole prefix, with a weight for each distance",
@@ -211,7 +218,7 @@ def _passing(test: s.Expr, pairs: Pairs) -> Mask:
 
 def _range(near: int, far: int | None, words: str, cost: float) -> Reading:
     selector = partial(Pairs.within, near=near, far=far)
-    return Reading(words, selector, cost, partial(_counted, _TRUE, near, far))
+    return Reading(words, selector, cost, partial(_counted, _TRUE, near, far), window=(near, far))
 
 
 def _period(modulus: int, shift: int) -> Reading:
@@ -226,7 +233,9 @@ def _period(modulus: int, shift: int) -> Reading:
         return format_expr(expr)
 
     words = f"positions with (i - j) % {modulus} == {shift}"
-    return Reading(words, lambda x: x.distance % modulus == shift, 3.5, written)
+    return Reading(
+        words, lambda x: x.distance % modulus == shift, 3.5, written, in_step=(modulus, shift)
+    )
 
 
 def _weighted_by_period(modulus: int) -> Reading:
@@ -255,7 +264,7 @@ def _match(back: int, near: int) -> Reading:
         return format_expr(s.Quantifier(chosen, "sum", s.Index(_S.name)))
 
     after = ("earlier " * near + "positions of", "positions just after", f"positions {back} after")
-    return Reading(f"{after[min(back, 2)]} the current token", selector, 3, written)
+    return Reading(f"{after[min(back, 2)]} the current token", selector, 3, written, match=back)
 
 
 def _latest(reading: Reading, condition: str) -> Reading:

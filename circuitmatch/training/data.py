@@ -68,6 +68,8 @@ def training_data(
         return _of_task(source, declared or source.vocab, recipe)
     task = tasks.get(source.task) if source.task else None
     vocab = source.vocab or declared or (task.vocab if task else None)
+    if recipe.curriculum and (given or not task):
+        raise InputError("a curriculum needs a task, which draws inputs of any length")
     inputs = _read(given, source, vocab) if given else None
     vocab = inputs.vocab if inputs else vocab or source.infer_vocab([[BOS]])
     program = source.with_vocab(vocab)

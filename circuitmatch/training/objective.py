@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from circuitmatch.batch import Batch
+from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.models.frames import frame, groups
@@ -60,11 +60,18 @@ class Labelled:
         wrong, loss = 0, 0.0
         for sequences in groups(self.batch, self.covered, _EVALUATION_TOKENS):
             logits, wanted, cells = self._forward(model.eval(), sequences)
-            given = logits > 0 if self.score == "set" else logits == logits.amax(1, keepdim=True)
-            missed = cells[(given != wanted).any(1).cpu().numpy()]
-            wrong += len(np.unique(self.batch.sequence[missed]))
+            wrong += len(self.missed(logits, cells))
             loss += float(losses(logits, wanted, self.score).sum())
         return 1 - wrong / len(self.batch), loss / max(int(self.covered.sum()), 1)
+
+    def missed(
+        self, logits: Float[Tensor, "n logit"], cells: Cells | None = None
+    ) -> Int[np.ndarray, "seq"]:
+        """The sequences with a wrong answer, given the logits at some covered cells, or at all."""
+        cells = np.flatnonzero(self.covered) if cells is None else cells
+        given = logits > 0 if self.score == "set" else logits == logits.amax(1, keepdim=True)
+        is_wrong = (given.cpu().numpy() != self.allowed[cells]).any(1)
+        return np.unique(self.batch.sequence[cells[is_wrong]])
 
     def _forward(
         self, model: Any, sequences: Int[np.ndarray, "seq"]

@@ -9,7 +9,8 @@ from circuitmatch.tasks.task import Defaults
 FITS = 0.99
 """A run has learnt the training lengths if this share of their sequences is right."""
 POSITIONS = ("ape", "nope")
-_MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup")
+OPTIMIZERS = ("adamw", "soap")
+_MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup", "curriculum")
 _MOST = {
     "layers": 256,
     "batch_size": 65_536,
@@ -44,6 +45,10 @@ class Recipe:
     warmup: int = 0
     bins: int = 3
     """The context covers this many times `max_length`, and accuracy is measured in each part."""
+    curriculum: int = 0
+    """Steps over which the longest length that is drawn rises to `max_length`."""
+    optimizer: str | None = None
+    """`adamw`, the default on labels; or `soap`, which leaves plateaus in far fewer steps."""
 
     def resolved(self, task: Task) -> "Recipe":
         """With the task's own settings filled in, and all of them checked."""
@@ -55,8 +60,12 @@ class Recipe:
         full = {**asdict(defaults), "max_length": max_length, **given}
         if self.positions not in POSITIONS:
             raise InputError(f"positions are ape (learned) or nope (none), not {self.positions}")
+        if self.optimizer not in (None, *OPTIMIZERS):
+            raise InputError(f"the optimizer is adamw or soap, not {self.optimizer}")
         for name, value in full.items():
-            if name != "positions" and not (value >= 0 if name in _MAY_BE_ZERO else value > 0):
+            if name not in ("positions", "optimizer") and not (
+                value >= 0 if name in _MAY_BE_ZERO else value > 0
+            ):
                 least = "at least" if name in _MAY_BE_ZERO else "above"
                 raise InputError(f"{name} must be {least} 0, not {value}")
         for name, most in _MOST.items():

@@ -10,6 +10,8 @@ from circuitmatch.errors import InputError
 from circuitmatch.files import write_atomically
 
 FORMAT = 1
+_UNSET = {"program": "", "towards": "", "curriculum": 0}
+"""What a state means by not naming these."""
 
 
 def save(
@@ -31,9 +33,10 @@ def load(path: Path, identity: dict[str, Any], model: Any, optimizer: torch.opti
         return 0
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
-        theirs = {"format": stored["format"], "program": "", "towards": "", **stored["run"]}
+        theirs = {"format": stored["format"], **_UNSET, **stored["run"]}
     except Exception:  # A damaged archive surfaces as almost any exception.
         raise InputError(f"{path} is not a training state; delete it to start afresh") from None
+    theirs.setdefault("optimizer", "soap" if theirs["towards"] else None)
     for name, value in ({"format": FORMAT} | identity).items():
         if theirs.get(name, value) != value:
             raise InputError(

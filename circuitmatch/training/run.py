@@ -17,6 +17,8 @@ from circuitmatch.training.data import Data
 from circuitmatch.training.forward import position_penalty
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
+from circuitmatch.training.soap import Soap
+from circuitmatch.training.strings import Lengths
 from circuitmatch.vocab import BOS, EOS, PAD
 
 
@@ -56,7 +58,7 @@ class Run:
         rng = np.random.default_rng([recipe.seed, step])
         if recipe.dropout:
             torch.manual_seed(int(rng.integers(2**62)))
-        loss = self._loss(self.data.label(self._batch(recipe.batch_size, rng)), rng)
+        loss = self._loss(self.data.label(self._batch(self._lengths(step), rng)), rng)
         if recipe.penalty:
             loss = loss + recipe.penalty * position_penalty(self.model)
         if not loss.isfinite():
@@ -102,9 +104,16 @@ class Run:
             },
         )
 
-    def _batch(self, n: int, rng: np.random.Generator) -> Batch:
+    def _lengths(self, step: int) -> Lengths:
+        low, high = self.data.bins[0]
+        if step >= self.recipe.curriculum or not self.data.task:
+            return low, high
+        lengths = self.data.task.lengths_in((low, high))
+        return low, lengths[step * len(lengths) // self.recipe.curriculum]
+
+    def _batch(self, lengths: Lengths, rng: np.random.Generator) -> Batch:
         """Random offsets let short sequences train the whole position table."""
-        batch = self.data.draw(n, self.data.bins[0], rng)
+        batch = self.data.draw(self.recipe.batch_size, lengths, rng)
         room = self.model.config.n_positions - batch.lengths
         return batch.with_offsets(rng.integers(room // self.period + 1) * self.period)
 
@@ -116,6 +125,8 @@ class Run:
         self.optimizer.step()
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
+        if self.recipe.optimizer == "soap":
+            return Soap(self.model)
         groups = [
             {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": 0.01},
             {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},

@@ -6,8 +6,8 @@ import pytest
 
 import circuitmatch as cm
 from analyses.programs import OUTPUT, strings
-from circuitmatch.discovery import formulas
-from circuitmatch.discovery.observed import Clock
+from circuitmatch.discovery import formulas, heads
+from circuitmatch.discovery.observed import Clock, Observed
 from tests.conftest import ROOT
 from tests.models.tiny import tiny
 
@@ -45,6 +45,17 @@ def test_constants_are_read_from_the_model(steps):
     )
     assert np.array_equal(found.program.predict(longer), planted.predict(longer))
     assert found.verdict == "implements"
+
+
+def test_the_first_counts_are_the_checked_operations_of_the_heads(trained):
+    model, task = trained("unique_copy"), cm.tasks.get("unique_copy")
+    seen = Observed(model, task.program.with_vocab(task.vocab), task.sample(64, (6, 14)))
+    sites = model.sites_of("head")
+    checked = heads.needed_heads(seen, sites, np.random.default_rng(0), Clock.of(600))
+    (previous,), (*_, induction) = checked.values()
+    assert previous.window == (1, 1) and induction.match == 1
+    found = [x.windows(0.5) for x in heads.read_heads(seen, sites, checked, is_open=False)]
+    assert found == [{(1, 1): True}, {(1, None): False, (0, None): True}]
 
 
 def test_a_shorter_program_loses_to_the_one_that_the_model_runs():

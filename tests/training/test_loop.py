@@ -53,9 +53,25 @@ def test_the_penalty_is_the_sum_over_causal_pairs():
     torch.testing.assert_close(position_penalty(hf), total / 40, rtol=1e-4, atol=0)
 
 
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+def test_a_curriculum_lengthens_the_inputs():
+    drawn = []
+    task = replace(TASK, draw=lambda rng, n: drawn.append(n) or TASK.draw(rng, n))
+    train(task, replace(BRIEF, curriculum=16), "cpu")
+    longest = np.reshape(drawn[-20 * 64 :], (20, 64)).max(1)
+    assert longest.tolist() == [*(1 + k // 2 for k in range(1, 16)), *[8] * 5]
+
+
+def test_soap_fits_a_period_on_which_adamw_stalls():
+    recipe = Recipe(d_model=32, max_length=16, steps=250, batch_size=16, dropout=0, eval_size=50)
+    runs = (train(cm.tasks.get("aastar"), replace(recipe, optimizer=x)) for x in ("adamw", "soap"))
+    adamw, soap = (x.training["accuracy"]["1-16"] for x in runs)
+    assert adamw < 0.5 and soap == 1
+
+
+@pytest.mark.parametrize("more", [{}, {"optimizer": "soap", "curriculum": 12}])
+def test_a_killed_run_resumes_to_the_same_weights(more, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    recipe, state, seen = replace(BRIEF, dropout=0.1, penalty=1e-3), tmp_path / "state", []
+    recipe, state, seen = replace(BRIEF, dropout=0.1, penalty=1e-3, **more), tmp_path / "state", []
 
     def dying(stage, step, total):
         seen.append(step)

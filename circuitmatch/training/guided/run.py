@@ -19,7 +19,6 @@ from circuitmatch.tasks.task import Defaults
 from circuitmatch.training.data import Data, digest
 from circuitmatch.training.guided.guide import Guide
 from circuitmatch.training.guided.layout import Layout
-from circuitmatch.training.guided.soap import Soap
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import FITS, GUIDED, Recipe
 from circuitmatch.training.run import Run
@@ -52,15 +51,15 @@ class GuidedRun(Run):
             raise InputError(
                 "the program reads positions or distances, so it needs --positions ape"
             )
-        if given.dropout or given.penalty:
-            raise InputError("training towards a program has no dropout and no penalty")
+        if given.dropout or given.penalty or given.optimizer == "adamw":
+            raise InputError("training towards a program has no dropout, no penalty and no AdamW")
         # What the labels ask beyond the program's answers is left to a head of its own.
         spare = int((labelled.covered & ~own.covered).any())
         self._everywhere = not spare and not any(x.table for x in layout.heads)
         shape = layout.shape(given.layers, given.heads, given.d_model, spare)
         assert GUIDED.lr and data.recipe.max_length
         recipe = given.filled(Defaults(*shape, GUIDED.lr), data.recipe.max_length)
-        self.period = layout.period
+        recipe, self.period = replace(recipe, optimizer="soap"), layout.period
         super().__init__(data, recipe, device)
         self.identity["towards"] = digest(str(towards))
 
@@ -82,9 +81,6 @@ class GuidedRun(Run):
         self.guide.network.constrain()
         super()._update()
         self.guide.network.constrain(gradients=False)
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        return Soap(self.model)
 
     def _record(self) -> dict[str, Any]:
         rng, data = np.random.default_rng([self.recipe.seed, 0, 3]), self.data

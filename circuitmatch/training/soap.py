@@ -18,7 +18,9 @@ class Soap(torch.optim.Optimizer):
 
     def __init__(self, model: torch.nn.Module) -> None:
         layers = ([x for x in y.parameters(False) if x.requires_grad] for y in model.modules())
-        super().__init__([{"params": x} for x in layers if x], {"lr": 0.0})
+        # Tied layers have one matrix.
+        distinct = {id(x[0]): x for x in layers if x}
+        super().__init__([{"params": x} for x in distinct.values()], {"lr": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

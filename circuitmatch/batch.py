@@ -75,6 +75,17 @@ class Batch:
         """The cells of those sequences, in that order."""
         return spans(self.starts[sequences], self.lengths[sequences])[1]
 
+    def counts(
+        self, marks: Bool[np.ndarray, "cell *symbol"], near: int = 0, far: int | None = None
+    ) -> Int[np.ndarray, "cell *symbol"]:
+        """How many positions from `far` back to `near` back are marked. `<bos>` never counts."""
+        cells = np.arange(len(self.place))
+        so_far = np.zeros((len(cells) + 1, *marks.shape[1:]), np.int32)
+        np.cumsum((marks.T & (self.position > 0)).T, 0, out=so_far[1:])
+        start = self.starts[self.sequence]
+        low = start if far is None else np.maximum(cells - far, start)
+        return so_far[np.maximum(cells - near + 1, low)] - so_far[low]
+
     def mask(self, cells: Cells) -> Bool[np.ndarray, "cell"]:
         mask = np.zeros(len(self.symbols), bool)
         mask[cells] = True

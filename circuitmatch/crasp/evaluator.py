@@ -1,6 +1,6 @@
 """Evaluating expressions at points, and finding the members of a family that are not zero.
 
-No family is ever tabulated. `value` computes it at the points asked for, and `solve` works like
+No family is tabulated here. `value` computes it at the points asked for, and `solve` works like
 a database join: token tests and counts *propose* the members that can be true, and only where
 nothing proposes any is the vocabulary enumerated.
 """

@@ -1,5 +1,6 @@
 """The points at which the interpreter evaluates: a cell, and a symbol for each bound index."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -68,6 +69,10 @@ class Points:
     def distinct(self) -> "Points":
         """Each row once, sorted by origin and then by cell."""
         columns = [*self.bound.values(), self.cells, self.origin]
+        sizes = [int(x.max(initial=0)) + 1 for x in columns]
+        if math.prod(sizes) < 2**63:
+            # One key sorts many times faster than several.
+            columns = [np.ravel_multi_index(columns[::-1], sizes[::-1])]
         order = np.lexsort(columns)
         new = np.arange(len(self)) == 0
         for column in columns:

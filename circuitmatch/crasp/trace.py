@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from circuitmatch.batch import Batch, Cells, spans
 from circuitmatch.crasp import syntax as s
+from circuitmatch.crasp.dense import Table, Tabulator, is_crowded, is_tabular
 from circuitmatch.crasp.evaluator import Domains, Evaluator, Values
 from circuitmatch.crasp.points import Points, check_size, concat, pack
 from circuitmatch.errors import InputError, suggest
@@ -16,6 +17,8 @@ from circuitmatch.errors import InputError, suggest
 # Families this small are cheaper to enumerate than to solve, and tables this small are cached.
 SMALL_FAMILY = 16
 MAX_TABLE = 4_000_000
+MAX_DENSE, _MOST_SYMBOLS = 16_000_000, 512
+"""Up to these sizes, a crowded family is computed as a whole table."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,18 @@ class Trace(Evaluator):
         self._base = base
         self._overrides = {name: self._checked(name, x) for name, x in (overrides or {}).items()}
         self._tables: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._totals: dict[s.Expr, Values] = {}
         self._changed = set(self._overrides)
         self._by_token: set[str] = set()
         """Steps that the current token decides, so that one cell of each token stands for all."""
+        self._dense: dict[str, Table | None] = {}
+        """Families that are computed whole, once they are asked for."""
+        size = len(batch.vocab)
+        has_room = size <= _MOST_SYMBOLS and size * len(batch.symbols) <= MAX_DENSE
         for step in self.steps.values():
+            is_worth = size <= SMALL_FAMILY or is_crowded(step.expr) or self._reads_dense(step.expr)
+            if has_room and is_worth and len(step.indices) == 1 and is_tabular(step.expr):
+                self._dense[step.name] = None
             is_local = not step.expr.has(s.Count) and not step.expr.has(s.Periodic)
             is_free = step.name not in self._overrides and (not base or step.name in base._by_token)
             if is_local and is_free and step.expr.steps <= self._by_token:
@@ -97,9 +108,21 @@ class Trace(Evaluator):
             return [None] * len(self.batch)
         return list(self.at(last.name, np.flatnonzero(self.batch.is_last)).tolist())
 
+    def value(self, expr: s.Expr, points: Points) -> Values:
+        is_total = isinstance(expr, s.Quantifier) and expr.op != "all" and not expr.free
+        if is_total and self._reads_dense(expr) and is_tabular(*expr.children):
+            assert isinstance(expr, s.Quantifier)
+            if expr not in self._totals:
+                self._totals[expr] = Tabulator(self, self._table).total(expr)
+            return self._totals[expr][points.cells]
+        return super().value(expr, points)
+
     def step_value(self, step: s.Step, points: Points) -> Values:
         if self._base and not self._owns(step):
             return self._base.step_value(step, points)
+        if step.name in self._dense:
+            found = self._table(step)[points.cells, points.bound[step.indices[0].name]]
+            return found.astype(_dtype(step), copy=False)
         given = self._overrides.get(step.name)
         member = [points.bound[index.name] for index in step.indices]
         if isinstance(given, np.ndarray):
@@ -117,6 +140,10 @@ class Trace(Evaluator):
             return self._base.step_solve(step, points)
         domains = {x.name: self.domain(x) for x in step.indices if x.name not in points.bound}
         given = self._overrides.get(step.name)
+        if domains and step.name in self._dense:
+            members = np.flatnonzero(self._table(step, points.cells))
+            rows, symbols = np.divmod(members, len(self.batch.vocab))
+            return points.take(rows).bind(dict.fromkeys(domains, symbols))
         if isinstance(given, np.ndarray) or self._size(step) <= SMALL_FAMILY:
             every = self.solve(s.Truth(True), points, domains)
             return every.take(self.step_value(step, every) != 0)
@@ -137,6 +164,33 @@ class Trace(Evaluator):
     def _owns(self, step: s.Step) -> bool:
         """Steps that no override reaches are shared with the base run."""
         return self._base is None or step.name in self._changed
+
+    def _reads_dense(self, expr: s.Expr) -> bool:
+        return not expr.steps.isdisjoint(self._dense)
+
+    def _table(self, step: s.Step, cells: Cells | None = None) -> Table:
+        """A family with one index, at some cells or at all. It is zero outside its domain."""
+        if self._base and not self._owns(step):
+            return self._base._table(step, cells)
+        if step.name not in self._dense:
+            cells = np.arange(len(self.batch.symbols)) if cells is None else cells
+            found, values = self.members(step.name, cells)
+            sparse: Table = np.zeros((len(cells), len(self.batch.vocab)), _dtype(step))
+            sparse[found.origin, found.bound[step.indices[0].name]] = values
+            return sparse
+        if (table := self._dense[step.name]) is None:
+            table = self._dense[step.name] = self._tabulated(step)
+        return table if cells is None else table[cells]
+
+    def _tabulated(self, step: s.Step) -> Table:
+        given, tabulator = self._overrides.get(step.name), Tabulator(self, self._table)
+        own = given if isinstance(given, np.ndarray) else tabulator.of(step.expr)
+        table = np.broadcast_to(own, tabulator.shape) * self.domain(step.indices[0])
+        if isinstance(given, Borrowed):
+            lent = given.source._table(step, given.cells[given.cells >= 0])
+            table = table.astype(np.result_type(table, lent), copy=False)
+            table[given.cells >= 0] = lent
+        return table
 
     def _size(self, step: s.Step) -> int:
         return int(len(self.batch.vocab) ** len(step.indices))

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import syntax as s
-from circuitmatch.discovery.features import Feature, range_words, totals, word
+from circuitmatch.discovery.features import Feature, range_words, word
 from circuitmatch.explanation.distances import Window
 from circuitmatch.explanation.pairs import Mask, Pairs
 
@@ -33,7 +33,7 @@ def counted(batch: Batch, body: Feature, window: Window, gate: Feature | None = 
         ((body, gate), body.values & gate.values[:, None]) if gate else ((body,), body.values)
     )
     count = s.Count(_all_of([body.ref(X), *(x.ref() for x in inputs[1:])]), *window)
-    values, (start, where) = totals(batch, marks, window), range_words(window)
+    values, (start, where) = batch.counts(marks, *window), range_words(window)
     hint = "_".join([start, *(x.label for x in inputs if x.label != "token")])
     if window[0] == window[1]:
         expr, says = s.Compare(">=", count, _ONE), f"the token {where}"

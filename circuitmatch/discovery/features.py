@@ -98,16 +98,6 @@ def both(a: Feature, b: Feature) -> Feature:
     return Feature(expr, (a, b), a.values & b.values, 0.3, label=f"{a.label}_{b.label}")
 
 
-def totals(batch: Batch, marks: np.ndarray, window: Window) -> np.ndarray:
-    """The count of Boolean values, which may have an axis of symbols."""
-    (near, far), cells = window, np.arange(len(batch.place))
-    so_far = np.zeros((len(cells) + 1, *marks.shape[1:]), np.int32)
-    np.cumsum((marks.T & (batch.position > 0)).T, 0, out=so_far[1:])
-    start = batch.starts[batch.sequence]
-    low = start if far is None else np.maximum(cells - far, start)
-    return so_far[np.maximum(cells - near + 1, low)] - so_far[low]
-
-
 def range_words(window: Window) -> tuple[str, str]:
     """The start of a count's name, and its range in words."""
     near, far = window
@@ -122,7 +112,7 @@ def range_words(window: Window) -> tuple[str, str]:
 
 def counted(batch: Batch, body: Feature, window: Window, cost: float) -> Feature:
     """At a single offset it is a Boolean."""
-    expr, values = s.Count(body.ref(), *window), totals(batch, body.values, window)
+    expr, values = s.Count(body.ref(), *window), batch.counts(body.values, *window)
     start, where = range_words(window)
     is_plain = not body.inputs and not body.hint
     # A name that spelt out a nested test would be longer than the test.
@@ -143,7 +133,7 @@ def counted_in_step(batch: Batch, body: Feature, period: Window, near: int) -> F
     for remainder in range(modulus):
         own = (remainder - shift) % modulus
         marks = body.values & (batch.position % modulus == own)
-        values += totals(batch, marks, (near, None)) * (batch.position % modulus == remainder)
+        values += batch.counts(marks, near) * (batch.position % modulus == remainder)
         options.append(s.Count(s.Logic("and", (body.ref(), s.Periodic(modulus, own))), near))
     expr: s.Expr = options.pop()
     for remainder, option in reversed(list(enumerate(options))):
@@ -164,7 +154,7 @@ def later(batch: Batch, one: Feature, other: Feature) -> Feature:
     weights = {(k, k): 2 ** (reach - k) for k in range(reach + 1)}
     sides = [added([(s.Count(x.ref(), *k), w) for k, w in weights.items()]) for x in (one, other)]
     ours, theirs = (
-        sum(w * totals(batch, x.values, k) for k, w in weights.items()) for x in (one, other)
+        sum(w * batch.counts(x.values, *k) for k, w in weights.items()) for x in (one, other)
     )
     says = f"whether {one.label} comes after {other.label} in the last {reach + 1} positions"
     hint, values = f"{one.label}_after_{other.label}", np.greater(ours, theirs)

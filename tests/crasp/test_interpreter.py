@@ -43,15 +43,18 @@ def assert_same(run, references):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("dense", [False, True])
 @seeded
 @given(seed=st.integers(0, 2**32))
-def test_matches_plain_loops_with_and_without_overrides(sparse, seed):
+def test_matches_plain_loops_with_and_without_overrides(sparse, dense, seed):
     rng, program, bases, sources = random_case(seed)
     name = rng.choice(program.steps).name
     with pytest.MonkeyPatch.context() as patch:
         if sparse:
             patch.setattr(trace, "SMALL_FAMILY", 0)
             patch.setattr(trace, "MAX_TABLE", 0)
+        if not dense:
+            patch.setattr(trace, "MAX_DENSE", 0)
         base, source = (program.run(cm.Batch.from_tokens(VOCAB, x)) for x in (bases, sources))
         assert_same(base, [interpret(program, tokens) for tokens in bases])
         swapped = base.override({name: Borrowed(source, np.arange(len(base.batch.symbols)))})

@@ -135,7 +135,7 @@ def probes(device: str) -> Row:
     ours_s, ours = timed(lambda: [StepProbe().fit(X, Y).coef_ for X in sites])
     peer_s, theirs = timed(lambda: [Ridge(2.0).fit(X, Y).coef_ for X in sites])
     np.testing.assert_allclose(ours, theirs, atol=TOLERANCE)
-    return row("scikit-learn", peer_s, ours_s, multi_output_ratio=peer_s / ours_s)
+    return row("scikit-learn", peer_s, ours_s)
 
 
 def interpreter(device: str) -> Row:

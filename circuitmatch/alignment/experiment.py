@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 import torch
 
-from circuitmatch.alignment.settings import AGREES, TIE, Settings
+from circuitmatch.alignment.settings import AGREES, TIE, Settings, usual_pairs
 from circuitmatch.alignment.validate.behaviour import model_answers
 from circuitmatch.causal import Counterfactuals, InterventionRunner, Sampler, Variable, metric
 from circuitmatch.causal.hypothesis import Context, Steps
@@ -51,12 +51,11 @@ class Experiment:
         self.models, self.model = models, models[0]
         self.sample, self.program = sample, sample.program
         self.settings, self._name, self._is_whole = settings, name, is_whole
-        self.pairs, self._usual = (
-            pairs or settings.pairs,
-            Settings().sized(self.model.is_large).pairs,
-        )
-        self._first, rng = self, self.rng("bases")
-        self.sampler = Sampler(sample, self.pairs, rng, lambda: self._first._shifted, is_whole)
+        self.pairs, self._usual = pairs or settings.pairs, usual_pairs(self.model.is_large)
+        # With no cycle, its activations are freed as soon as it is done with.
+        self._first = weak = proxy(self)
+        rng = self.rng("bases")
+        self.sampler = Sampler(sample, self.pairs, rng, lambda: weak._first._shifted, is_whole)
         self.offset_agreement: float | None = None
         """The share of answers that stay at later position ids, once that has been measured."""
         self._data: dict[tuple[Steps, Context], Counterfactuals] = {}
@@ -154,10 +153,10 @@ class Experiment:
     def refined(self, variables: Iterable[Variable]) -> dict[Variable, float]:
         """Like `raced`, with the close calls measured again on more bases of the same split."""
         scores = self.raced(variables)
-        close = [x for x in scores if scores[x] >= _CLOSE and self.is_close(x)]
+        close = [x for x in scores if scores[x] >= _CLOSE and self.is_unsure(x)]
         return scores | (self.larger.iias(close) if close else {})
 
-    def is_close(self, variable: Variable) -> bool:
+    def is_unsure(self, variable: Variable) -> bool:
         """Whether more bases could tell it from others that about pass."""
         is_exact = self.iias([variable])[variable] == 1
         if self.model.is_large or (is_exact and self.data(variable).changed.sum() >= 1 / TIE):

@@ -26,6 +26,10 @@ READ_BETTER = 1.5
 _MOST_PAIRS = 65_536
 
 
+def usual_pairs(is_large: bool) -> int:
+    return 48 if is_large else 256
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     seed: int = 0
@@ -54,7 +58,7 @@ class Settings:
             raise InputError(f"pairs must be at most {_MOST_PAIRS:,}, not {self.pairs:,}")
 
     def sized(self, is_large: bool) -> "Settings":
-        pairs, sequences = (48, 160) if is_large else (256, 2_048)
+        pairs, sequences = usual_pairs(is_large), 160 if is_large else 2_048
         return replace(self, pairs=self.pairs or pairs, sequences=self.sequences or sequences)
 
     def rng(self, purpose: str) -> np.random.Generator:

@@ -20,6 +20,7 @@ from circuitmatch.cli.shared import (
     KeepEmpty,
     ProgramPath,
     Seed,
+    import_engine,
     progress_bars,
 )
 from circuitmatch.errors import InputError
@@ -102,6 +103,7 @@ class Flags:
             cm.tasks.get(self.task)
         check_writable(self.out)
         progress("Loading the model", 0, 1)
+        import_engine()
         settings = cm.Settings(
             seed=self.seed,
             pairs=self.pairs,
@@ -240,6 +242,7 @@ def report(
 
     Example: circuitmatch report out/demo
     """
+    import_engine()
     from circuitmatch.report import write_folder
 
     result = cm.Alignment.load(folder)

@@ -16,6 +16,7 @@ from circuitmatch.cli.shared import (
     KeepEmpty,
     ProgramPath,
     Seed,
+    import_engine,
     progress_bars,
 )
 from circuitmatch.crasp import load_program
@@ -43,6 +44,7 @@ def compile(
     check_apart([out, truth], [program])
     for path in filter(None, (out, truth)):
         _check_file(path)
+    import_engine()
     import circuitmatch as cm
 
     model = cm.compile(parsed, context, device="cpu")
@@ -112,6 +114,7 @@ def train(
     check_apart([out, truth, state], [*read, *task_files()])
     for path in filter(None, (out, truth)):
         _check_file(path)
+    import_engine()
     from circuitmatch import training
 
     given: dict[str, Any] = {

@@ -1,7 +1,10 @@
 """Options and progress bars that several commands have."""
 
+import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +28,16 @@ KeepEmpty = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds everything random.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+
+
+def import_engine() -> None:
+    """PyTorch and Transformers make millions of objects that never die. The garbage collector
+    would spend a third of the start, and a second at exit, on looking them over."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("circuitmatch.result")
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

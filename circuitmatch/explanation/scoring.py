@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuitmatch.alignment import Settings
+from circuitmatch.alignment.settings import usual_pairs
 from circuitmatch.causal.metric import wilson
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.sample import Sample
@@ -74,7 +75,7 @@ def accuracy(sample: Sample, right: Flags, lengths: tuple[int, int]) -> Accuracy
 
 def effort(model: Model, settings: Settings) -> float:
     """`pairs` as a share of its default. The numbers of sequences here follow it."""
-    return settings.pairs / Settings().sized(model.is_large).pairs
+    return settings.pairs / usual_pairs(model.is_large)
 
 
 def affordable(model: Model, sample: Sample, work: float, most: int, least: int) -> Sample:

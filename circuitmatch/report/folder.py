@@ -35,6 +35,12 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
     from circuitmatch.plots import draw_all  # The plots import this package's records.
 
     figures = draw_all(report)
+    for figure in figures.values():
+        # Left to `savefig`, each file would be laid out, and drawn twice.
+        if engine := figure.get_layout_engine():
+            figure.set_dpi(_DPI)
+            engine.execute(figure)
+        figure.set_layout_engine(None)
     pictures = {name: _bytes(figure, "png") for name, figure in figures.items()}
     files = {
         "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
@@ -44,8 +50,6 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
         files["hypothesis.json"] = (report.hypothesis.model_dump_json() + "\n").encode()
     for name, figure in figures.items():
         files[f"figures/{name}.png"] = pictures[name]
-        # The PNG has settled the layout, which is most of the cost of drawing.
-        figure.set_layout_engine("none")
         files[f"figures/{name}.pdf"] = _bytes(figure, "pdf")
     for name, table in tables(report).items():
         files[f"tables/{name}.csv"] = to_csv(table)

@@ -53,7 +53,7 @@ class Candidates:
             # A rival may show only in a few errors, so those are looked at on more bases.
             self._passes[option] = own.refined([option])[option] >= PASSES and not any(
                 x.outcome == "lost" or (x.must_win and x.outcome != "won")
-                for x in contests(own.larger if own.is_close(option) else own, option)
+                for x in contests(own.larger if own.is_unsure(option) else own, option)
             )
         return self._passes[option]
 

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.sparse import csr_array
 
-from circuitmatch.alignment.settings import RARE_ANSWER, Settings
+from circuitmatch.alignment.settings import RARE_ANSWER, usual_pairs
 from circuitmatch.causal.metric import MIN_CASES, Mask, interval, wilson
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.sample import Sample
@@ -54,9 +54,7 @@ def behaviour(model: Model, control: Model, sample: Sample, seed: int) -> Behavi
             )
     return Behaviour(
         **dict(summarise(right, sample, seed)),
-        control=agreement(
-            control, sample.first(Settings().sized(model.is_large).pairs), seed
-        ).agreement,
+        control=agreement(control, sample.first(usual_pairs(model.is_large)), seed).agreement,
         constant=np.unique(wanted, return_counts=True)[1].max() / len(wanted),
         left_out=int(sample.is_scored.sum()) - len(wanted),
         rare_failure=failure,

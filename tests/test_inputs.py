@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import circuitmatch as cm
+from circuitmatch import reading
+from circuitmatch.alignment import binding
 from circuitmatch.files import write_atomically
-from circuitmatch.inputs import with_bos, without_padding
+from circuitmatch.inputs import read_lines, with_bos, without_padding
 
 VOCAB = cm.Vocab.parse("a b <bos> <sep> <eos> <pad>")
 WANTED = [["<bos>", "a", "b", "<sep>"], ["<bos>", "b", "<sep>"]]
@@ -215,3 +217,30 @@ def test_run_says_how_it_read_the_file_and_can_keep_the_empty_string(cli, tmp_pa
     command = *command[:-1], written(tmp_path, "y.txt", b"1001\tTRUE\n00\tFALSE")
     assert "--column 1 gives 1 0 0 1" in cli(*command)[2]
     assert [x["accepts"] for x in json.loads(cli(*command, "--column", 1)[1])] == [True, False]
+
+
+@pytest.mark.parametrize("text", ["0,1\n1,0\n2,1\n1,1\n0,0", "ab\nba\n\n\n\na b\nb"])
+def test_chunks_are_read_as_the_whole_file_is(text, tmp_path, monkeypatch):
+    # Only the third row shows that the numbers are ids.
+    vocab = cm.Vocab.parse("1 0 a b")
+    (path := tmp_path / "x.csv").write_text(text)
+    whole = read_lines(path, vocab, column="all")
+    monkeypatch.setattr(reading, "CHUNK", 2)
+    assert read_lines(path, vocab, column="all") == whole and len(whole[0]) >= 4
+
+
+def test_a_long_file_is_checked_whole_and_sampled_whatever_its_order(examples, monkeypatch):
+    monkeypatch.setattr(reading, "CHUNK", 7)
+    monkeypatch.setattr(binding, "_MOST_KEPT", 10)
+    model = cm.load_model(examples / "bin_majority.pt")
+    program = cm.load_program(examples / "bin_majority.crasp")
+    rows = [f"<bos> {' '.join(f'{n:b}')} <sep>" for n in range(100)] * 2
+
+    def kept(inputs, seed=0):
+        bound = binding.bind(model, program, None, inputs, cm.Settings(seed=seed))
+        assert bound.notes == ["All 200 inputs were checked, and 10 different ones drawn."]
+        return bound.batch.symbols.tolist()
+
+    assert kept(rows) == kept(sorted(rows)) != kept(rows, seed=1)
+    with pytest.raises(cm.CircuitMatchError, match="sequence 201: the token 2"):
+        kept([*rows, "<bos> 2 <sep>"])

@@ -1,7 +1,8 @@
 """Tying a program to a model: the task, the vocabulary, and the inputs in that vocabulary."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from hashlib import blake2b
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from circuitmatch.alignment.settings import Settings
 from circuitmatch.batch import Batch, encode
 from circuitmatch.crasp import Program
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.inputs import Sequences, read_lines, with_bos, without_padding
+from circuitmatch.inputs import Sequences, read_chunks, with_bos, without_padding
 from circuitmatch.models import Model
+from circuitmatch.reading import Lines
 from circuitmatch.tasks import Task
 from circuitmatch.vocab import BOS, Vocab, is_special
 
 _LARGE_VOCABULARY = 1_024
 _CHECKED_SEQUENCES = 4
+_MOST_KEPT = 8_192
 
 
 @dataclass(frozen=True)
@@ -42,36 +45,60 @@ def bind(
     program = model.with_classes(program)
     chosen = _task(model, program, task, required=inputs is None)
     fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
-    lines, notes, add_bos = None, list[str](), settings.add_bos
-    read = partial(read_lines, column=settings.column, keep_empty=settings.keep_empty)
+    notes, chunks = list[str](), list[Lines]()
+    options = settings.column, settings.keep_empty, notes
     if settings.column and inputs is None:
         raise InputError("--column chooses among the columns of --inputs, and none were given")
     if model.token_id and not program.vocab and not isinstance(inputs, Batch | None):
-        lines, notes = read(inputs, None)
-        fallback = program.infer_vocab(lines.values())
-    vocab = model.vocab_for(program.vocab, fallback)
-    bound = Binding(model, program.with_vocab(vocab), chosen, None)
-    if inputs is not None:
-        origins = []
-        if not isinstance(inputs, Batch):
-            lines, notes = (lines, notes) if lines else read(inputs, vocab)
-            bound.notes.extend(notes)
-            origins, inputs = list(lines), encode(vocab, lines)
-        batch = without_padding(inputs.with_vocab(vocab))
-        if lacking := BOS in vocab and int((~batch.has_bos).sum()):
-            done = "so it was added (--no-add-bos stops that)" if add_bos else "and were left so"
-            bound.notes.append(
-                f"{lacking:,} of {len(batch):,} inputs do not start with {BOS}, {done}."
-            )
-            batch = with_bos(batch) if add_bos else batch
+        chunks = list(read_chunks(inputs, None, (), *options))
+        fallback = program.infer_vocab(x for lines in chunks for x in lines.values())
+    vocab, batch = model.vocab_for(program.vocab, fallback), None
+    if isinstance(inputs, Batch):
+        batch = _gathered([(inputs.with_vocab(vocab), [])], model, settings, notes)
+    elif inputs is not None:
+        parts = (
+            (encode(vocab, x), [*x]) for x in chunks or read_chunks(inputs, vocab, (), *options)
+        )
+        batch = _gathered(parts, model, settings, notes)
+    bound = Binding(model, program.with_vocab(vocab), chosen, batch, notes)
+    return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY and not program.classes else bound
+
+
+def _gathered(
+    chunks: Iterable[tuple[Batch, list[str]]], model: Model, settings: Settings, notes: list[str]
+) -> Batch:
+    """Every input is checked, and only a sample of a great many is kept. A chunk comes with the
+    origin of each of its sequences, if it has those."""
+    most, kept, size, lacking = max(_MOST_KEPT, 4 * settings.sequences), None, 0, 0
+    for given, origins in chunks:
+        batch = without_padding(given)
+        size, lacking = size + len(batch), lacking + int((~batch.has_bos).sum())
+        batch = with_bos(batch) if settings.add_bos else batch
         if len(long := np.flatnonzero(batch.lengths > model.cfg.n_ctx)):
             origin = origins[long[0]] if len(origins) == len(batch) else f"sequence {long[0] + 1}"
             raise InputError(
                 f"{origin} has {batch.lengths[long[0]]} tokens, and the model's context is "
                 f"{model.cfg.n_ctx}; shorten or remove it"
             )
-        bound = replace(bound, batch=batch)
-    return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY and not program.classes else bound
+        kept = batch if kept is None else kept + batch
+        kept = _sampled(kept, most, settings.seed) if len(kept) > 2 * most else kept
+    assert kept is not None
+    if lacking and BOS in kept.vocab:
+        done = (
+            "so it was added (--no-add-bos stops that)" if settings.add_bos else "and were left so"
+        )
+        notes.append(f"{lacking:,} of {size:,} inputs do not start with {BOS}, {done}.")
+    if size > 2 * most:
+        kept = _sampled(kept, most, settings.seed)
+        notes.append(f"All {size:,} inputs were checked, and {len(kept):,} different ones drawn.")
+    return kept
+
+
+def _sampled(batch: Batch, size: int, seed: int) -> Batch:
+    """The different sequences with the least hashes, so that order and chunks do not matter."""
+    salt = str(seed).encode()
+    rows = {blake2b(salt + batch.row(n).tobytes()).digest(): n for n in range(len(batch))}
+    return batch.take(np.array([rows[x] for x in sorted(rows)[:size]]))
 
 
 def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:

@@ -12,7 +12,8 @@ from circuitmatch.batch import encode
 from circuitmatch.cli.shared import Column, InputsPath, KeepEmpty, ProgramPath
 from circuitmatch.crasp import display, fragment, load_program
 from circuitmatch.errors import InputError
-from circuitmatch.inputs import read_lines, spaced
+from circuitmatch.inputs import read_lines
+from circuitmatch.reading import spaced
 from circuitmatch.vocab import BOS, Vocab
 
 

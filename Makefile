@@ -27,6 +27,7 @@ examples: $(READY)
 	$(BIN)/circuitmatch train unique_copy --steps 6000 --eval-every 1000 --out examples/unique_copy.pt
 	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt
 	$(BIN)/circuitmatch train aastar --steps 4000 --eval-every 4000 --out examples/aastar.pt
+	$(BIN)/circuitmatch train d2 --max-length 20 --steps 600 --lr 0.01 --batch-size 32 --seed 1 --out examples/d2.pt
 
 figures: $(READY)
 	$(BIN)/python -m analyses.figures

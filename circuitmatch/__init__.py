@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from circuitmatch.comparison import compare
     from circuitmatch.compiler import compile
     from circuitmatch.discovery import discover
+    from circuitmatch.explanation.unguided import describe_heads
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
 
@@ -32,6 +33,7 @@ __all__ = [
     "analyze",
     "compare",
     "compile",
+    "describe_heads",
     "discover",
     "load_model",
     "load_program",
@@ -48,6 +50,7 @@ _LAZY = {
     "validate": "result",
     "compare": "comparison",
     "discover": "discovery",
+    "describe_heads": "explanation.unguided",
     "compile": "compiler",
     "Model": "models",
     "load_model": "models",

@@ -25,7 +25,7 @@ app = typer.Typer(
 
 for command in (
     *(analysing.analyze, analysing.compare, analysing.discover, analysing.report),
-    *(reading.run, reading.check, reading.tasks),
+    *(reading.run, reading.check, reading.tasks, reading.examples),
     *(making.compile, making.train, making.sweep),
 ):
     app.command()(command)

@@ -1,7 +1,9 @@
 """Commands that need no model, and so never import torch."""
 
 import json
+import shlex
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,8 +15,11 @@ from circuitmatch.cli.shared import Column, InputsPath, KeepEmpty, ProgramPath
 from circuitmatch.crasp import display, fragment, load_program
 from circuitmatch.errors import InputError
 from circuitmatch.inputs import read_lines
+from circuitmatch.outputs import write_keeping
 from circuitmatch.reading import spaced
 from circuitmatch.vocab import BOS, Vocab
+
+_EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(
@@ -69,6 +74,26 @@ def check(
         if as_json
         else str(found)
     )
+
+
+def examples(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where they go.")] = Path(
+        "examples"
+    ),
+) -> None:
+    """Copy the example models, programs and notebooks to DIR, for the demo and the tutorial.
+
+    Example: circuitmatch examples
+    """
+    files = {
+        folder / x.relative_to(_EXAMPLES): x.read_bytes()
+        for x in _EXAMPLES.rglob("*")
+        if x.is_file()
+    }
+    write_keeping(files)
+    model, program = (shlex.quote(str(folder / f"unique_copy.{x}")) for x in ("pt", "crasp"))
+    typer.echo(f"Copied {len(files)} files to {folder}. For the demo, run:")
+    typer.echo(f"circuitmatch analyze {model} {program} --out out/demo")
 
 
 def tasks(

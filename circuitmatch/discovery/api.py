@@ -7,19 +7,18 @@ import numpy as np
 
 from circuitmatch import tasks
 from circuitmatch.alignment import Analysis, Settings
-from circuitmatch.alignment.binding import Binding, bind
+from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.inputs import draw_for
 from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program, parse_program
-from circuitmatch.crasp import syntax as s
 from circuitmatch.discovery import rounds
 from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.ranking import RANKED, Candidate, Ranking
 from circuitmatch.discovery.summary import Summary, annotated, summarise
-from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.errors import InputError
 from circuitmatch.explanation import read_longer
+from circuitmatch.explanation.unguided import framed
 from circuitmatch.inputs import Sequences
-from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.outputs import write_keeping, write_results
 from circuitmatch.progress import Progress, silent
@@ -84,7 +83,7 @@ def discover(
         raise InputError(f"the budget must be above 0 seconds, not {budget}")
     clock, loaded, settings = Clock.of(budget), load_model(model), settings or Settings()
     start = start if isinstance(start, Program | None) else load_program(start)
-    bound = _bound(loaded, (vocab, classes), score, where, start, task, inputs, settings)
+    bound = framed(loaded, (vocab, classes), score, where, start, task, inputs, settings)
     further = read_longer(loaded, bound.program, None, longer, settings)
     pool, fresh, notes = _split(bound, settings)
     seen = Observed(bound.model, bound.program, pool)
@@ -117,7 +116,7 @@ def discover(
     given = None if fresh else bound.task
     analysis = Analysis(loaded, replace(program, source=""), given, fresh, final, progress)
     beyond = further and read_longer(loaded, program, given, further.batch, final)
-    result = finished(analysis, beyond, progress, describe=True)
+    result = finished(analysis, beyond, progress, describe=analysis.verdict != "implements")
     summary = summarise(result.report, candidates, out_of_time, sought, seen.confidence, program)
     text = annotated(program, next(iter(best)).comments, result.report, summary)
     if isinstance(inputs, str | Path):
@@ -158,64 +157,6 @@ def _finished(program: Program, bound: Binding) -> Program:
         task=bound.task.name if bound.task and bound.task.name in tasks.names() else None,
         name="program.crasp",
     )
-
-
-def _bound(
-    model: Model,
-    names: tuple[Vocab | str | None, Vocab | str | None],
-    score: str | None,
-    where: str | None,
-    start: Program | None,
-    task: str | Task | None,
-    inputs: Sequences | None,
-    settings: Settings,
-) -> Binding:
-    """With a program that says only how the output is read. `names`: the tokens and classes."""
-    tokens, classes = (Vocab.parse(x) if isinstance(x, str) else x for x in names)
-    tokens, named = tokens or (start.vocab if start else None), start.task if start else None
-    frame = Program((s.Step("NOTHING", (), s.Truth(True), True),), vocab=tokens, task=named)
-    if not (
-        tokens or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
-    ):
-        raise InputError(
-            f'{model.name} does not say what its tokens are; give --vocab "a b <bos> ..."'
-        )
-    classes = classes or (start and start.classes) or model.classes
-    is_classifier = model.n_logits <= 2 and model.n_logits < model.n_tokens and not classes
-    is_known = start or task or model.task or model.vocab
-    if model.n_logits > model.n_tokens or (2 < model.n_logits < model.n_tokens and not is_known):
-        classes = classes or Vocab.of(map(str, range(model.n_logits)))
-    bound = bind(model, replace(frame, classes=classes), task, inputs, settings)
-    assert bound.program.vocab
-    own = start.scoring if start else None
-    mode = (
-        score
-        or (own and own.mode)
-        or (
-            "label"
-            if is_classifier
-            else bound.task.score
-            if bound.task and not classes
-            else "token"
-        )
-    )
-    try:
-        scoring = parse_program(
-            f"X := true\nscore {mode}{f' where {where}' if where else ''}"
-        ).scoring
-    except ProgramError as error:
-        raise InputError(f"--score or --where: {error.cause}") from None
-    assert scoring
-    if own and own.where and not where:
-        if own.where.steps:
-            raise InputError("the score line of the program to mend names a step; give --where")
-        scoring = replace(scoring, where=own.where)
-    outputs = (
-        ()
-        if mode == "label"
-        else (s.Output(s.Symbol((classes or bound.program.vocab).tokens[0]), s.Truth(True)),)
-    )
-    return replace(bound, program=replace(bound.program, outputs=outputs, scoring=scoring))
 
 
 def _split(bound: Binding, settings: Settings) -> tuple[Batch, Batch | None, list[str]]:

@@ -74,12 +74,12 @@ def explain(
 ) -> Interventions:
     """A brief analysis gets only the diagnosis, and that only with `diagnose` or longer inputs.
 
-    With `describe` it gets the heads too, unless the model implements the program.
+    With `describe` it gets the heads too.
     """
     model, inputs, settings = analysis.models[0], analysis.inputs, analysis.settings
     repairer = Repairer(model, inputs.select, analysis.credited)
     found = site_set(head for x in analysis.credited for head in x.heads)
-    if not settings.brief or (describe and report.verdict != "implements"):
+    if not settings.brief or describe:
         found = _describe(analysis, report, repairer, found, progress)
     beyond, blamed = None, list[Repair]()
     if given:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from scipy.sparse import vstack
 
 from circuitmatch.batch import Cells
 from circuitmatch.explanation import catalogue
@@ -118,6 +119,21 @@ class Fitter:
         periods = [x.period for *_, x in found]
         limit = _GAIN * found[periods.index(PLACEBO)][1]
         return [x for x, period in zip(found, periods, strict=True) if not period or x[1] < limit]
+
+
+def pooled(pieces: list[Piece], split: Split) -> tuple[Piece, ...]:
+    """A head has one map of values, so pieces that carry the same thing are fitted together. One
+    alone may have too few positions to have seen every token."""
+    carried = {x.operation.cargo and x.operation.cargo.words for x in pieces}
+    if len(carried) > 1 or not all(x.operation.pattern for x in pieces):
+        return tuple(pieces)
+    queries = [split.queries(x.head, x.roles) for x in pieces]
+    features = [x.operation.features(y) for x, y in zip(pieces, queries, strict=True)]
+    for x in features:
+        x.resize((x.shape[0], max(y.shape[1] for y in features)))
+    outputs = split.outputs(pieces[0].head, np.concatenate([x.cells for x in queries]))
+    shared = Regression.fit(vstack(features, "csr"), outputs)
+    return tuple(replace(x, regression=shared) for x in pieces)
 
 
 def _period(operation: Operation) -> int:

@@ -5,13 +5,14 @@ Operations are fitted and chosen on the selection split, and measured on the tes
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Bool
 
 from circuitmatch.batch import Cells
 from circuitmatch.causal.metric import PASSES, wilson
-from circuitmatch.explanation.fitting import Fitter, Piece
+from circuitmatch.explanation.fitting import Fitter, Piece, pooled
 from circuitmatch.explanation.operations import Regression
 from circuitmatch.explanation.pairs import roles, separator
 from circuitmatch.explanation.split import Result, Roles, Split
@@ -48,34 +49,46 @@ class Describer:
         return split.edit(cells, self._means[by_side](split.tokens(cells, by_side)))
 
     def describe(self) -> tuple[HeadRecord, Account]:
-        """The first account that holds, or else the one that restores most."""
+        """The simplest account that holds, or else the one that restores most.
+
+        Real inputs alone may not tell a look-up from a copy by position. So an account that leaves
+        much of the head's effect, which edited inputs show, yields to one that leaves half as much.
+        """
         if self.selection.model.is_large:
-            fitter = Fitter(self.selection, self.head, self._active)
+            fitter = self._fitter
             best = tuple(fitter.pieces(tables=False) or fitter.with_own_values()[:1])
             return self._record(best), best
-        tried = {}
-        for account in self._accounts():
-            ((result, tried[account]),) = self._measure(self.selection, [account])
-            if _holds(result, tried[account]):
-                return self._record(account), account
-        best = max(tried, key=tried.__getitem__)
+        left, held = dict[Account, float](), list[Account]()
+        for account in chain(self._plain(), self._others(held)):
+            ((result, restored),) = self._measure(self.selection, [account])
+            left[account] = 1 - restored
+            if _holds(result, restored) and (not held or 2 * left[account] <= left[held[-1]]):
+                held.append(account)
+            if held and left[held[-1]] <= 1 - PASSES:
+                break
+        best = held[-1] if held else min(left, key=left.__getitem__)
         return self._record(best), best
 
-    def _accounts(self) -> Iterator[Account]:
-        """Plain operations come first. A table over distances or positions can imitate most, so
-        it is tried last, and only if the answers depend on the head."""
-        fitter = Fitter(self.selection, self.head, self._active)
-        yield (self._choose(fitter.pieces(tables=False)),)
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self.selection, self.head, self._active)
+
+    def _plain(self) -> Iterator[Account]:
+        yield (self._choose(self._fitter.pieces(tables=False)),)
         is_after = np.isin(self._active, roles(self.selection.sample)[0][_is_after(self.selection)])
         if is_after.any() and not is_after.all():
             each = (
                 Fitter(self.selection, self.head, self._active[x]) for x in (~is_after, is_after)
             )
-            yield tuple(self._choose(x.pieces(tables=False)) for x in each)
-        if self.head.layer and (own := fitter.with_own_values()):
+            yield pooled([self._choose(x.pieces(tables=False)) for x in each], self.selection)
+
+    def _others(self, held: list[Account]) -> Iterator[Account]:
+        """Only while none has `held`. A table over distances or positions can imitate most, so it
+        is tried last, and only if the answers depend on the head."""
+        if not held and self.head.layer and (own := self._fitter.with_own_values()):
             yield (self._choose(own),)
-        if self.control(self.selection).kept.mean() < PASSES:
-            yield (self._choose(fitter.pieces(tables=True)),)
+        if not held and self.control(self.selection).kept.mean() < PASSES:
+            yield (self._choose(self._fitter.pieces(tables=True)),)
 
     @cached_property
     def _active(self) -> Roles:

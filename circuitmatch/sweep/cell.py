@@ -7,17 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from circuitmatch import tasks, theory
 from circuitmatch.alignment import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.errors import CircuitMatchError
 from circuitmatch.explanation import read_longer
+from circuitmatch.explanation.unguided import describe_heads
 from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import Checkpoint, load_model
 from circuitmatch.progress import silent
+from circuitmatch.report.accounts import NOT_DESCRIBED
 from circuitmatch.result import finished
 from circuitmatch.sweep.grid import FORMAT, Cell
 from circuitmatch.training import FITS, train
+from circuitmatch.vocab import SEP
 
 Row = dict[str, Any]
 
@@ -94,6 +99,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             row |= {f"{name}_{k}": x for k, x in enumerate(trained.get(name, {}).values(), 1)}
     terms = theory.regularizer(model)
     row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
+    row["R_learned"] = terms.learned
     named = cell.task or model.task
     task = tasks.get(named) if named and (cell.task or named in tasks.names()) else None
     if task:
@@ -101,12 +107,18 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         shift = theory.translation_invariance(model, batch.with_vocab(model.vocab or task.vocab))
         row |= {"task": task.name} | {f"shift_{k}": x for k, x in asdict(shift).items()}
     program = load_program(cell.program) if cell.program else task and task.program
+    given = None if cell.inputs else cell.task
+    if cell.settings and task and not program and not model.is_large:
+        where, own = _trained_at(task), cell.settings
+        row |= _heads(
+            describe_heads(model, task=given, inputs=cell.inputs, where=where, settings=own)
+        )
     if not cell.settings or not program:
         return
-    given = None if cell.inputs else cell.task
     longer = read_longer(model, program, given, cell.longer, cell.settings)
     analysis = Analysis(model, program, given, cell.inputs, cell.settings, silent)
-    report = finished(analysis, longer, diagnose=True).report
+    result = finished(analysis, longer, diagnose=True, describe=True)
+    report = result.report
     stem = Path(path).stem if Path(path).parent == folder else "model"
     target = folder / ("" if stem == "model" else stem) / "report.json"
     write_atomically({target: report.model_dump_json(indent=1).encode()})
@@ -119,7 +131,8 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         "step_verdicts": "; ".join(
             f"{x.name} {x.verdict} {'+'.join(x.sites)}".strip() for x in report.steps
         ),
-        "operations": "; ".join(f"{x.site} {x.operation}" for x in report.heads),
+        "faithfulness": report.faithfulness.score if report.faithfulness else None,
+        **_heads(result.heads),
     }
     if found := report.diagnosis:
         row |= {
@@ -130,3 +143,24 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             "repaired": found.blamed[0].repaired if found.blamed else None,
             "causes": "; ".join(x.kind for x in found.causes),
         }
+
+
+def _trained_at(task: tasks.Task) -> str | None:
+    """After an answer of one token, training says nothing."""
+    tokens = task.sample(1).tokens(0)
+    covered = [x for x, target in zip(tokens, task.targets(tokens), strict=True) if target]
+    return f"Q[{SEP}]" if covered == [SEP] else None
+
+
+def _heads(table: pd.DataFrame) -> Row:
+    texts = table.operation.where(table.operation != NOT_DESCRIBED, "reads " + table.reads)
+    texts = texts.where(table.reads != NOT_DESCRIBED, NOT_DESCRIBED)
+    return {
+        "operations": "; ".join(
+            f"{site} {text}" for site, text in zip(table.site, texts, strict=True)
+        ),
+        "heads_needed": len(table),
+        "heads_in_crasp": int(table.in_crasp.eq(True).sum()),
+        "heads_outside_crasp": int(table.in_crasp.eq(False).sum()),
+        "heads_overlap": float(table.overlap.astype(float).min()) if table.overlap.any() else None,
+    }

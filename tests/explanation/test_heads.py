@@ -174,3 +174,11 @@ def test_a_head_that_no_operation_fits_is_not_described(example):
     heads = cm.analyze(model, example("unique_copy"), settings=settings).report.heads
     assert heads and all(x.operation == "not described" and x.in_crasp is None for x in heads)
     assert all(x.closest and x.kept < 0.9 for x in heads)
+
+
+def test_induction_is_not_taken_for_a_copy_by_position_where_sep_is_scored(trained):
+    # On real inputs the two are the same, and at <sep> only the copy is one operation.
+    previous, induction = cm.describe_heads(trained("unique_copy")).itertuples()
+    assert previous.operation == "#[j = i - 1] Q[a]"
+    assert induction.in_crasp and induction.kept > 0.95 > 0.05 > induction.control
+    assert "positions just after the current token (after <sep>)" in induction.reads

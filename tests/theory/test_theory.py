@@ -11,12 +11,15 @@ from tests.models.tiny import native, strings, tiny
 
 def test_the_regularizer_matches_full_matrices():
     hf = tiny()
+    for name, x in hf.named_parameters():
+        x.data += torch.rand_like(x) * ("ln" in name or "bias" in name)
     found, table = theory.regularizer(cm.load_model(hf)), hf.transformer.wpe.weight
     scores, values = [], []
     for block in hf.transformer.h:
         for head in (0, 8):
             q, k, v = (block.attn.c_attn.weight[:, x + head :][:, :8] for x in (0, 16, 32))
-            scores.append(k @ q.T)
+            q, k, v = (block.ln_1.weight[:, None] * x for x in (q, k, v))
+            scores.append(k @ q.T / 8**0.5)
             values.append(v @ block.attn.c_proj.weight[head : head + 8])
     assert (found.size, found.precision, found.value_rank) == (4, 32, 8)
     for ours, matrices in ((found.attention_norm, scores), (found.value_norm, values)):
@@ -25,6 +28,11 @@ def test_the_regularizer_matches_full_matrices():
         )
     wanted = sum((table[0] @ x @ table.T).square().sum().item() for x in scores)
     assert found.position_attention == pytest.approx(wanted, 1e-4)
+    mlps = [(x.ln_2.weight[:, None], x.mlp) for x in hf.transformer.h]
+    norms = [y.norm().item() for g, x in mlps for y in (g * x.c_fc.weight, x.c_proj.weight)]
+    assert found.mlp_norm == pytest.approx(max(norms))
+    assert found.bias_norm == pytest.approx(max(x.c_fc.bias.norm().item() for _, x in mlps))
+    assert found.learned == pytest.approx(found.total - 44)
     assert found.total == pytest.approx(sum(astuple(found)))
 
 

@@ -4,19 +4,24 @@ python -m analyses.study [--jobs N] [--summary]
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.stats import spearmanr
 
 import circuitmatch as cm
-from analyses.running import RESULTS, save
+from analyses import signs
+from analyses.running import RESULTS, Row, save
 from circuitmatch.sweep import sweep
+from circuitmatch.training.objective import Labelled
+from circuitmatch.vocab import SEP
 
 GRID = Path(__file__).parent / "grids" / "small.toml"
 FOLDER = Path("out") / "study"
-RESAMPLES = 1_000
+BINS = ["accuracy_1", "accuracy_2", "accuracy_3"]
+COPYING = ("unique_copy", "repeat_copy")
+CURVE_SEQUENCES = 200
 
 
 def runs(label: str = "study") -> pd.DataFrame:
@@ -27,50 +32,58 @@ def runs(label: str = "study") -> pd.DataFrame:
     return table[table.label == label].merge(published, on=["task", "positions"])
 
 
-def predictors(table: pd.DataFrame) -> pd.DataFrame:
-    """Rank correlations with accuracy in the longest bin, with 95% intervals over tasks.
-
-    `within tasks` compares only runs of one task, by taking out each task's mean rank.
-    """
-    table = table.dropna(subset="alignment").assign(fit=lambda x: -x.loss_1)
-    columns, rng, rows = ["accuracy_3", "alignment", "fit"], np.random.default_rng(0), []
-    ranks = table[columns].rank()
-    within = (ranks - ranks.groupby(table.task).transform("mean")).assign(task=table.task)
-    subsets = {"all runs": table, "runs that fit": table[table.fits], "within tasks": within}
-    for name, subset in subsets.items():
-        tasks = [x[columns].to_numpy() for _, x in subset.groupby("task")]
-        picks = [range(len(tasks)), *rng.integers(len(tasks), size=(RESAMPLES, len(tasks)))]
-        found = np.array(
-            [spearmanr(np.concatenate([tasks[k] for k in x]))[0][0, 1:] for x in picks]
-        )
-        series = {
-            "alignment": found[:, 0],
-            "low loss": found[:, 1],
-            "difference": found[:, 0] - found[:, 1],
-        }
-        rows += [
-            (name, len(subset), what, x[0], *np.nanquantile(x[1:], [0.025, 0.975]))
-            for what, x in series.items()
-        ]
-    return pd.DataFrame(rows, columns=["runs", "n", "predictor", "rho", "low", "high"])
+def model_of(cell: str) -> cm.Model:
+    return cm.load_model(FOLDER / "cells" / cell / "model.pt")
 
 
-def examples(table: pd.DataFrame) -> None:
-    """Whole reports of three models, for the figure that takes them apart."""
+def first_seed(task: str) -> cm.Model:
+    table = runs()
+    return model_of(table[(table.task == task) & (table.positions == "ape")].cell.iloc[0])
+
+
+def curves(table: pd.DataFrame) -> pd.DataFrame:
+    """Accuracy at each even length, for the tasks of the two contrasts."""
+    rows = []
+    own = table[table.task.isin([*COPYING, "aastar"]) & (table.label != "forming")]
+    for run in own.to_dict("records"):
+        model, task = model_of(run["cell"]), cm.tasks.get(run["task"])
+        about = {x: run[x] for x in ("label", "task", "positions", "seed", "fits", "max_length")}
+        for n in range(2, run["bins"] * run["max_length"] + 1, 2):
+            batch = task.sample(CURVE_SEQUENCES, (n, n), seed=1).distinct()
+            labels = Labelled.of(task, batch)
+            wrong = len(labels.missed(model.run(batch, labels.covered).logits))
+            rows.append(about | {"length": n, "accuracy": 1 - wrong / len(batch), "n": len(batch)})
+    return pd.DataFrame(rows)
+
+
+def reading(task: str) -> list[Row]:
+    """The last layer's attention from each symbol of the copy to each of the original, as a mean
+    over heads and inputs, at the longest training length and at the longest of all."""
+    model, found = first_seed(task), []
+    assert model.train_lengths
+    heads = [x for x in model.sites_of("head") if x.layer == model.cfg.n_layers - 1]
+    for n in (model.train_lengths[1], signs.TIMES * model.train_lengths[1]):
+        batch = cm.tasks.get(task).sample(CURVE_SEQUENCES, (n, n), seed=1)
+        start = batch.tokens(0).index(SEP)
+        patterns = [x.mean(0).cpu().numpy() for x in model.attention(batch, heads).values()]
+        own = np.mean(patterns, 0)[start : start + n, 1 : n + 1]
+        found.append({"length": n, "attention": own.astype(float).round(3).tolist()})
+    return found
+
+
+def examples() -> None:
+    """Whole reports of the models that the figures take apart."""
     shipped = Path("examples")
-    models = {name: shipped / f"{name}.pt" for name in ("aastar", "unique_copy")}
-    models["majority"] = (
-        FOLDER / "cells" / table[table.label == "example"].cell.iloc[0] / "model.pt"
-    )
-    for name, path in models.items():
-        report = cm.analyze(path, shipped / f"{name}.crasp").report
+    models = {x: cm.load_model(shipped / f"{x}.pt") for x in ("aastar", "d2", "unique_copy")}
+    for name, model in (models | {"majority": first_seed("majority")}).items():
+        report = cm.analyze(model, shipped / f"{name}.crasp").report
         (RESULTS / f"report_{name}.json").write_text(report.model_dump_json() + "\n")
 
 
 def forming(table: pd.DataFrame) -> pd.DataFrame:
     """The two heads of the copying circuit, scored in each snapshot."""
     rows = []
-    for run in table.query("label == 'full length' and task == 'unique_copy'").to_dict("records"):
+    for run in table[table.label == "forming"].to_dict("records"):
         folder = FOLDER / "cells" / run["cell"]
         snapshot = folder / f"step{int(run['step']):07}"
         scores = cm.Alignment.load(snapshot if snapshot.is_dir() else folder).scores
@@ -83,6 +96,24 @@ def forming(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def summary() -> None:
+    study, groups = runs(), ["positions", "in_crasp"]
+    fitting = study[study.fits]
+    seeds = study.groupby(["positions", "task"]).fits.sum()
+    print("Tasks that fit on three seeds:", (seeds >= 3).groupby("positions").sum().to_dict())
+    print(study.groupby(groups).fits.agg(["sum", "size"]))
+    for table, by in (
+        (fitting, groups),
+        (fitting, ["task", "positions"]),
+        (runs("no penalty"), ["task", "fits"]),
+    ):
+        print(table.groupby(by)[BINS].mean().round(3).to_string())
+    print(fitting.groupby("verdict").accuracy_3.agg(["size", "mean"]).round(3))
+    print("Chosen on the selection tasks:", signs.chosen(study).name)
+    print(signs.correlations(study).round(2).to_string(index=False))
+    print(signs.within_recipes(study).round(2).to_string())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2)
@@ -90,16 +121,14 @@ def main() -> None:
     options = parser.parse_args()
     if not options.summary:
         table = sweep(GRID, FOLDER, jobs=options.jobs)
-        save(table, RESULTS / "study.csv")
+        cells = table.cell[table.label != "forming"]
+        measured = pd.DataFrame([signs.measure(model_of(x)) for x in cells], cells.index)
+        save(table.join(measured), RESULTS / "study.csv")
+        save(curves(table), RESULTS / "curves.csv")
         save(forming(table), RESULTS / "forming.csv")
-        examples(table)
-    study, bins = runs(), ["accuracy_1", "accuracy_2", "accuracy_3"]
-    groups = ["positions", "in_crasp"]
-    print(study.groupby(groups).fits.agg(["sum", "size"]))
-    print(study[study.fits].groupby(groups)[bins].mean().round(3))
-    print(study[study.fits].groupby("verdict").accuracy_3.agg(["size", "mean"]).round(3))
-    print(predictors(study).round(2).to_string(index=False))
-    print(runs("full length")[["task", "seed", "step", *bins, "verdict"]].to_string(index=False))
+        (RESULTS / "copying.json").write_text(json.dumps({x: reading(x) for x in COPYING}) + "\n")
+        examples()
+    summary()
 
 
 if __name__ == "__main__":

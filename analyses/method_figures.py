@@ -1,0 +1,127 @@
+"""The figures of single analyses, of the benchmarks, and of the two other experiments."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import circuitmatch as cm
+from analyses import error_rates, error_summary, guidance
+from analyses.drawing import headed
+from analyses.running import RESULTS
+from circuitmatch.causal.metric import wilson
+from circuitmatch.plots.style import COLOURS, MARKERS, tidy
+
+
+def _report(name: str) -> cm.Alignment:
+    return cm.Alignment.load(RESULTS / f"report_{name}.json")
+
+
+def mechanisms() -> Figure:
+    figure = headed(
+        "Each step of the program is found at a few sites of a trained model",
+        6.2,
+        "A cell has the interchange intervention accuracy of a step at a site, and under it those "
+        "of chance and of shuffled weights. Outlined sites are credited; a dotted outline is a "
+        "subspace. † Fails where the output should not be the source's own.",
+    )
+    names = "unique_copy", "majority", "aastar"
+    for ax, name in zip(figure.subplots(3, height_ratios=[5, 2, 2]), names, strict=True):
+        (result := _report(name)).plot_alignment(ax)
+        bases = [x.pairs for x in result.report.scores]
+        title = f"{name}: {result.verdict} ({min(bases)} to {max(bases)} base sequences a cell)"
+        ax.set(title=title, xlabel="")
+    return figure
+
+
+def tutorial() -> Figure:
+    figure = headed("With DEPTH repaired, the bracket model is right on longer inputs again", 2.8)
+    _report("d2").plot_diagnosis(figure.subplots())
+    return figure
+
+
+def inference() -> Figure:
+    table = pd.read_csv(RESULTS / "inference.csv")
+    never = ", ".join(sorted(set(table.task) - set(table[table.chosen].task)))
+    figure = headed(
+        "The fitting model of least R is right on more unseen lengths as n grows",
+        2.6,
+        "Two small models are fitted to lengths up to n/2. Lines are the mean, and bands the "
+        "range, of the seeds (of 3) on which one fitted." + f" None fitted {never}." * bool(never),
+    )
+    ax = figure.subplots()
+    for k, (task, own) in enumerate(table[table.chosen].groupby("task")):
+        spread = own.groupby("n").unseen.agg(["mean", "min", "max"])
+        ax.plot(spread.index, spread["mean"], color=COLOURS[k], marker=MARKERS[k], label=task)
+        ax.fill_between(
+            spread.index, spread["min"], spread["max"], color=COLOURS[k], alpha=0.2, lw=0
+        )
+    tidy(ax)
+    ax.set(xscale="log", xlabel="Context n", ylabel="Right at lengths n/2 to n")
+    ax.set_xticks(table.n.unique(), table.n.unique())
+    ax.minorticks_off()
+    ax.legend(loc="lower right")
+    return figure
+
+
+def errors() -> Figure:
+    figure = headed(
+        "circuitmatch gives fewer wrong verdicts than four simpler methods",
+        4.4,
+        "Models with a known circuit. Bars are 95% Wilson intervals. On compiled models, two "
+        "baselines credit fewer decoy heads.",
+    )
+    planted, trained = figure.subplots(2)
+    _error_bars(planted, "planted", "Compiled models")
+    _error_bars(trained, "trained", "Models trained towards a program")
+    planted.legend(ncols=3, loc="upper left")
+    return figure
+
+
+def _error_bars(ax: Axes, benchmark: str, title: str) -> None:
+    found = error_summary.summarise(error_rates.results(benchmark, "report"))
+    rows = found.set_index(["method", "figure"]).to_dict("index")
+    kinds = {
+        "wrong program\ncalled implements": ("wrong programs called implements", False),
+        "true program not\ncalled implements": ("true programs called implements", True),
+        "step not at\nits true sites": ("steps placed", True),
+        "decoy head\ncredited": ("cases with a decoy credited", False),
+    }
+    for k, method in enumerate(error_summary.METHODS):
+        counts = [(*rows[method, name].values(), flip) for name, flip in kinds.values()]
+        counts = [(of - count if flip else count, of) for count, of, flip in counts]
+        rates = np.array([count / of for count, of in counts])
+        spans = np.abs(np.array([wilson(*x) for x in counts]).T - rates)
+        style: Any = {"color": COLOURS[k], "label": method, "error_kw": {"lw": 0.7}}
+        ax.bar(np.arange(4) + (k - 2) * 0.17, rates, 0.16, yerr=spans, **style)
+    tidy(ax)
+    ax.set_xticks(range(4), [f"{x} (of {of})" for x, (_, of) in zip(kinds, counts, strict=True)])
+    ax.set(ylim=(0, 0.7), ylabel="Error rate", title=title)
+
+
+def guided() -> Figure:
+    tasks = pd.read_csv(guidance.TABLE).groupby("task", sort=False)
+    figure = headed(
+        "Training towards a program carries most tasks to ten times the length",
+        5.0,
+        f"Length is a multiple of the training length (50). A marker is one of {guidance.SEEDS} "
+        f"seeds, on {guidance.SEQUENCES:,} sequences. All arms have the same shape, steps and "
+        "labelled inputs. In guided training alone, heads also see unlabelled filler at all "
+        "positions, and later layers see the program's counts and answers for longer inputs.",
+    )
+    axes = figure.subplots(-(-len(tasks) // 3), 3, sharex=True, sharey=True).ravel()
+    for ax, (task, runs) in zip(axes, tasks, strict=True):
+        for k, (arm, own) in enumerate(runs.groupby("arm", sort=False)):
+            values = own[[f"accuracy_{x}" for x in guidance.TIMES]].to_numpy().T
+            places = np.arange(len(values)) + (k - 1) * 0.07
+            style: Any = {"color": COLOURS[2 - k], "marker": MARKERS[2 - k]}
+            ax.plot(places, values.mean(1), label=arm, markevery=[], **style)
+            ax.plot(places, values, ls="", alpha=0.6, **style)
+        tidy(ax)
+        ax.set_xticks(range(len(guidance.TIMES)), [f"{x}×" for x in guidance.TIMES])
+        ax.set_title(str(task))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.supylabel("Whole sequences right")
+    return figure

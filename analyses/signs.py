@@ -59,7 +59,9 @@ def _diluted(model: cm.Model, labels: Labelled) -> Float[Tensor, "n logit"]:
     batch = labels.batch
     ids = torch.zeros(len(batch), int(batch.lengths.max()), dtype=torch.long)
     ids[batch.sequence, batch.place] = torch.from_numpy(batch.vocab.id_array[batch.symbols])
-    hooks: list[Any] = [(f"blocks.{k}.attn.hook_pattern", dilute) for k in range(model.cfg.n_layers)]
+    hooks: list[Any] = [
+        (f"blocks.{k}.attn.hook_pattern", dilute) for k in range(model.cfg.n_layers)
+    ]
     logits = model.bridge.run_with_hooks(ids.to(model.device), fwd_hooks=hooks)
     return logits[batch.sequence[labels.covered], batch.place[labels.covered]]
 

@@ -28,6 +28,7 @@ class Batch:
 
     @classmethod
     def from_symbols(cls, vocab: Vocab, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
+        """From rows of symbols, which are places in the vocabulary."""
         lengths = _lengths(sequences)
         flat = np.concatenate([np.zeros(0, np.int64), *sequences])
         return cls(vocab, flat, lengths, np.zeros_like(lengths))
@@ -46,6 +47,7 @@ class Batch:
 
     @cached_property
     def starts(self) -> Int[np.ndarray, "seq"]:
+        """The first cell of each sequence."""
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
@@ -60,6 +62,7 @@ class Batch:
 
     @cached_property
     def has_bos(self) -> Bool[np.ndarray, "seq"]:
+        """Whether each sequence starts with `<bos>`."""
         return np.asarray(self.symbols[self.starts] == self.vocab.symbols.get(BOS, -1))
 
     @cached_property
@@ -69,6 +72,7 @@ class Batch:
 
     @cached_property
     def is_last(self) -> Bool[np.ndarray, "cell"]:
+        """Whether each cell ends its sequence."""
         return self.place == self.lengths[self.sequence] - 1
 
     def cells(self, sequences: Int[np.ndarray, "n"]) -> Cells:
@@ -87,21 +91,26 @@ class Batch:
         return so_far[np.maximum(cells - near + 1, low)] - so_far[low]
 
     def mask(self, cells: Cells) -> Bool[np.ndarray, "cell"]:
+        """True at these cells."""
         mask = np.zeros(len(self.symbols), bool)
         mask[cells] = True
         return mask
 
     def row(self, index: int) -> Int[np.ndarray, "pos"]:
+        """The symbols of one sequence."""
         return self.symbols[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     def tokens(self, index: int) -> list[str]:
+        """The tokens of one sequence."""
         return [self.vocab.tokens[symbol] for symbol in self.row(index).tolist()]
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Batch":
+        """These sequences, in this order."""
         symbols = self.symbols[self.cells(sequences)]
         return Batch(self.vocab, symbols, self.lengths[sequences], self.offsets[sequences])
 
     def with_offsets(self, offsets: Int[np.ndarray, "seq"]) -> "Batch":
+        """With these first position ids."""
         return replace(self, offsets=offsets)
 
     def with_vocab(self, vocab: Vocab) -> "Batch":

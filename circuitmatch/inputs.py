@@ -34,9 +34,28 @@ _OTHER = re.compile(rf"id|index|idx|unnamed: 0|labels?|targets?|class|y|length|{
 def read_inputs(
     source: Sequences, vocab: Vocab, column: str | None = None, keep_empty: bool = False
 ) -> Batch:
-    """The sequences as they stand in a file, a list or a table; see `docs/inputs.md`.
+    """Read sequences as they stand in a file, a list or a table.
 
-    `column` settles a table with several readings. `keep_empty` reads an empty row as `<bos>`.
+    Parameters
+    ----------
+    source
+        A path, strings, rows of tokens or ids, a DataFrame, or the output of a tokenizer.
+    vocab
+        The tokens that may occur.
+    column
+        The column that is the sequence, if the table has several readings.
+    keep_empty
+        Read an empty row as `<bos>` alone, and do not skip it.
+
+    Returns
+    -------
+    Batch
+        The sequences, with nothing added.
+
+    Examples
+    --------
+    >>> cm.read_inputs(["a b", "abb"], cm.Vocab.parse("a b")).tokens(1)
+    ['a', 'b', 'b']
     """
     if isinstance(source, Batch):
         return source.with_vocab(vocab)

@@ -44,6 +44,7 @@ class Alignment:
 
     @property
     def verdict(self) -> str:
+        """`implements`, `partly`, `differs`, `disagrees` or `inconclusive`."""
         return self.report.verdict
 
     @property
@@ -63,14 +64,17 @@ class Alignment:
 
     @property
     def writing(self) -> pd.DataFrame:
+        """The IIA when a linear encoder writes one step's value into its sites."""
         return _labelled(_frame(self.report.writing, WritingRecord))
 
     @property
     def probes(self) -> pd.DataFrame:
+        """One row for each step, site and encoding, with its controls."""
         return _frame(self.report.probes, ProbeRecord)
 
     @property
     def wiring(self) -> pd.DataFrame:
+        """Whether each step reaches the next, by path patching."""
         return _frame(self.report.wiring, EdgeRecord).drop(columns="inputs")
 
     @property
@@ -123,6 +127,7 @@ class Alignment:
         return self._live.run(inputs, [repair] if isinstance(repair, str) else repair, values or {})
 
     def plot_heads(self, ax: Axes | None = None) -> Axes:
+        """The answers that are kept when each head is replaced by its operation."""
         return plots.plot_heads(self.report, ax)
 
     def plot_attention(self, head: str, ax: Axes | None = None, prescribed: bool = False) -> Axes:
@@ -134,9 +139,11 @@ class Alignment:
         return plots.plot_diagnosis(self.report, ax)
 
     def plot_repairs(self, ax: Axes | None = None) -> Axes:
+        """What each repair wins back on longer inputs."""
         return plots.plot_repairs(self.report, ax)
 
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
+        """The steps at their sites, and the paths between them."""
         return plots.plot_circuit(self.report, ax)
 
     def plot_alignment(self, ax: Axes | None = None, sites: Sequence[str] | None = None) -> Axes:
@@ -151,6 +158,7 @@ class Alignment:
         return plots.plot_probes(self.report, step, encoding, ax)
 
     def plot_lengths(self, ax: Axes | None = None) -> Axes:
+        """Agreement, and each step's IIA, by length."""
         return plots.plot_lengths(self.report, ax)
 
     def save(self, folder: str | Path) -> None:
@@ -174,13 +182,38 @@ def analyze(
     progress: Progress = silent,
     longer: Sequences | None = None,
 ) -> Alignment:
-    """Find which sites of the model implement which steps of the program, and how surely.
+    """Test whether a model runs a program, and find the sites that compute each step.
 
-    Sequences come from `inputs` (a batch, a list or a file), or else from `task`, the program's
-    task or the model's, in that order. With none of these, random strings are drawn.
+    Parameters
+    ----------
+    model
+        Anything that `load_model` takes.
+    program
+        A `Program`, or the path of a `.crasp` file.
+    task
+        Draws the inputs. By default it is the program's task, or else the model's. With no task
+        and no inputs, random strings are drawn.
+    inputs
+        Sequences in the place of a task: a file, a list, a table or a `Batch`.
+    settings
+        The seed and the sample sizes.
+    progress
+        Called with the name of a stage, the work done, and the work in all.
+    longer
+        Inputs beyond the training lengths, which a task otherwise draws. They are used for the
+        diagnosis, and never for the verdict.
 
-    `longer` are inputs beyond the training lengths, which a task otherwise draws. They are used
-    for the diagnosis, and never for the verdict.
+    Returns
+    -------
+    Alignment
+        The verdict, with its tables and plots.
+
+    Examples
+    --------
+    >>> files = "examples/bin_majority.pt", "examples/bin_majority.crasp"
+    >>> brief = cm.Settings(brief=True, pairs=64, sequences=300)
+    >>> cm.analyze(*files, settings=brief).verdict
+    'implements'
     """
     program = program if isinstance(program, Program) else load_program(program)
     loaded, settings = load_model(model), settings or Settings()
@@ -219,7 +252,8 @@ def validate(
     Examples
     --------
     >>> files = "examples/unique_copy.pt", "examples/unique_copy.crasp"
-    >>> validate(*files, {"PRED": ["L0H0"]}).steps.verdict["PRED"]
+    >>> brief = cm.Settings(brief=True, pairs=64, sequences=300)
+    >>> cm.validate(*files, {"PRED": ["L0H0"]}, settings=brief).steps.verdict["PRED"]
     'implemented'
     """
     program = program if isinstance(program, Program) else load_program(program)

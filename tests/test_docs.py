@@ -1,8 +1,11 @@
 """The notebooks, and the commands and code that the docs show."""
 
+import doctest
+import inspect
 import re
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -10,6 +13,7 @@ import pytest
 from nbclient import NotebookClient
 
 import circuitmatch as cm
+from analyses import manual
 from circuitmatch.cli import app
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +49,8 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypat
             exec(code, names)
         elif kind == "crasp":
             cm.parse_program(code)
+            for name in re.findall(r"\A// (\w+\.crasp)", code):
+                Path(name).write_text(code)
         elif kind == "toml":
             Path("grid.toml").write_text(code)
             assert cli("sweep", "grid.toml", "--out", "out", "--list")[0] == 0
@@ -52,8 +58,36 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypat
             words = shlex.split(line, comments=True)
             status, _, error = cli(*words, *QUICK.get(words[0], "").split())
             assert status == 0, error
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, part in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if part else [""]
+        assert part in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert manual.PAGE.read_text() == manual.page(), "run python -m analyses.manual"
+
+
+def test_each_public_function_has_its_parameters_and_a_true_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("circuitmatch.tasks.registry._own", {})
+    runner = doctest.DocTestRunner()
+    for package, name, value in (x for x in manual.public() if inspect.isfunction(x[2])):
+        text, module = inspect.getdoc(value), import_module(package)
+        listed = re.findall(r"\w+", " ".join(re.findall(r"^\S.*(?=\n    )", text, re.M)))
+        assert {*inspect.signature(value).parameters} <= {*listed}, name
+        assert "Returns\n" in text and ">>> " in text, name
+        names = {x: getattr(module, x) for x in module.__all__} | {"cm": cm}
+        runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, None))
+    assert runner.tries > 40 and not runner.failures
+
+
+def test_the_examples_are_copied_and_a_changed_one_is_kept(cli, examples, tmp_path):
+    (tmp_path / "d2.crasp").write_text("mine")
+    assert cli("examples", tmp_path)[0] == 0
+    assert (tmp_path / "d2.1.crasp").read_text() == "mine"
+    assert (tmp_path / "d2.pt").read_bytes() == (examples / "d2.pt").read_bytes()
 
 
 def test_each_commands_help_has_an_example(cli):

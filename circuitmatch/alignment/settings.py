@@ -32,6 +32,8 @@ def usual_pairs(is_large: bool) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The seed and the sample sizes of an analysis."""
+
     seed: int = 0
     pairs: int = 0
     """Base sequences that each score is measured on, each with its own source cells.

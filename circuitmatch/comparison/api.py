@@ -62,9 +62,33 @@ def compare(
     hypothesis: Claim | None = None,
     longer: Sequences | None = None,
 ) -> Ranking:
-    """Analyse each program on the same inputs, then test each pair where the two differ.
+    """Rank programs by how well a model runs them.
 
-    A `hypothesis` is tested for the programs that have all its steps. The others are searched.
+    Each program is analysed on the same inputs, and each pair is then tested where the two
+    predict different things.
+
+    Parameters
+    ----------
+    model, task, inputs, settings, progress, longer
+        As for `analyze`.
+    programs
+        Two or more programs, or their paths.
+    hypothesis
+        As for `validate`. It is tested for the programs that have all its steps, and the others
+        are searched.
+
+    Returns
+    -------
+    Ranking
+        Its `comparison` has the ranking and the duels, and `results` has each program's
+        `Alignment`.
+
+    Examples
+    --------
+    >>> brief = cm.Settings(brief=True, pairs=64, sequences=300)
+    >>> programs = "examples/d2_parity.crasp", "examples/d2.crasp"
+    >>> len(cm.compare("examples/d2.pt", programs, settings=brief).comparison.duels)
+    1
     """
     parsed = [x if isinstance(x, Program) else load_program(x) for x in programs]
     if len(parsed) < 2:

@@ -27,6 +27,8 @@ MAX_PARAMETERS = 150_000_000
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CompiledModel(Model):
+    """A model that `compile` built, with the sites of its steps."""
+
     truth: dict[str, list[str]]
     """For each step, the heads that do its counting and the MLPs that do the rest."""
     decoys: list[str]
@@ -34,6 +36,7 @@ class CompiledModel(Model):
     _readers: dict[str, tuple[np.ndarray, np.ndarray]] = field(repr=False)
 
     def save(self, path: str | Path) -> None:
+        """Write it as a checkpoint."""
         self.checkpoint.save(path)
 
     def read(self, batch: Batch, step: str) -> Float[np.ndarray, "cell member"]:
@@ -51,10 +54,29 @@ def compile(
     disguise: Disguise | None = None,
     device: str = "auto",
 ) -> CompiledModel:
-    """A transformer that gives the program's values at every position of up to `context` tokens.
+    """Build a transformer that computes a program exactly.
 
-    If the vocabulary has `<bos>`, each input must start with it. With no vocabulary or task, it
-    is the tokens that the program names, and `<bos>`.
+    Parameters
+    ----------
+    program
+        A `Program`, or its path. With no vocabulary or task, its tokens are those that it names,
+        and `<bos>`. If the vocabulary has `<bos>`, each input must start with it.
+    context
+        The model is exact on inputs of up to this many tokens.
+    disguise
+        Ways to make the model harder to read.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+
+    Returns
+    -------
+    CompiledModel
+        A `Model` whose `truth` has each step's sites.
+
+    Examples
+    --------
+    >>> cm.compile(cm.load_program("examples/d2.crasp"), 32).truth["DEPTH"]
+    ['L0MLP']
     """
     program = program if isinstance(program, Program) else load_program(program)
     vocab, disguise = _vocab(program), disguise or Disguise()

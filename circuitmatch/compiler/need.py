@@ -7,10 +7,25 @@ from circuitmatch.crasp import syntax as s
 
 
 def needed_tokens(program: Program) -> dict[tuple[str, s.Count], set[str]]:
-    """For each step's name and each count in it, the current tokens at which it can matter.
+    """Find the current tokens at which each count can reach a scored output.
 
-    In `B := Q_a and P`, the count behind `P` matters only at `a`. The counts of the predict lines
-    are listed under `predict`, and a count that never matters is left out.
+    In `B := Q_a and P`, the count behind `P` matters only at `a`.
+
+    Parameters
+    ----------
+    program
+        A program with a vocabulary.
+
+    Returns
+    -------
+    dict
+        The tokens, by the step's name and the count. Counts of the predict lines are under
+        `predict`, and a count that never matters is left out.
+
+    Examples
+    --------
+    >>> list(needed_tokens(cm.load_program("examples/bin_majority.crasp")).values())[0]
+    {'<sep>'}
     """
     assert program.vocab
     tokens = program.vocab.tokens

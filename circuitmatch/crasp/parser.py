@@ -26,7 +26,23 @@ _KEYWORD = re.compile(r"\s*(vocab|task|predict|score|classes(?!.*(:=|≔)))(?!\S
 
 
 def load_program(path: str | Path) -> Program:
-    """Read a `.crasp` file, or a `.cr` file of coli-saar/c-rasp."""
+    """Read a program from a file.
+
+    Parameters
+    ----------
+    path
+        A `.crasp` file, or a `.cr` file of coli-saar/c-rasp.
+
+    Returns
+    -------
+    Program
+        The program, type-checked.
+
+    Examples
+    --------
+    >>> [x.name for x in cm.load_program("examples/d2.crasp").steps]
+    ['OPEN', 'CLOSE', 'DEPTH']
+    """
     if not isinstance(path, str | Path):
         raise InputError(f"a {type(path).__name__} was given where a program or its path belongs")
     check_size(Path(path), "program", MAX_BYTES)
@@ -34,7 +50,25 @@ def load_program(path: str | Path) -> Program:
 
 
 def parse_program(source: str, name: str = "") -> Program:
-    """Parse and type-check. `name` appears in errors and reports."""
+    """Read a program from its text.
+
+    Parameters
+    ----------
+    source
+        The lines of the program.
+    name
+        What errors and reports call it.
+
+    Returns
+    -------
+    Program
+        The program, type-checked.
+
+    Examples
+    --------
+    >>> cm.parse_program("N := #[j <= i] Q_a").run("a b a")["N"].tolist()
+    [1, 1, 2]
+    """
     try:
         return _parse(source, name)
     except ProgramError as error:

@@ -84,6 +84,7 @@ class Program:
         return readout.answers_at(trace, np.flatnonzero(readout.scored(trace)))
 
     def with_vocab(self, vocab: Vocab) -> "Program":
+        """The same steps over this vocabulary."""
         return replace(self, vocab=vocab)
 
     def infer_vocab(self, sequences: Iterable[Iterable[str]]) -> Vocab:
@@ -92,6 +93,7 @@ class Program:
         return Vocab.of(sorted(tokens, key=lambda t: (len(t) if t.isdigit() else 1e9, t)))
 
     def step(self, name: str) -> s.Step:
+        """The step of this name."""
         if name not in self.ancestors:
             raise InputError(f"the program has no step {name}{suggest(name, self.ancestors)}")
         return next(step for step in self.steps if step.name == name)

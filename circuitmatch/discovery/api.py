@@ -74,10 +74,39 @@ def discover(
     classes: Vocab | str | None = None,
     longer: Sequences | None = None,
 ) -> Discovery:
-    """Find a short program that the model runs, in about `budget` seconds at most.
+    """Find a short program that a model runs.
 
-    A task only draws inputs: the labels are the model's own outputs. `start` is a program to mend.
-    `classes` name the logits; where nothing does and they cannot be the tokens, they are numbered.
+    The labels are the model's own outputs, so a task only draws inputs.
+
+    Parameters
+    ----------
+    model, task, inputs, settings, progress, longer
+        As for `analyze`.
+    vocab
+        The tokens in id order, if neither the model nor the task names them.
+    classes
+        The names of the logits. Where nothing names them and they cannot be the tokens, they are
+        numbered.
+    score
+        How the output is read: `token`, `set` or `label`.
+    where
+        A C-RASP test for the positions to score. By default, those from `<sep>` on.
+    start
+        A program to mend.
+    budget
+        About the most seconds to spend.
+
+    Returns
+    -------
+    Discovery
+        The `program`, its analysis on fresh inputs as `result`, and a `summary`. If
+        `summary.fits` is false, the program is only the nearest miss.
+
+    Examples
+    --------
+    >>> brief = cm.Settings(brief=True, pairs=64, sequences=300)
+    >>> "i % 2" in str(cm.discover("examples/aastar.pt", settings=brief).program)
+    True
     """
     if not budget > 0:
         raise InputError(f"the budget must be above 0 seconds, not {budget}")

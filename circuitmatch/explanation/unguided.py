@@ -49,8 +49,8 @@ def describe_heads(
 
     Examples
     --------
-    >>> describe_heads("examples/unique_copy.pt").reads[0]
-    'j = i - 1'
+    >>> cm.describe_heads("examples/d2.pt").operation[0]
+    '#[j <= i] Q[a]'
     """
     loaded = load_model(model)
     if loaded.is_large:

@@ -77,6 +77,7 @@ class Model:
 
     @property
     def n_tokens(self) -> int:
+        """The size of the input vocabulary."""
         return len(self.ids) if self.ids else int(self.cfg.d_vocab)
 
     @cached_property
@@ -92,6 +93,7 @@ class Model:
 
     @property
     def cfg(self) -> Any:
+        """The config of the bridge, with `n_layers`, `n_heads` and `d_model`."""
         return self.bridge.cfg
 
     @cached_property
@@ -100,6 +102,7 @@ class Model:
 
     @cached_property
     def n_logits(self) -> int:
+        """The size of the output."""
         if self.network:
             return len(self.network.output.weight)
         if self.columns is not None:
@@ -161,6 +164,7 @@ class Model:
         return site if is_hooked else None
 
     def sites_of(self, *kinds: str) -> Sites:
+        """The sites of these kinds, such as `head`, `mlp` or `post`."""
         return tuple(site for site in self.sites if site.kind in kinds)
 
     def vocab_for(self, declared: Vocab | None, fallback: Vocab | None = None) -> Vocab:

@@ -24,10 +24,34 @@ def sweep_sites(
     metric: Metric,
     sites: Sequence[Site | str] | None = None,
 ) -> dict[str, float]:
-    """For each site (by default each head), the mean of `metric` at the cells of `at` when the
-    base is run with the source's activation there. `metric` gives one number for each row.
+    """Patch each site in turn with its activation on other inputs, and measure the output.
 
     All patches of a few sequences are done before the next few, so memory does not grow.
+
+    Parameters
+    ----------
+    model
+        A loaded model.
+    base, source
+        Batches of the same lengths. The base is run with the source's activation.
+    at
+        A mask of the base's cells at which the output is read.
+    metric
+        Gives one number for each row of logits.
+    sites
+        By default, every head.
+
+    Returns
+    -------
+    dict
+        The mean of the metric, by site.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> base, source = (cm.tasks.get("bin_majority").sample(8, (9, 9), x) for x in (0, 1))
+    >>> list(sweep_sites(model, base, source, base.place == 10, lambda x: x[:, 1] - x[:, 0]))
+    ['L0H0']
     """
     if not np.array_equal(base.lengths, source.lengths):
         raise InputError("each base and its source must have the same length")

@@ -58,6 +58,7 @@ def probe_data(
 
     Examples
     --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
     >>> X, y = probe_data(model, "#[j <= i] Q_1", ["<bos> 1 0 1 <sep>"], site="L0.post")
     >>> y
     array([0., 1., 1., 2., 2.])
@@ -75,7 +76,27 @@ def probe_data(
 def probe_groups(
     model: Model, program: Wanted, batch: Sequences, step: str | None = None
 ) -> np.ndarray:
-    """The sequence of each row of `probe_data`, for scikit-learn's `groups`."""
+    """Give the sequence that each row of `probe_data` comes from.
+
+    Rows of one sequence are alike, so cross-validation should keep them together.
+
+    Parameters
+    ----------
+    model, program, batch, step
+        As for `probe_data`.
+
+    Returns
+    -------
+    numpy.ndarray
+        One number a row, for scikit-learn's `groups`.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> batch = cm.tasks.get("bin_majority").sample(64)
+    >>> len(set(probe_groups(model, "#[j <= i] Q_1", batch)))
+    64
+    """
     sample, step = _sample(model, program, batch, step)
     return sample.batch.sequence[np.unique(sample.points(step).cells)]
 
@@ -83,9 +104,33 @@ def probe_groups(
 def probe_layers(
     model: Model, program: Wanted, batch: Sequences, longer: Sequences | None = None, seed: int = 0
 ) -> pd.DataFrame:
-    """Probe every step or expression at every site: fit on half the sequences, score on the rest.
+    """Probe every step at every site, fitting on half of the sequences and scoring on the rest.
 
-    The column `transfer` is the score on `longer`, without refitting.
+    Parameters
+    ----------
+    model
+        A loaded model.
+    program
+        A program, or C-RASP expressions.
+    batch
+        The sequences.
+    longer
+        Longer sequences, on which each probe is scored again without refitting.
+    seed
+        Of the split, and of the control with shuffled weights.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each `step`, `site` and `encoding`, with its `score`, its `control`, and as
+        `transfer` its score on `longer`.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> batch = cm.tasks.get("bin_majority").sample(64)
+    >>> "L0H0" in set(probe_layers(model, ["#[j <= i] Q_1"], batch).site)
+    True
     """
     rng, sample = np.random.default_rng(seed), _sample(model, program, batch)[0]
     sample = sample.of(sample.batch.distinct())

@@ -64,6 +64,7 @@ class StepProbe(BaseEstimator):
         return tags
 
     def fit(self, X: Rows, y: Labels) -> "StepProbe":
+        """Fit to activations `X` and values `y`, as `probe_data` gives them."""
         if self.kind not in _KINDS:
             raise ValueError(f"kind is one of {', '.join(_KINDS)}, not {self.kind}")
         is_classifier, dtypes = self.kind == "classifier", (np.float64, np.float32)
@@ -95,6 +96,7 @@ class StepProbe(BaseEstimator):
         return validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_
 
     def predict(self, X: Rows) -> Labels:
+        """The values that the activations stand for."""
         values = self._decisions(X)
         if self.kind_ in ("number", "members"):
             return values if self.kind_ == "number" else values > 0.5
@@ -129,6 +131,7 @@ class StepProbe(BaseEstimator):
 
     @classmethod
     def load(cls, path: str | Path) -> "StepProbe":
+        """Read a probe that `save` wrote."""
         try:
             with np.load(path, allow_pickle=False) as file:
                 stored = {name: x if x.ndim else x.item() for name, x in file.items()}

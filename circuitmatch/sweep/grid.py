@@ -73,7 +73,23 @@ class Cell:
 
 
 def read_grid(path: str | Path) -> list[Cell]:
-    """Every combination of the listed values of each `[[train]]` and `[[checkpoints]]` table."""
+    """List the cells of a grid.
+
+    Parameters
+    ----------
+    path
+        A TOML file with `[[train]]` and `[[checkpoints]]` tables.
+
+    Returns
+    -------
+    list of Cell
+        One for every combination of each table's listed values.
+
+    Examples
+    --------
+    >>> read_grid("examples/grid.toml")[0].recipe.seed
+    0
+    """
     path = Path(path)
     try:
         grid = tomllib.loads(read_text(path, "grid"))

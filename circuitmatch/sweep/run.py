@@ -40,9 +40,34 @@ def sweep(
     device: str = "auto",
     progress: Progress = silent,
 ) -> pd.DataFrame:
-    """Run the cells that are not done, or just number `cell` (from 0), and write `results.csv`.
+    """Train and analyse the cells of a grid that are not done, and write `results.csv`.
 
-    With `scheduler`, its workers need circuitmatch, and `out` and any tasks' file at our paths.
+    Parameters
+    ----------
+    grid
+        A TOML file.
+    out
+        The folder for the table, and for each cell's model and report.
+    jobs
+        Local processes. By default, one for each core or GPU.
+    scheduler
+        The address of a Dask scheduler. Its workers need circuitmatch, and `out` and any tasks'
+        file at our paths.
+    cell
+        Run only the cell of this number, from 0.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    progress
+        Called with the name of a stage, the work done, and the work in all.
+
+    Returns
+    -------
+    pandas.DataFrame
+        As from `read_results`.
+
+    Examples
+    --------
+    >>> sweep("examples/grid.toml", "out/sweep")  # doctest: +SKIP
     """
     cells, out = read_grid(grid), Path(out).absolute()
     if cell is not None and not 0 <= cell < len(cells):
@@ -68,7 +93,22 @@ def sweep(
 
 
 def read_results(folder: str | Path) -> pd.DataFrame:
-    """One row a model or snapshot. A cell that has not been run has the status `pending`."""
+    """Gather the table of a sweep's folder.
+
+    Parameters
+    ----------
+    folder
+        The `out` of a sweep.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row a model or snapshot. A cell that has not been run has the status `pending`.
+
+    Examples
+    --------
+    >>> read_results("out/sweep").status  # doctest: +SKIP
+    """
     path = Path(folder, "sweep.json")
     try:
         listing = json.loads(path.read_text(encoding="utf-8"))

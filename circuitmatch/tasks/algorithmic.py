@@ -30,10 +30,38 @@ def question_task(
     allows: Callable[[Word], bool] | None = None,
     **rest: Any,
 ) -> Task:
-    """`question(rng, n)` draws x, and `answer(x)` gives y. The rest are fields of `Task`.
+    """Make a task of questions and answers, trained on the tokens of the answer.
 
-    `allows(x)` says whether x is a question. With it, every string can be checked, and lengths
-    beyond `max_length` are drawn.
+    Parameters
+    ----------
+    name
+        What the task is called.
+    alphabet
+        Its tokens in id order. `<bos>`, `<sep>`, `<eos>` and `<pad>` follow them.
+    question
+        `question(rng, n)` draws a question `x` of length `n`.
+    answer
+        `answer(x)` gives its answer `y`.
+    tokens_at
+        The most tokens that a sequence of length `n` has.
+    defaults
+        The model that `train` uses.
+    allows
+        `allows(x)` says whether `x` is a question. With it, every short string can be checked,
+        and lengths beyond `max_length` are drawn.
+    **rest
+        Other fields of `Task`.
+
+    Returns
+    -------
+    Task
+        Its sequences are `<bos> x <sep> y`.
+
+    Examples
+    --------
+    >>> task = question_task("echo", ("a",), lambda rng, n: ["a"] * n, list, lambda n: 2 * n + 2)
+    >>> task.sample(1, (1, 1)).tokens(0)
+    ['<bos>', 'a', '<sep>', 'a']
     """
 
     def strings(n: int) -> Iterator[Word]:

@@ -30,7 +30,36 @@ def language_task(
     alphabet: str = "",
     **rest: Any,
 ) -> Task:
-    """`word(rng, n)` draws a member of length n. The rest are fields of `Task`."""
+    """Make a task from a finite automaton: at each position, mark every token that may come next.
+
+    Parameters
+    ----------
+    name, summary
+        What `circuitmatch tasks` lists.
+    moves
+        For each state, the state that each letter leads to. The start is state 0.
+    accepting
+        The states in which the string may end.
+    word
+        `word(rng, n)` draws a member of length `n`.
+    defaults
+        The model that `train` uses.
+    alphabet
+        The letters in id order. By default, those of `moves`, sorted.
+    **rest
+        Other fields of `Task`.
+
+    Returns
+    -------
+    Task
+        Its sequences are `<bos> w <eos>`.
+
+    Examples
+    --------
+    >>> task = language_task("ones", "1*", [{"1": 0}], {0}, lambda rng, n: "1" * n)
+    >>> task.sample(1, (2, 2)).tokens(0)
+    ['<bos>', '1', '1', '<eos>']
+    """
     follows = [(*row, *[EOS] * (state in accepting)) for state, row in enumerate(moves)]
 
     def draw(rng: Rng, n: int) -> list[str]:

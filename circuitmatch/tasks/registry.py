@@ -24,7 +24,24 @@ _read: set[str] = set()
 
 
 def register(task: Task) -> Task:
-    """Make a task known by its name, in this process."""
+    """Make a task known by its name, in this process.
+
+    Parameters
+    ----------
+    task
+        Its name may not be that of a built-in task.
+
+    Returns
+    -------
+    Task
+        The same task.
+
+    Examples
+    --------
+    >>> task = question_task("echo", ("a",), lambda rng, n: ["a"] * n, list, lambda n: 2 * n + 2)
+    >>> register(task) is get("echo")
+    True
+    """
     if task.name.lower() in _BUILT_IN:
         raise InputError(f"{task.name} is a built-in task; give yours another name")
     _own[task.name.lower()] = task
@@ -32,10 +49,39 @@ def register(task: Task) -> Task:
 
 
 def names() -> list[str]:
+    """List the built-in and registered tasks.
+
+    Returns
+    -------
+    list of str
+        Their names.
+
+    Examples
+    --------
+    >>> "unique_copy" in names()
+    True
+    """
     return list(_known())
 
 
 def get(name: str) -> Task:
+    """Look up a built-in or registered task.
+
+    Parameters
+    ----------
+    name
+        Its name, in any letter case.
+
+    Returns
+    -------
+    Task
+        The task.
+
+    Examples
+    --------
+    >>> get("d2").alphabet
+    ('a', 'b')
+    """
     known = _known()
     if name.lower() not in known:
         hint = (

@@ -70,13 +70,16 @@ class Task:
 
     @property
     def program(self) -> Program | None:
+        """A program that solves it, if it has one."""
         return load_program(self.program_path) if self.program_path else None
 
     @property
     def vocab(self) -> Vocab:
+        """The alphabet, and then `<bos>`, `<sep>`, `<eos>` and `<pad>`."""
         return Vocab.of((*self.alphabet, BOS, SEP, EOS, PAD))
 
     def lengths_in(self, lengths: tuple[int, int]) -> range:
+        """The lengths that it has between these two."""
         low, high = max(lengths[0], self.min_length), min(lengths[1], self.max_length)
         return range(low + (self.min_length - low) % self.length_step, high + 1, self.length_step)
 

@@ -11,6 +11,8 @@ from circuitmatch.training import FITS, Recipe, train
 
 @dataclass(frozen=True)
 class Candidate:
+    """One model that `infer` fitted."""
+
     checkpoint: Checkpoint
     regularizer: Regularizer
     seen: float
@@ -21,10 +23,32 @@ class Candidate:
 
 
 def infer(task: Task, n: int, recipes: Sequence[Recipe], device: str = "auto") -> list[Candidate]:
-    """Fit each recipe to lengths up to n/2 in a context of n, and choose the fit with least R.
+    """Fit several models to lengths up to n/2 in a context of n, and choose the fit with least R.
 
     The theorem says that for a task with a program, the choice is right up to n once n is large
-    enough. None is chosen if none fits.
+    enough.
+
+    Parameters
+    ----------
+    task
+        The task to learn.
+    n
+        The longest length that is tested.
+    recipes
+        One for each candidate.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+
+    Returns
+    -------
+    list of Candidate
+        At most one is `chosen`, and none if none fits.
+
+    Examples
+    --------
+    >>> recipe = cm.training.Recipe(steps=1, eval_size=20)
+    >>> [x.chosen for x in infer(cm.tasks.get("d2"), 16, [recipe])]
+    [False]
     """
     found = []
     for recipe in recipes:

@@ -25,7 +25,29 @@ class Invariance:
 
 
 def translation_invariance(model: Model, batch: Batch, seed: int = 0) -> Invariance:
-    """Run each sequence from position id 0, and from a random later one."""
+    """Measure how much a model changes when all position ids are shifted.
+
+    Parameters
+    ----------
+    model
+        A loaded model.
+    batch
+        Each sequence is run from position id 0, and from a random later one.
+    seed
+        Of those shifts.
+
+    Returns
+    -------
+    Invariance
+        All its figures are 0 for a model that is invariant.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> batch = cm.tasks.get("bin_majority").sample(64)
+    >>> translation_invariance(model, batch).logits < 0.1
+    True
+    """
     rng = np.random.default_rng(seed)
     room = model.cfg.n_ctx - batch.lengths
     runs = [batch.with_offsets(x) for x in (0 * room, rng.integers(room.clip(max=1), room + 1))]

@@ -43,6 +43,7 @@ class Regularizer:
 
     @property
     def total(self) -> float:
+        """R(T), the sum of the terms."""
         return float(sum(astuple(self)))
 
     @property
@@ -54,6 +55,24 @@ class Regularizer:
 
 @torch.no_grad()
 def regularizer(model: Model) -> Regularizer:
+    """Compute the paper's regularizer R(T), term by term.
+
+    Parameters
+    ----------
+    model
+        A loaded model.
+
+    Returns
+    -------
+    Regularizer
+        Its `total` is R(T). Compare `learned`, and only between models of one architecture.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> regularizer(model).size
+    2
+    """
     bridge, cfg = model.bridge, model.cfg
     positions = bridge.W_pos if model.sites_of("pos") else bridge.W_E[:1] * 0
     ranks, scores, values, from_first = [], [], [], 0.0

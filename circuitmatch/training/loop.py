@@ -36,14 +36,40 @@ def train(
     column: str | None = None,
     keep_empty: bool = False,
 ) -> Checkpoint:
-    """Train on fresh samples, each at a random position offset, and measure the result.
+    """Train a small GPT-2 on fresh samples, each at a random position offset.
 
-    A program in the place of a task gives the labels: for `inputs`, for its own task, or else for
-    strings that show all its cases. With `towards`, the model is trained to compute that program's
-    steps at the sites in `training["towards"]["truth"]`, and the default recipe is `GUIDED`.
+    Parameters
+    ----------
+    task
+        A task, or a program that gives the labels: for `inputs`, for its own task, or else for
+        strings that show all its cases.
+    recipe
+        The model's size and the settings. By default `Recipe()`, or `GUIDED` with `towards`.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    progress
+        Called with the name of a stage, the work done, and the work in all.
+    state
+        A file in which the run keeps its progress. A later call goes on from there to the
+        weights that an unbroken run would reach. Delete it once the result is safe.
+    snapshot_every, on_snapshot
+        Every so many steps, `on_snapshot(step, checkpoint)` is called.
+    towards
+        A program whose steps the model is also trained to compute, at the sites in
+        `training["towards"]["truth"]`.
+    inputs, column, keep_empty
+        Sequences for a program to label, as for `read_inputs`.
 
-    With `state`, the run keeps its progress in that file, and a later call goes on from there to
-    the weights that an unbroken run would reach. The caller deletes it once the result is safe.
+    Returns
+    -------
+    Checkpoint
+        It has `save(path)`, and its `training` has the accuracy in each range of lengths.
+
+    Examples
+    --------
+    >>> checkpoint = train(cm.tasks.get("d2"), Recipe(max_length=8, steps=5, eval_size=20))
+    >>> list(checkpoint.training["accuracy"])
+    ['1-8', '9-16', '17-24']
     """
     recipe = recipe or (GUIDED if towards else Recipe())
     if inputs is None and (column or keep_empty):

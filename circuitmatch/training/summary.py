@@ -7,10 +7,29 @@ from circuitmatch.training.recipe import FITS
 
 
 def summary(record: dict[str, Any]) -> Iterator[str]:
-    """Lines about a checkpoint's `training`."""
-    yield f"Sequences right in each range of lengths, on {record['measured_on']}:"
+    """Describe a training run in words.
+
+    Parameters
+    ----------
+    record
+        A checkpoint's `training`.
+
+    Returns
+    -------
+    iterator of str
+        The lines that `circuitmatch train` prints.
+
+    Examples
+    --------
+    >>> model = cm.load_model("examples/bin_majority.pt")
+    >>> any("100.00%" in x for x in summary(model.training))
+    True
+    """
+    # Checkpoints of the first release lack these two keys.
+    inputs, sizes = record.get("measured_on", "fresh samples"), record.get("sequences", {})
+    yield f"Sequences right in each range of lengths, on {inputs}:"
     for span, share in record["accuracy"].items():
-        yield f"  {span}: {share:.2%} of {record['sequences'][span]:,}"
+        yield f"  {span}: {share:.2%} of {sizes.get(span, record['recipe']['eval_size']):,}"
     if next(iter(record["accuracy"].values())) < FITS:
         yield "It has not learnt the training lengths; try more --steps, or another --seed or --lr."
     if not (towards := record.get("towards")):

@@ -69,8 +69,6 @@ class Head:
     """The queries from which it can reach an answer."""
     attention: Weights
     checked: tuple[Reading, ...]
-    is_open: bool
-    """Whether its attention may propose other ranges than the checked ones."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -78,16 +76,16 @@ class Head:
 
     def windows(self, level: float) -> dict[Window, bool]:
         """The ranges that it may count over, and whether it clearly does."""
-        checked = dict.fromkeys((x.window or PREFIX for x in self.checked), True)
-        found = self._proposed(level) if self.is_open or not checked else {}
-        # The current token is known without a head, so it may be counted or not.
-        twins = {(1 - x, y): False for x, y in checked if x < 2 and x != y}
-        return {x: y for x, y in (twins | found | checked).items() if x != (0, 0)}
+        found = self._proposed(level)
+        # An operation may keep the answers from a start that is off, which attention then shows.
+        ends = {far for (_, far), is_clear in found.items() if is_clear}
+        checked = {x.window: True for x in self.checked if x.window and x.window[1] not in ends}
+        return {x: y for x, y in (found | checked).items() if x != (0, 0)}
 
     def steps(self) -> list[tuple[int, int]]:
         """The moduli and remainders of the distance that it may count by."""
         found = [x.in_step for x in self.checked if x.in_step]
-        period = self.profile.period() if self.is_open or not self.checked else None
+        period = self.profile.period()
         return [*dict.fromkeys([*found, *((period[0], x) for x in period[1])] if period else found)]
 
     def _proposed(self, level: float) -> dict[Window, bool]:
@@ -168,7 +166,7 @@ class Head:
             yield from dict.fromkeys([chosen, closest])
 
 
-def read_heads(seen: Observed, sites: Sites, checked: Checked, is_open: bool) -> list[Head]:
+def read_heads(seen: Observed, sites: Sites, checked: Checked) -> list[Head]:
     """A head of the last layer matters only at the scored positions."""
     every, last = seen.pairs, seen.model.cfg.n_layers - 1
     attention = every.attention(seen.model, sites) if sites else {}
@@ -176,4 +174,4 @@ def read_heads(seen: Observed, sites: Sites, checked: Checked, is_open: bool) ->
     own = {
         x: (scored, y[is_scored]) if x.layer == last else (every, y) for x, y in attention.items()
     }
-    return [Head(x, pairs, y, checked.get(x, ()), is_open) for x, (pairs, y) in own.items()]
+    return [Head(x, pairs, y, checked.get(x, ())) for x, (pairs, y) in own.items()]

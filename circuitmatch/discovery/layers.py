@@ -42,7 +42,6 @@ class Effort:
     time: float = 0.85
     """Its share of the time that is left."""
     every_head: bool = False
-    """Whether to go beyond the checked operations of the needed heads."""
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
     follows_heads: bool = False
@@ -78,9 +77,7 @@ class Layers:
         """Those that the residual stream holds, and so a later head can count."""
         self._windows, self._lookups = {PREFIX, (1, 1)}, list[Lookup]()
         self._keep((x, True) for x in (*self._tokens, *given))
-        heads = read_heads(
-            seen, tuple(x for x in sites if x.kind == "head"), checked, effort.every_head
-        )
+        heads = read_heads(seen, tuple(x for x in sites if x.kind == "head"), checked)
         stored = [x for x in sites if x.kind == "mlp"]
         stored += [x for head in heads if (x := model.values_of(head.site)) in model.sites and x]
         self._read = {} if model.is_large else Runner(model, batch, None).everywhere(stored)

@@ -95,7 +95,8 @@ def readings(pairs: Pairs, attention: Weights) -> Iterator[Reading]:
     offsets = dict.fromkeys([*_OFFSETS, *(x for x, y in seen if x == y)])
     yield from (_range(k, k, f"j = i - {k}" if k else "j = i", 1) for k in offsets)
     for near, far in dict.fromkeys([*small, *((x, y) for x, y in seen if x < y)]):
-        cost = 3 + min(far, _WINDOWS[-1]) / 2
+        # Its weights let a window imitate any inside it, so the narrower must always come first.
+        cost = 3 + 4 * (far - near) / (far - near + 4)
         window = _range(near, far, f"a window, {near} to {far} positions back", cost)
         yield replace(window, factors=("token", "distance"))
     yield from (_period(m, shift) for m in _PERIODS for shift in range(m))

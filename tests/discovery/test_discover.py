@@ -54,8 +54,10 @@ def test_the_first_counts_are_the_checked_operations_of_the_heads(trained):
     checked = heads.needed_heads(seen, sites, np.random.default_rng(0), Clock.of(600))
     (previous,), (*_, induction) = checked.values()
     assert previous.window == (1, 1) and induction.match == 1
-    found = [x.windows(0.5) for x in heads.read_heads(seen, sites, checked, is_open=False)]
-    assert found == [{(1, 1): True}, {(1, None): False, (0, None): True}]
+    # It is a count even where attention alone would not propose it.
+    first, second = heads.read_heads(seen, sites, checked)
+    assert not second.windows(0.5).get((1, 1))
+    assert replace(second, checked=first.checked).windows(0.5)[1, 1]
 
 
 def test_a_shorter_program_loses_to_the_one_that_the_model_runs():

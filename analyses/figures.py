@@ -25,6 +25,7 @@ DRAWINGS = {
 }
 
 if __name__ == "__main__":
+    FIGURES.mkdir(exist_ok=True)
     with matplotlib.rc_context(STYLE):
         for name, draw in DRAWINGS.items():
             drawn = draw()

@@ -55,6 +55,16 @@ def test_a_language_of_ten_strings_gets_a_verdict_and_says_that_all_were_used(ow
     assert any(x.outcome == "lost" and x.by == "edited inputs" for x in report.contests)
 
 
+def test_a_model_that_counts_is_not_said_to_look_its_counts_up(example):
+    # The study's recipe for d2, with no positions. Off the language, it follows neither the depth
+    # nor the parity of the position, but it does follow one count less a table of the other.
+    model = cm.load_model(OWN.parent / "d2_no_positions.pt")
+    report = cm.analyze(model, example("d2"), settings=cm.Settings(brief=True)).report
+    edits = [x for x in report.contests if x.by == "edited inputs"]
+    assert report.verdict == "inconclusive"
+    assert edits and {x.outcome for x in edits} == {"not separable"}
+
+
 def test_a_model_that_reads_only_its_token_implements_only_a_program_that_does(small):
     task = cm.tasks.get("tomita2")
     program = cm.load_program(task.program_path)

@@ -1,13 +1,13 @@
 """Rivals: other accounts of what a location holds, or of how the answers come about."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch
+from circuitmatch.batch import Batch, Cells
 from circuitmatch.causal import Counterfactuals
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.crasp import Trace, structure
@@ -95,47 +95,74 @@ def without_cancelling(sample: Sample, name: str) -> Iterator[tuple[Rival, Trace
 
 @dataclass(frozen=True)
 class Table:
-    """A step, or with no name the answer, as a function of one feature and perhaps the token."""
+    """Values as a function of one feature and perhaps the token."""
 
-    name: str | None
-    rival: Rival
-    feature: str
     stride: int
     """The size of the vocabulary if the table also reads the current token, and else 0."""
     keys: Column
     values: Column
 
-    def answers(self, sample: Sample, features: dict[str, Column]) -> Answers:
-        """At the sample's answered cells. Where it has no entry, the program's value stands."""
-        keys = _keys(sample.batch, features[self.feature], self.stride)
+    def read(self, batch: Batch, feature: Column, own: Column) -> Column:
+        """Where it has no entry, the program's own value stands."""
+        keys = _keys(batch, feature, self.stride)
         row = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        own = sample.trace[self.name] if self.name else sample.answers
-        values = np.where(self.keys[row] == keys, self.values[row], own)
-        if self.name is None:
-            return values[sample.answered]
-        run = sample.trace.override({self.name: values})
-        return sample.readout.answers_at(run, sample.answered)
+        return np.where(self.keys[row] == keys, self.values[row], own)
 
 
-def look_alikes(sample: Sample, names: Steps) -> Iterator[Table]:
-    """Tables that give the answer, or one of these steps, on every input of the sample."""
+@dataclass(frozen=True)
+class LookAlike:
+    """Tables of one feature in place of some steps or, under the name None, of the answer."""
+
+    feature: str
+    tables: dict[str | None, Table]
+
+    @property
+    def steps(self) -> Steps:
+        return tuple(filter(None, self.tables))
+
+    @property
+    def rival(self) -> Rival:
+        token = "the token" * any(x.stride for x in self.tables.values())
+        kind: RivalKind = GIVEN.kind if self.feature in ("", "the position") else "look-alike"
+        return Rival(kind, " and ".join(filter(None, [token, self.feature])) + " alone")
+
+    def answers(self, sample: Sample, features: dict[str, Column]) -> Answers:
+        """At the sample's answered cells."""
+        batch, feature = sample.batch, features[self.feature]
+        if not self.steps:
+            return self.tables[None].read(batch, feature, sample.answers)[sample.answered]
+        values = {x: self.tables[x].read(batch, feature, sample.trace[x]) for x in self.steps}
+        return sample.readout.answers_at(sample.trace.override(values), sample.answered)
+
+
+def look_alikes(sample: Sample, variables: Sequence[Steps]) -> Iterator[LookAlike]:
+    """Tables that give the answer, or steps of one variable, on every input of the sample.
+
+    A variable's steps are replaced together. A rival that looked up one count of a difference would
+    still count the other, and its win would not show that the model has no count.
+    """
     features = simple_features(sample.batch, sample.batch)
-    for name in (None, *(x for x in names if not sample.program.step(x).indices)):
-        cells = np.flatnonzero(sample.needs([name])) if name else sample.answered
-        values = (sample.trace[name] if name else sample.answers)[cells]
-        for feature, column in features.items() if np.any(values != values[:1]) else ():
-            for stride in (0, len(sample.batch.vocab)):
-                keys = _keys(sample.batch, column, stride)[cells]
-                seen, first, row = np.unique(keys, return_index=True, return_inverse=True)
-                # A table with about as many entries as cases has only memorised them.
-                if 2 * len(seen) <= len(cells) and np.array_equal(values, values[first[row]]):
-                    text = " and ".join(filter(None, ["the token" * bool(stride), feature]))
-                    is_given = feature in ("", "the position")
-                    rival = Rival(
-                        "token and position" if is_given else "look-alike", f"{text} alone"
-                    )
-                    yield Table(name, rival, feature, stride, seen, values[first])
-                    break
+    for steps in ((), *variables):
+        targets: dict[str | None, tuple[Cells, Column]] = {}
+        for name in [x for x in steps if not sample.program.step(x).indices] if steps else [None]:
+            cells = np.flatnonzero(sample.needs([name])) if name else sample.answered
+            values = (sample.trace[name] if name else sample.answers)[cells]
+            if np.any(values != values[:1]):
+                targets[name] = cells, values
+        for feature, column in features.items():
+            fitted = {name: _table(sample.batch, column, *x) for name, x in targets.items()}
+            if tables := {name: x for name, x in fitted.items() if x}:
+                yield LookAlike(feature, tables)
+
+
+def _table(batch: Batch, feature: Column, cells: Cells, values: Column) -> Table | None:
+    for stride in (0, len(batch.vocab)):
+        keys = _keys(batch, feature, stride)[cells]
+        seen, first, row = np.unique(keys, return_index=True, return_inverse=True)
+        # A table with about as many entries as cases has only memorised them.
+        if 2 * len(seen) <= len(cells) and np.array_equal(values, values[first[row]]):
+            return Table(stride, seen, values[first])
+    return None
 
 
 def simple_features(batch: Batch, real: Batch) -> dict[str, Column]:

@@ -99,24 +99,24 @@ def _against_variants(experiment: Experiment, variable: Variable) -> Iterator[Co
                 yield _contest(variable.steps, rival, "probe", result, len(both[0]), support, True)
 
 
-def against_look_alikes(experiment: Experiment, names: Steps) -> Iterator[Contest]:
+def against_look_alikes(experiment: Experiment, variables: Sequence[Steps]) -> Iterator[Contest]:
     """Rivals that match the program on every given input part from it when a token is changed."""
     sample, program = experiment.sample, experiment.program
-    if not (tables := list(rivals.look_alikes(sample, names))):
+    names = tuple(chain(*variables))
+    if not (tables := list(rivals.look_alikes(sample, variables))):
         return
     edited = edited_inputs(experiment)
     cells, features = edited.answered, rivals.simple_features(edited.batch, sample.batch)
     given = model_answers(experiment.model, edited)
     own = experiment.sampler.ranges.answers(edited)[cells]
     for table in tables:
-        steps = (table.name,) if table.name else names
         counts = tally(given, own, table.answers(edited, features), edited.batch.sequence[cells])
         # Any model has token and position, so a count that they give must be seen to be counted.
-        lineage = program.lineage(table.name) if table.name else []
+        lineage = (x for name in table.steps for x in program.lineage(name))
         counted = any(x.name in names and structure.counts_tokens(program, x) for x in lineage)
         must_win = (counted and table.rival.kind == rivals.GIVEN.kind) or counts[0] >= MIN_SEQUENCES
         if counts[0] or must_win:
-            yield _counted(steps, table.rival, "edited inputs", counts, must_win)
+            yield _counted(table.steps or names, table.rival, "edited inputs", counts, must_win)
 
 
 def near_miss(written: Program, experiments: Sequence[Experiment]) -> NearMiss | None:

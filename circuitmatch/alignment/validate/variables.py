@@ -28,7 +28,7 @@ def validate_variables(
     order = [x.name for x in experiment.program.steps]
     groups.sort(key=lambda steps: order.index(steps[0]))
     idle = {steps: variables.idle(experiment, steps) for steps in groups}
-    live = tuple(name for steps in groups if not idle[steps] for name in steps)
+    live = [steps for steps in groups if not idle[steps]]
     edits, findings = list(specificity.against_look_alikes(experiment, live)), dict[str, Finding]()
     for steps in track(groups, "Testing the hypothesis", progress):
         found = idle[steps] or _test(

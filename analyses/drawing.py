@@ -26,7 +26,7 @@ def headed(point: str, height: float, note: str = "") -> Figure:
     figure = Figure((WIDTH, height), layout="constrained")
     figure.suptitle(textwrap.fill(point, 72), x=0.01, ha="left", weight="bold", size=9)
     if note:
-        figure.supxlabel(textwrap.fill(note, 108), x=0.01, ha="left", size=7, color="#444444")
+        figure.supxlabel(textwrap.fill(note, 104), x=0.01, ha="left", size=7, color="#444444")
     return figure
 
 

@@ -12,7 +12,9 @@ from analyses import error_rates, error_summary, guidance
 from analyses.drawing import headed
 from analyses.running import RESULTS
 from circuitmatch.causal.metric import wilson
+from circuitmatch.plots.alignment import plot_alignment
 from circuitmatch.plots.style import COLOURS, MARKERS, tidy
+from circuitmatch.sites import Site
 
 
 def _report(name: str) -> cm.Alignment:
@@ -22,15 +24,23 @@ def _report(name: str) -> cm.Alignment:
 def mechanisms() -> Figure:
     figure = headed(
         "Each step of the program is found at a few sites of a trained model",
-        6.2,
+        6.0,
         "A cell has the interchange intervention accuracy of a step at a site, and under it those "
         "of chance and of shuffled weights. Outlined sites are credited; a dotted outline is a "
-        "subspace. † Fails where the output should not be the source's own.",
+        "subspace. L1H0.kv is the keys and values of head 0 in layer 1.",
     )
     names = "unique_copy", "majority", "aastar"
-    for ax, name in zip(figure.subplots(3, height_ratios=[5, 2, 2]), names, strict=True):
-        (result := _report(name)).plot_alignment(ax)
-        bases = [x.pairs for x in result.report.scores]
+    for ax, name in zip(figure.subplots(3, height_ratios=[5, 3, 3]), names, strict=True):
+        result = _report(name)
+        credited = [x.tested_at for x in result.report.steps]
+        shown = [
+            x
+            for x in result.report.scores
+            if x.sites in credited or (x.sites != ["embed"] and not Site.parse(x.sites[0]).is_read)
+        ]
+        shown.sort(key=lambda x: (Site.parse(x.sites[-1]).depth, len(x.sites), x.sites))
+        plot_alignment(result.report, ax, [*dict.fromkeys("+".join(x.sites) for x in shown)])
+        bases = [x.pairs for x in shown]
         title = f"{name}: {result.verdict} ({min(bases)} to {max(bases)} base sequences a cell)"
         ax.set(title=title, xlabel="")
     return figure
@@ -38,7 +48,8 @@ def mechanisms() -> Figure:
 
 def tutorial() -> Figure:
     figure = headed("With DEPTH repaired, the bracket model is right on longer inputs again", 2.8)
-    _report("d2").plot_diagnosis(figure.subplots())
+    _report("d2").plot_diagnosis(ax := figure.subplots())
+    ax.set_title("")
     return figure
 
 
@@ -70,8 +81,8 @@ def errors() -> Figure:
     figure = headed(
         "circuitmatch gives fewer wrong verdicts than four simpler methods",
         4.4,
-        "Models with a known circuit. Bars are 95% Wilson intervals. On compiled models, two "
-        "baselines credit fewer decoy heads.",
+        "Models with a known circuit. Lines are 95% Wilson intervals. On compiled models, two "
+        "baselines credit fewer decoy heads than we do.",
     )
     planted, trained = figure.subplots(2)
     _error_bars(planted, "planted", "Compiled models")
@@ -97,7 +108,7 @@ def _error_bars(ax: Axes, benchmark: str, title: str) -> None:
         style: Any = {"color": COLOURS[k], "label": method, "error_kw": {"lw": 0.7}}
         ax.bar(np.arange(4) + (k - 2) * 0.17, rates, 0.16, yerr=spans, **style)
     tidy(ax)
-    ax.set_xticks(range(4), [f"{x} (of {of})" for x, (_, of) in zip(kinds, counts, strict=True)])
+    ax.set_xticks(range(4), [f"{x}\n(of {of})" for x, (_, of) in zip(kinds, counts, strict=True)])
     ax.set(ylim=(0, 0.7), ylabel="Error rate", title=title)
 
 

@@ -21,6 +21,7 @@ GRID = Path(__file__).parent / "grids" / "small.toml"
 FOLDER = Path("out") / "study"
 BINS = ["accuracy_1", "accuracy_2", "accuracy_3"]
 COPYING = ("unique_copy", "repeat_copy")
+OTHER_RECIPES = ("less dropout", "no penalty")
 CURVE_SEQUENCES = 200
 
 
@@ -54,6 +55,20 @@ def curves(table: pd.DataFrame) -> pd.DataFrame:
             wrong = len(labels.missed(model.run(batch, labels.covered).logits))
             rows.append(about | {"length": n, "accuracy": 1 - wrong / len(batch), "n": len(batch)})
     return pd.DataFrame(rows)
+
+
+def twists(table: pd.DataFrame) -> pd.DataFrame:
+    """For (aa)*, the mean cosine between the directions in which the position embeddings tell odd
+    from even, at places twice the training length apart. Training never compares such places."""
+    own = table[(table.task == "aastar") & (table.positions == "ape")]
+    cosines = []
+    for run in own.to_dict("records"):
+        embeddings = model_of(run["cell"]).bridge.pos_embed.weight.detach().cpu().numpy()
+        steps = np.diff(embeddings[: run["bins"] * run["max_length"] + 2], axis=0)
+        steps[::2] *= -1
+        steps /= np.linalg.norm(steps, axis=1, keepdims=True)
+        cosines.append(np.diagonal(steps @ steps.T, 2 * run["max_length"]).mean())
+    return own[["label", "seed", "fits", "accuracy_3"]].assign(cosine=cosines)
 
 
 def reading(task: str) -> list[Row]:
@@ -105,10 +120,12 @@ def summary() -> None:
     for table, by in (
         (fitting, groups),
         (fitting, ["task", "positions"]),
-        (runs("no penalty"), ["task", "fits"]),
+        (pd.concat(map(runs, OTHER_RECIPES)), ["label", "task", "fits"]),
     ):
         print(table.groupby(by)[BINS].mean().round(3).to_string())
-    print(fitting.groupby("verdict").accuracy_3.agg(["size", "mean"]).round(3))
+    twisted = pd.read_csv(RESULTS / "twists.csv").query("fits")
+    print(twisted.groupby(twisted.cosine < 0).accuracy_3.agg(["size", "mean"]).round(3))
+    print(fitting[fitting.in_crasp].groupby("verdict").accuracy_3.agg(["size", "mean"]).round(3))
     print("Chosen on the selection tasks:", signs.chosen(study).name)
     print(signs.correlations(study).round(2).to_string(index=False))
     print(signs.within_recipes(study).round(2).to_string())
@@ -125,6 +142,7 @@ def main() -> None:
         measured = pd.DataFrame([signs.measure(model_of(x)) for x in cells], cells.index)
         save(table.join(measured), RESULTS / "study.csv")
         save(curves(table), RESULTS / "curves.csv")
+        save(twists(table), RESULTS / "twists.csv")
         save(forming(table), RESULTS / "forming.csv")
         (RESULTS / "copying.json").write_text(json.dumps({x: reading(x) for x in COPYING}) + "\n")
         examples()

@@ -25,7 +25,10 @@ def _curves(ax: Axes, runs: pd.DataFrame, colour: str) -> None:
     """A line a seed, dotted if the run never fitted. The training lengths are shaded."""
     for (_, fits), own in runs.groupby(["seed", "fits"]):
         ax.plot(own.length, own.accuracy, color=colour, alpha=0.75, ls="-" if fits else ":")
-    longest = int(runs.max_length.iloc[0])
+    _lengths(ax, int(runs.max_length.iloc[0]))
+
+
+def _lengths(ax: Axes, longest: int) -> None:
     ax.axvspan(0, longest, color=_TRAINED, zorder=0)
     ax.set(xticks=longest * np.arange(4), xlim=(0, 3 * longest + 1))
     tidy(ax)
@@ -48,8 +51,8 @@ def copying() -> Figure:
         4.3,
         f"Learned positions; training lengths are shaded. Ours: a line a seed, on up to "
         f"{study.CURVE_SEQUENCES} sequences a length. Published: Huang et al., by the end of each "
-        "range. Attention: the last layer of seed 0, as a mean over heads and inputs; darker is "
-        "more, by the square root. A diagonal reads the symbol that is due.",
+        "range. Attention, at two lengths: the last layer of seed 0, as a mean over heads and "
+        "inputs; darker is more, by the square root. A diagonal reads the symbol that is due.",
     )
     titles = (
         "Distinct symbols: an induction head finds the symbol that followed this one",
@@ -67,38 +70,41 @@ def copying() -> Figure:
             n = found["length"]
             extent = 0.5, n + 0.5, n + 0.5, 0.5
             ax.imshow(np.sqrt(found["attention"]), "Greys", vmin=0, vmax=1, extent=extent)
-            ax.set(title=f"Attention, length {n}", xticks=[1, n], yticks=[1, n])
+            ax.set(title=f"Attention at {n}", xticks=[1, n], yticks=[1, n])
             ax.set_xlabel("Symbol read", labelpad=-5)
             ax.set_ylabel("Symbol due", labelpad=-9)
     return figure
 
 
 def periods() -> Figure:
-    runs, curves = study.runs().query("task == 'aastar'"), pd.read_csv(RESULTS / "curves.csv")
-    curves = curves[curves.task == "aastar"]
+    runs = study.runs().query("task == 'aastar'")
+    curves = pd.read_csv(RESULTS / "curves.csv").query("task == 'aastar'")
     figure = headed(
         "(aa)* can generalize with learned positions, and never does without",
-        2.4,
-        "Training lengths are shaded. A line is a seed. There is one string of each length, so it "
-        "is right or wrong. The penalty is the paper's, on attention from position to position.",
+        3.3,
+        "Training lengths are shaded. There is one string of each length, and a line is the share "
+        "of the seeds that fit which get it right. The penalty is the paper's, on attention from "
+        "position to position. The recipes differ in steps and learning rate too. Published: Huang "
+        "et al., by the end of each range.",
     )
-    *ours, theirs = figure.subplots(1, 4, sharey=True)
+    ours, theirs = figure.subplots(1, 2, sharey=True, width_ratios=[2, 1])
     arms = {
-        "Positions, penalty": ("study", "ape"),
-        "Positions alone": ("no penalty", "ape"),
-        "No positions": ("study", "nope"),
+        "positions, penalty, dropout 0.3": ("study", "ape", "-"),
+        "positions, penalty, dropout 0.1": ("less dropout", "ape", "--"),
+        "positions, dropout 0.1": ("no penalty", "ape", ":"),
+        "no positions": ("study", "nope", "-"),
     }
-    for ax, (title, (label, positions)) in zip(ours, arms.items(), strict=True):
+    for name, (label, positions, line) in arms.items():
         own = curves[(curves.label == label) & (curves.positions == positions)]
-        # Seeds are set a little apart, so that none hides another.
-        own = own.assign(accuracy=own.accuracy + (own.seed - 1) * 0.025)
-        _curves(ax, own, COLOURS[positions == "nope"])
-        ax.set(title=title, xlabel="Length")
+        name += f" ({own[own.fits].seed.nunique()} of {own.seed.nunique()} fit)"
+        mean = own[own.fits].groupby("length").accuracy.mean()
+        ours.plot(mean, color=COLOURS[positions == "nope"], ls=line, label=name)
+    _lengths(ours, int(curves.max_length.iloc[0]))
+    ours.set(title="Ours", xlabel="Length", ylabel="Sequences right")
+    ours.legend(loc="lower left", bbox_to_anchor=(0, 1.1), borderaxespad=0)
     for positions, colour in zip(POSITIONS, COLOURS, strict=False):
         _published(theirs, runs[runs.positions == positions].iloc[0], colour)
-    theirs.set(title="Published", xlabel="Length", ylim=(-0.06, 1.06))
-    theirs.tick_params("x", labelrotation=90)
-    ours[0].set_ylabel("Sequences right")
+    theirs.set(title="Published", xlabel="Length")
     return figure
 
 
@@ -116,11 +122,11 @@ def accuracy() -> Figure:
         "Models mostly generalize where a C-RASP program exists (●), and fail where none does",
         6.0,
         "Percent of whole sequences right in three ranges of length; training covers the first. "
-        "Ours: the mean of the seeds that fit, of 3, on 500 sequences a range. Published: Huang et "
-        "al., with larger models. Their lengths differ from ours, and for the languages so do "
-        "the labels.",
+        "Ours: the mean of the n seeds that fit, of 3 (10 for aastar), on 500 sequences a range. "
+        "Published: Huang et al., with larger models. Their lengths differ from ours, and for the "
+        "languages so do the labels. Chance is 50 for parity.",
     )
-    widths = [4.4, 6.0, 3.7, 6.4]
+    widths = [4.4, 6.4, 3.7, 6.4]
     axes = figure.subplots(1, 4, sharey=True, width_ratios=widths)
     ours, theirs = axes[:2], axes[2:]
     for k, positions in enumerate(POSITIONS):
@@ -135,14 +141,12 @@ def accuracy() -> Figure:
             ours[k].text(3.1, row + 0.55, f"{len(fitting)}", **aside)
             if k:
                 ends = first.max_length * np.arange(1, 4)
-                ours[k].text(3.7, row + 0.55, "/".join(map(str, ends)), **aside)
+                ours[k].text(4.0, row + 0.55, "/".join(map(str, ends)), **aside)
                 theirs[k].text(3.2, row + 0.55, "/".join(map(str, first[LONGEST])), **aside)
         for ax, source in ((ours[k], "Ours"), (theirs[k], "Published")):
-            ax.set_title(f"{source},\n{POSITIONS[positions]}", size=7)
-            heads = {0.5: "1st", 1.5: "2nd", 2.5: "3rd"} | (
-                {3.3: "fit"} if source == "Ours" else {}
-            )
-            heads |= {4.7: "lengths to"} if k else {}
+            ax.set_title(f"{source}:\n" + POSITIONS[positions].replace(" ", "\n"), size=7)
+            heads = {0.5: "1st", 1.5: "2nd", 2.5: "3rd"} | ({3.25: "n"} if source == "Ours" else {})
+            heads |= {4.7: "lengths"} if k else {}
             ax.set_xticks([*heads], [*heads.values()], size=6.5)
     for ax, width in zip(axes, widths, strict=True):
         ax.set(xlim=(-0.5, width - 0.5), ylim=(len(order), 0))
@@ -156,7 +160,7 @@ def forming() -> Figure:
     table = pd.read_csv(RESULTS / "study.csv").query("label == 'forming'")
     scores, longest = pd.read_csv(RESULTS / "forming.csv"), int(table.max_length.iloc[0])
     figure = headed(
-        "In unique copy, both heads of the circuit form before long inputs are right",
+        "In unique copy, the circuit forms before long inputs are right",
         2.7,
         "PRED is the previous token and NEXT the answer. Their lines are interchange intervention "
         "accuracy at the head named. Bands are 95% intervals.",
@@ -182,8 +186,9 @@ def prediction() -> Figure:
     found = found[found.predictor != "chosen, less low loss"]
     test = found[found.half == "test"].set_index("predictor")
     figure = headed(
-        f"On held-out tasks, the chosen predictor of generalization has a rank correlation of "
-        f"{test.rho['chosen']:.2f}, and training loss {test.rho['low loss']:.2f}",
+        f"On held-out tasks, the chosen predictor of generalization ({test.rho['chosen']:.2f}) "
+        f"beats loss ({test.rho['low loss']:.2f}), but not asking whether a program exists "
+        f"({test.rho['a program exists']:.2f})",
         3.5,
         "Runs that fit, measured at the training lengths, against accuracy at three times those. "
         f"The chosen predictor is the mean percentile of: {str(best.name).replace(' + ', '; ')}. "
@@ -204,6 +209,6 @@ def prediction() -> Figure:
     left.set(xlim=(-1, 1), ylim=(len(test) - 0.5, -0.5), xlabel="Rank correlation")
     left.spines[["top", "right"]].set_visible(False)
     tidy(right)
-    right.set(xlabel="The chosen predictor", ylabel="Sequences right at three times the length")
+    right.set(xlabel="The chosen predictor", ylabel="Right at three times the length")
     right.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure

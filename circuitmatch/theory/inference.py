@@ -46,7 +46,8 @@ def infer(task: Task, n: int, recipes: Sequence[Recipe], device: str = "auto") -
 
     Examples
     --------
-    >>> recipe = cm.training.Recipe(steps=1, eval_size=20)
+    >>> from circuitmatch.training import Recipe
+    >>> recipe = Recipe(steps=1, eval_size=20)
     >>> [x.chosen for x in infer(cm.tasks.get("d2"), 16, [recipe])]
     [False]
     """

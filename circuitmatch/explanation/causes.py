@@ -151,7 +151,11 @@ def _counts(diagnoser: Diagnoser, heads: Sites) -> Iterator[Cause]:
         if any(isinstance(y.expr, s.Count) and y.expr.far is None for y in program.lineage(x.name))
     }
     counts = [x.name for x in program.steps if x.name in growing & near]
-    plain = [x for x in reversed(counts) if not program.step(x).indices]
+    # A head does not read its own output, so the terms of a sum that it holds cannot overload it.
+    failing = {x for y in diagnoser.blamed for x in y.variable.location.sites if x.kind == "head"}
+    held_there = (x for x in diagnoser.repairer.variables if {*x.location.sites} <= failing)
+    terms = {x for y in held_there for x in y.steps} - {*blamed}
+    plain = [x for x in reversed(counts) if not program.step(x).indices and x not in terms]
     for some in (*([x] for x in plain), *[plain] * (len(plain) > 1)):
         kinds: list[RepairKind] = ["copied", "written"]
         if found := next(filter(None, (_clipped(diagnoser, some, x) for x in kinds)), None):

@@ -34,6 +34,15 @@ def test_a_diluted_count_is_blamed(brackets):
     assert row["repaired"] >= 0.9 > row["control"] and row["causes"] == "diluted count"
 
 
+def test_the_terms_of_a_diluted_difference_are_not_called_out_of_range(examples):
+    program = cm.parse_program(
+        "task d2\nLEAD := #[j <= i] Q[a] - #[j <= i] Q[b]\npredict <eos> when LEAD < 1\n"
+        "predict a when LEAD < 2\npredict b when LEAD >= 1\nscore set"
+    )
+    found = cm.analyze(examples / "d2.pt", program).report.diagnosis
+    assert [(x.kind, x.step) for x in found.causes] == [("diluted count", "LEAD")]
+
+
 def test_a_user_can_repair_a_step_or_set_it(brackets):
     longer = cm.tasks.get("d4").sample(40, (56, 60), seed=7)
     plain, repaired = (

@@ -12,7 +12,6 @@ from analyses import error_rates, error_summary, guidance
 from analyses.drawing import headed
 from analyses.running import RESULTS
 from circuitmatch.causal.metric import wilson
-from circuitmatch.plots.alignment import plot_alignment
 from circuitmatch.plots.style import COLOURS, MARKERS, tidy
 from circuitmatch.sites import Site
 
@@ -39,7 +38,7 @@ def mechanisms() -> Figure:
             if x.sites in credited or (x.sites != ["embed"] and not Site.parse(x.sites[0]).is_read)
         ]
         shown.sort(key=lambda x: (Site.parse(x.sites[-1]).depth, len(x.sites), x.sites))
-        plot_alignment(result.report, ax, [*dict.fromkeys("+".join(x.sites) for x in shown)])
+        result.plot_alignment(ax, [*dict.fromkeys("+".join(x.sites) for x in shown)])
         bases = [x.pairs for x in shown]
         title = f"{name}: {result.verdict} ({min(bases)} to {max(bases)} base sequences a cell)"
         ax.set(title=title, xlabel="")

@@ -142,17 +142,23 @@ def look_alikes(sample: Sample, variables: Sequence[Steps]) -> Iterator[LookAlik
     still count the other, and its win would not show that the model has no count.
     """
     features = simple_features(sample.batch, sample.batch)
-    for steps in ((), *variables):
-        targets: dict[str | None, tuple[Cells, Column]] = {}
-        for name in [x for x in steps if not sample.program.step(x).indices] if steps else [None]:
-            cells = np.flatnonzero(sample.needs([name])) if name else sample.answered
-            values = (sample.trace[name] if name else sample.answers)[cells]
-            if np.any(values != values[:1]):
-                targets[name] = cells, values
+    plain = ([x for x in steps if not sample.program.step(x).indices] for steps in variables)
+    for targets in (_varying(sample, [None]), *(_varying(sample, names) for names in plain)):
         for feature, column in features.items():
             fitted = {name: _table(sample.batch, column, *x) for name, x in targets.items()}
             if tables := {name: x for name, x in fitted.items() if x}:
                 yield LookAlike(feature, tables)
+
+
+def _varying(sample: Sample, names: Sequence[str | None]) -> dict[str | None, tuple[Cells, Column]]:
+    """Where each is needed, and its values there, unless those are all the same."""
+    found = {}
+    for name in names:
+        cells = np.flatnonzero(sample.needs([name])) if name else sample.answered
+        values = (sample.trace[name] if name else sample.answers)[cells]
+        if np.any(values != values[:1]):
+            found[name] = cells, values
+    return found
 
 
 def _table(batch: Batch, feature: Column, cells: Cells, values: Column) -> Table | None:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import circuitmatch as cm
 from analyses.step_values import live_cells, values
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import Borrowed
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.relevance import needed
+from circuitmatch.data.batch import Cells
 from circuitmatch.models import Edit, Runner
 from circuitmatch.sites import Sites
 

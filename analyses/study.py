@@ -13,9 +13,9 @@ import pandas as pd
 import circuitmatch as cm
 from analyses import signs
 from analyses.running import RESULTS, Row, save
+from circuitmatch.data.vocab import SEP
 from circuitmatch.sweep import sweep
 from circuitmatch.training.objective import Labelled
-from circuitmatch.vocab import SEP
 
 GRID = Path(__file__).parent / "grids" / "small.toml"
 FOLDER = Path("out") / "study"

@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, Trace, load_program, parse_program
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import read_inputs
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import CircuitMatchError
-from circuitmatch.inputs import read_inputs
 from circuitmatch.sites import Site
-from circuitmatch.vocab import Vocab
 
 if TYPE_CHECKING:
     from circuitmatch import tasks

@@ -12,9 +12,9 @@ from circuitmatch import plots
 from circuitmatch.alignment import Analysis, Report, Settings
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.crasp.trace import Override
+from circuitmatch.data.inputs import Sequences
 from circuitmatch.errors import InputError
 from circuitmatch.explanation import Given, Interventions, explain, read_longer
-from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent

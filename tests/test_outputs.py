@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from circuitmatch.outputs import write_results
+from circuitmatch.data.outputs import write_results
 
 QUICK = "--brief", "--pairs", 32, "--sequences", 100, "--lengths", "1..8"
 

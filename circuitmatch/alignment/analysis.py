@@ -22,7 +22,7 @@ from circuitmatch.causal import Hypothesis
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.inputs import Sequences
+from circuitmatch.data.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress
 from circuitmatch.report import provenance, sentences

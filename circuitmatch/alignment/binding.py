@@ -8,14 +8,14 @@ import numpy as np
 
 from circuitmatch import tasks
 from circuitmatch.alignment.settings import Settings
-from circuitmatch.batch import Batch, encode
 from circuitmatch.crasp import Program
+from circuitmatch.data.batch import Batch, encode
+from circuitmatch.data.inputs import Sequences, read_chunks, with_bos, without_padding
+from circuitmatch.data.reading import Lines
+from circuitmatch.data.vocab import BOS, Vocab, is_special
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.inputs import Sequences, read_chunks, with_bos, without_padding
 from circuitmatch.models import Model
-from circuitmatch.reading import Lines
 from circuitmatch.tasks import Task
-from circuitmatch.vocab import BOS, Vocab, is_special
 
 _LARGE_VOCABULARY = 1_024
 _CHECKED_SEQUENCES = 4

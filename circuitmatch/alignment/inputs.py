@@ -9,16 +9,16 @@ from jaxtyping import Int
 from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.settings import AGREES, Settings
 from circuitmatch.alignment.validate.behaviour import agreement
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import separate_counts
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS, SEP, Vocab, is_special
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.models import Model
 from circuitmatch.report.records import InputsRecord
 from circuitmatch.tasks import Task
-from circuitmatch.vocab import BOS, SEP, Vocab, is_special
 
 _TOKENS_PER_SEQUENCE = 32
 _RANDOM_LENGTHS = (1, 50)

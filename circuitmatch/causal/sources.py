@@ -6,13 +6,13 @@ from functools import cached_property, partial
 import numpy as np
 from jaxtyping import Bool, Int
 
-from circuitmatch.batch import Batch
 from circuitmatch.causal.counterfactuals import Counterfactuals, Interchange
 from circuitmatch.causal.hypothesis import Context, Steps
 from circuitmatch.causal.metric import is_testable
 from circuitmatch.causal.ranges import Ranges
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
 
 CellMask = Bool[np.ndarray, "cell"]
 Sources = Int[np.ndarray, "cell"]

@@ -23,10 +23,10 @@ from circuitmatch.cli.shared import (
     import_engine,
     progress_bars,
 )
+from circuitmatch.data.files import MODEL_SUFFIXES, check_size, check_writable
+from circuitmatch.data.inputs import MAX_BYTES
+from circuitmatch.data.outputs import check_apart
 from circuitmatch.errors import InputError
-from circuitmatch.files import MODEL_SUFFIXES, check_size, check_writable
-from circuitmatch.inputs import MAX_BYTES
-from circuitmatch.outputs import check_apart
 from circuitmatch.progress import Progress
 
 if TYPE_CHECKING:

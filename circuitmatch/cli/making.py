@@ -20,9 +20,9 @@ from circuitmatch.cli.shared import (
     progress_bars,
 )
 from circuitmatch.crasp import load_program
+from circuitmatch.data.files import check_writable
+from circuitmatch.data.outputs import check_apart, write_keeping
 from circuitmatch.errors import InputError
-from circuitmatch.files import check_writable
-from circuitmatch.outputs import check_apart, write_keeping
 from circuitmatch.tasks.registry import task_files
 
 _FITTED = "Default: the task's, or what the program needs."

@@ -10,14 +10,14 @@ import typer
 from rich.console import Console
 
 from circuitmatch import tasks as known
-from circuitmatch.batch import encode
 from circuitmatch.cli.shared import Column, InputsPath, KeepEmpty, ProgramPath
 from circuitmatch.crasp import display, fragment, load_program
+from circuitmatch.data.batch import encode
+from circuitmatch.data.inputs import read_lines
+from circuitmatch.data.outputs import write_keeping
+from circuitmatch.data.reading import spaced
+from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError
-from circuitmatch.inputs import read_lines
-from circuitmatch.outputs import write_keeping
-from circuitmatch.reading import spaced
-from circuitmatch.vocab import BOS, Vocab
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 

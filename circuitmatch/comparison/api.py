@@ -11,11 +11,11 @@ from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
+from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError
 from circuitmatch.explanation import read_longer
-from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
-from circuitmatch.outputs import write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.hypotheses import Claim, fits
 from circuitmatch.report.records import Comparison

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from circuitmatch.compiler.circuit import EPSILON, Dim, Form, Pattern
+from circuitmatch.compiler.circuit import EPSILON, Dim, Form, PlacePattern
 
 _GAP = 26.0
 """Scores this far below the best get less weight than single precision can show."""
@@ -20,7 +20,7 @@ _GAP = 26.0
 class Counter:
     """`gain` times the average of a value is its sum over the window, but for the first place."""
 
-    pattern: Pattern
+    pattern: PlacePattern
     gain: float
     error: float
     peak: float = 0.0
@@ -30,7 +30,7 @@ class Counter:
         """The same, but attending to the first place alone where this Boolean holds."""
         *others, to_first = self.pattern.queries
         queries = (*others, to_first + where * (self.peak + _GAP))
-        return replace(self, pattern=Pattern(queries, self.pattern.keys))
+        return replace(self, pattern=PlacePattern(queries, self.pattern.keys))
 
 
 class Places:
@@ -40,7 +40,7 @@ class Places:
         self.place = np.arange(context)
         self._features: dict[bytes, Form] = {}
         self._counters: dict[tuple[int, int | None], Counter] = {}
-        self._to_first: dict[bytes, Pattern] = {}
+        self._to_first: dict[bytes, PlacePattern] = {}
         self.first = self.feature("first place", self.place == 0)
 
     def feature(self, label: str, values: Float[np.ndarray, "place"]) -> Form:
@@ -58,15 +58,15 @@ class Places:
             self._counters[near, far] = self._prefix() if far is None else self._window(near, far)
         return self._counters[near, far]
 
-    def to_first(self, where: np.ndarray) -> Pattern:
+    def to_first(self, where: np.ndarray) -> PlacePattern:
         """Attends to the first place from these places, and avoids it from the others."""
         query = self.feature("query: first place", np.where(where, 1, -1)) * _GAP
-        return self._to_first.setdefault(where.tobytes(), Pattern((query,), (self.first,)))
+        return self._to_first.setdefault(where.tobytes(), PlacePattern((query,), (self.first,)))
 
     def _prefix(self) -> Counter:
         size = len(self.place)
         query = self.feature("query: prefix", np.log(size - self.place))
-        return Counter(Pattern((query,), (self.first,)), size, 8 * EPSILON * size)
+        return Counter(PlacePattern((query,), (self.first,)), size, 8 * EPSILON * size)
 
     def _window(self, near: int, far: int) -> Counter:
         """A window holds one place of each remainder modulo its width. A key gives the remainder,
@@ -89,6 +89,6 @@ class Places:
         missing = width - found
         sink = np.where(missing > 0, 2 + np.log(missing.clip(1)) / sharpness, 0)
         queries.append(self.feature(f"query: {near}..{far} back, first place", sink))
-        pattern = Pattern(tuple(q * sharpness for q in queries), (*keys, self.first))
+        pattern = PlacePattern(tuple(q * sharpness for q in queries), (*keys, self.first))
         error = EPSILON * (4 * sharpness * width if width > 1 else 1)
         return Counter(pattern, width, error, peak=2 * sharpness)

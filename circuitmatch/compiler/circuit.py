@@ -108,7 +108,7 @@ class Write:
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
+class PlacePattern:
     """Attention that depends on places alone: the scores are `queries · keys`."""
 
     queries: tuple[Form, ...]
@@ -128,7 +128,7 @@ class Channel:
 class Head:
     steps: tuple[str, ...]
     """None, for a decoy."""
-    pattern: Pattern
+    pattern: PlacePattern
     channels: list[Channel] = field(default_factory=list)
 
 

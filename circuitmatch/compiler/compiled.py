@@ -7,17 +7,17 @@ import numpy as np
 from jaxtyping import Float
 
 from circuitmatch import tasks
-from circuitmatch.batch import Batch
 from circuitmatch.compiler.circuit import Circuit
 from circuitmatch.compiler.layout import Disguise, Layer, arrange
 from circuitmatch.compiler.lowering import expanded_size, lower
 from circuitmatch.compiler.weights import Blueprint
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, ProgramError, suggest
 from circuitmatch.models import Checkpoint, Model, load_model
 from circuitmatch.sites import Site, names, site_set
-from circuitmatch.vocab import BOS, Vocab
 
 CONTEXT = 320
 MAX_CONTEXT = 4_096

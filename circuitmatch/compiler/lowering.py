@@ -13,7 +13,7 @@ from circuitmatch.compiler.circuit import (
     Form,
     Head,
     Neuron,
-    Pattern,
+    PlacePattern,
     Write,
     total,
 )
@@ -23,8 +23,8 @@ from circuitmatch.compiler.scaling import Averaged, Weighted
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import OPS
+from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import ProgramError
-from circuitmatch.vocab import BOS
 
 Binding = dict[str, str]
 
@@ -140,7 +140,7 @@ class _Lowering:
         self._forms: dict[tuple[s.Expr, tuple[str, ...]], Form] = {}
         self._stored: dict[Form, Form] = {}
         self._rounded: dict[Form, Form] = {}
-        self._heads: dict[tuple[s.Count, Pattern], Head] = {}
+        self._heads: dict[tuple[s.Count, PlacePattern], Head] = {}
 
     def _domain(self, index: s.Index) -> list[str]:
         pairs = zip(self._vocab.tokens, self._vocab.sigma, strict=True)
@@ -243,7 +243,7 @@ class _Lowering:
         most = size if windows[0][1] is None or far is None else far - near + 1
         dim, error = Dim(f"{self._step}: a count", most), most * body.error
 
-        def attend(pattern: Pattern, value: Form, gain: float, dim: Dim = dim) -> None:
+        def attend(pattern: PlacePattern, value: Form, gain: float, dim: Dim = dim) -> None:
             if (count, pattern) not in self._heads:
                 self._heads[count, pattern] = Head((self._step,), pattern)
                 self.circuit.heads.append(self._heads[count, pattern])

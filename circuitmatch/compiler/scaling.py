@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from circuitmatch.compiler.attention import Counter, Places
-from circuitmatch.compiler.circuit import Form, Pattern, total
+from circuitmatch.compiler.circuit import Form, PlacePattern, total
 
 WEIGHTS = (1, 2, 3)
 
@@ -20,7 +20,7 @@ class Averaged:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._counter = replace(
-            places.counter(0, None), pattern=Pattern((Form.of(0),), (places.first,))
+            places.counter(0, None), pattern=PlacePattern((Form.of(0),), (places.first,))
         )
 
     def counter(self, value: Form) -> Counter:
@@ -48,7 +48,7 @@ class Weighted:
 
     def counter(self, value: Form) -> Counter:
         plain = self._plain.pattern
-        pattern = Pattern((self._query, *plain.queries), (value, *plain.keys))
+        pattern = PlacePattern((self._query, *plain.queries), (value, *plain.keys))
         return replace(self._plain, pattern=pattern, error=self._plain.error * max(WEIGHTS))
 
     def undo(self, held: Form) -> Form:

@@ -10,9 +10,9 @@ from jaxtyping import Float
 
 from circuitmatch.compiler.circuit import Circuit, Dim, Form, Neuron
 from circuitmatch.compiler.layout import Disguise, Layer
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.models.native import MODEL_TYPE
 from circuitmatch.models.stored import Weights
-from circuitmatch.vocab import Vocab
 
 Matrix = Float[np.ndarray, "row column"]
 

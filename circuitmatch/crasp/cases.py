@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 
 _MOST_CLAUSES = 10
 

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Shaped
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.events import Events
 from circuitmatch.crasp.points import Column, Domain, Points, check_size, concat
 from circuitmatch.crasp.scans import Scan, as_scan
+from circuitmatch.data.batch import Batch
 
 Values = Shaped[np.ndarray, "n"]
 Domains = dict[str, Domain]

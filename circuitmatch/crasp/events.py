@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circuitmatch.batch import Batch, spans
 from circuitmatch.crasp.points import Column, Points, check_size, pack
 from circuitmatch.crasp.syntax import Count
+from circuitmatch.data.batch import Batch, spans
 from circuitmatch.errors import InputError
 
 

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from circuitmatch.data.vocab import QUOTED
 from circuitmatch.errors import ProgramError, suggest
-from circuitmatch.vocab import QUOTED
 
 POS_EVEN = "pos_even"
 

@@ -11,9 +11,9 @@ from circuitmatch.crasp.notation import POS_EVEN, CrReader, Line, from_paper, is
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.resolve import Resolver
 from circuitmatch.crasp.syntax import Output, Periodic, Scoring
+from circuitmatch.data.files import check_size, read_text
+from circuitmatch.data.vocab import QUOTED, Vocab
 from circuitmatch.errors import InputError, ProgramError
-from circuitmatch.files import check_size, read_text
-from circuitmatch.vocab import QUOTED, Vocab
 
 MAX_BYTES = 2_000_000
 MAX_STEPS = 2_000

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Int
 
-from circuitmatch.batch import Cells
+from circuitmatch.data.batch import Cells
 from circuitmatch.errors import InputError
 
 MAX_POINTS = 60_000_000

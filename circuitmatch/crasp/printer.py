@@ -1,7 +1,7 @@
 """From syntax back to text that parses to the same syntax."""
 
 from circuitmatch.crasp import syntax as s
-from circuitmatch.vocab import quote
+from circuitmatch.data.vocab import quote
 
 # How tightly each form binds.
 _OPEN, _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _ATOM = range(8)

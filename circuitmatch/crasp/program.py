@@ -8,13 +8,14 @@ from html import escape
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.bounds import LARGEST, overflowing
 from circuitmatch.crasp.printer import format_output, format_scoring, format_step
+from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.trace import Override, Trace
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import MAX_TOKENS, Vocab
 from circuitmatch.errors import InputError, ProgramError, suggest
-from circuitmatch.vocab import MAX_TOKENS, Vocab
 
 MAX_MEMBERS = 10**10
 
@@ -77,8 +78,6 @@ class Program:
 
         It is a logit's index, a label, or a code for a set. `Model.predict` gives the same form.
         """
-        from circuitmatch.crasp.readout import Readout
-
         trace = self.run(batch)
         readout = Readout.of(self.with_vocab(trace.batch.vocab))
         return readout.answers_at(trace, np.flatnonzero(readout.scored(trace)))

@@ -2,22 +2,41 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
-from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.trace import Trace
+from circuitmatch.data.batch import Cells
+from circuitmatch.data.vocab import EOS, PAD, SEP, Vocab, integer
 from circuitmatch.errors import ProgramError
-from circuitmatch.vocab import EOS, PAD, SEP, Vocab, integer
 
 Answers = Int[np.ndarray, "n"]
 """One integer a position, equal where the outputs are equal."""
 UNDEFINED = -1
+
+
+class Declarations(Protocol):
+    """The lines of a `Program` that say how its output is read."""
+
+    @property
+    def steps(self) -> tuple[s.Step, ...]: ...
+    @property
+    def outputs(self) -> tuple[s.Output, ...]: ...
+    @property
+    def scoring(self) -> s.Scoring | None: ...
+    @property
+    def vocab(self) -> Vocab | None: ...
+    @property
+    def classes(self) -> Vocab | None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def source(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +53,7 @@ class Readout:
 
     @classmethod
     def of(
-        cls, program: Program, width: int | None = None, default_mode: str | None = None
+        cls, program: Declarations, width: int | None = None, default_mode: str | None = None
     ) -> "Readout":
         """`width` is the number of logits that the model gives; by default, enough."""
         assert program.vocab is not None
@@ -168,7 +187,7 @@ class Readout:
         return np.random.default_rng(0).integers(1, 2**63, self.width)
 
 
-def _implied(program: Program, scoring: s.Scoring) -> s.Output:
+def _implied(program: Declarations, scoring: s.Scoring) -> s.Output:
     """With no predict line, the last step is the output."""
     last = program.steps[-1]
     if program.classes and not last.indices and not last.is_boolean:
@@ -183,7 +202,7 @@ def _implied(program: Program, scoring: s.Scoring) -> s.Output:
     return s.Output(token, s.Ref(last.name, (token,)), last.indices[0])
 
 
-def _by_class(output: s.Output, program: Program) -> list[s.Output]:
+def _by_class(output: s.Output, program: Declarations) -> list[s.Output]:
     """`predict H` as one line for each class that is an integer."""
     if output.token != s.VALUE:
         return [output]

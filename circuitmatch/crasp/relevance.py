@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import is_narrow
 from circuitmatch.crasp.points import Points, concat
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import BODY
 from circuitmatch.crasp.trace import Trace
+from circuitmatch.data.batch import Cells
 
 
 def needed(trace: Trace, readout: Readout, cells: Cells) -> dict[str, Points]:

@@ -8,8 +8,8 @@ from typing import Any
 from lark import Token, Tree
 
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.vocab import unquote
 from circuitmatch.errors import InputError, ProgramError, suggest
-from circuitmatch.vocab import unquote
 
 MAX_NUMBER = 10**9
 MAX_INDICES = 8

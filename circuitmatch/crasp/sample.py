@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Bool
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Batch, Cells, spans
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.readout import UNDEFINED, Answers, Readout
 from circuitmatch.crasp.relevance import needed
 from circuitmatch.crasp.rewrite import own_count, separate_bodies
 from circuitmatch.crasp.trace import Trace
+from circuitmatch.data.batch import Batch, Cells, spans
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,16 +3,20 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch, Cells, spans
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.dense import Table, Tabulator, is_crowded, is_tabular
 from circuitmatch.crasp.evaluator import Domains, Evaluator, Values
 from circuitmatch.crasp.points import Points, check_size, concat, pack
+from circuitmatch.crasp.texts import Column, texts_of, to_html
+from circuitmatch.data.batch import Batch, Cells, spans
 from circuitmatch.errors import InputError, suggest
+
+_SHOWN_SEQUENCES = 3
 
 # Families this small are cheaper to enumerate than to solve, and tables this small are cached.
 SMALL_FAMILY = 16
@@ -77,9 +81,36 @@ class Trace(Evaluator):
         return f"Trace({', '.join(self.steps)} on {self.batch!r})"
 
     def _repr_html_(self) -> str:
-        from circuitmatch.crasp.display import to_html
+        shown = min(len(self.batch), _SHOWN_SEQUENCES)
+        page = "".join(to_html(self.columns(n)) for n in range(shown))
+        if shown < len(self.batch):
+            page += f"<p>and {len(self.batch) - shown:,} more sequences</p>"
+        return page
 
-        return to_html(self)
+    def plain(self, sequence: int) -> dict[str, Any]:
+        """Return each step's values along a sequence. A family gives `{"a,b": value}`."""
+        cells = self.batch.cells(np.array([sequence]))
+        steps: dict[str, Any] = {}
+        for name, step in self.steps.items():
+            if not step.indices:
+                steps[name] = self.at(name, cells).tolist()
+                continue
+            found, values = self.members(name, cells)
+            columns = [found.bound[index.name] for index in step.indices]
+            steps[name] = [{} for _ in cells]
+            for row in np.lexsort(columns[::-1]):
+                member = ",".join(self.batch.vocab.tokens[column[row]] for column in columns)
+                steps[name][found.origin[row]][member] = values[row].item()
+        return steps
+
+    def columns(self, sequence: int) -> list[Column]:
+        """Return the positions, the tokens and then each step of a sequence, as texts."""
+        positions = self.batch.position[self.batch.cells(np.array([sequence]))]
+        found = [("i", [str(i) for i in positions]), ("token", self.batch.tokens(sequence))]
+        for name, values in self.plain(sequence).items():
+            indices = ",".join(index.name for index in self.steps[name].indices)
+            found.append((f"{name}[{indices}]" if indices else name, texts_of(values)))
+        return found
 
     def __getitem__(self, name: str) -> Values:
         return self.at(name, np.arange(len(self.batch.symbols)))

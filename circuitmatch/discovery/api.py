@@ -9,8 +9,11 @@ from circuitmatch import tasks
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.inputs import draw_for
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program, parse_program
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.outputs import write_keeping, write_results
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.discovery import rounds
 from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.ranking import RANKED, Candidate, Ranking
@@ -18,14 +21,11 @@ from circuitmatch.discovery.summary import Summary, annotated, summarise
 from circuitmatch.errors import InputError
 from circuitmatch.explanation import read_longer
 from circuitmatch.explanation.unguided import framed
-from circuitmatch.inputs import Sequences
 from circuitmatch.models.loading import Source, load_model
-from circuitmatch.outputs import write_keeping, write_results
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.provenance import command
 from circuitmatch.result import Alignment, finished
 from circuitmatch.tasks import Task
-from circuitmatch.vocab import Vocab
 
 BUDGET = 110.0
 _WHOLE_ANALYSIS = 2_000

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.discovery.features import Feature, range_words, word
 from circuitmatch.explanation.distances import Window
 from circuitmatch.explanation.pairs import Mask, Pairs

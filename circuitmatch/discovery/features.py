@@ -10,9 +10,9 @@ from itertools import count
 
 import numpy as np
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import OPS
+from circuitmatch.data.batch import Batch
 from circuitmatch.explanation.distances import Window
 
 _NUMBERS = count()

@@ -25,7 +25,7 @@ _WEIGHTS = ((1, 1), (12, 1), (1, 12))
 
 
 @dataclass(frozen=True)
-class Test:
+class Leaf:
     number: int
     holds: bool
 
@@ -36,7 +36,7 @@ class Join:
     parts: tuple["Formula", "Formula"]
 
 
-Formula = bool | Test | Join
+Formula = bool | Leaf | Join
 
 
 def pack(rows: Bool[np.ndarray, "*test n"]) -> Bits:
@@ -52,7 +52,7 @@ def unpack(bits: Bits, size: int) -> Bool[np.ndarray, "n"]:
 def tests_in(formula: Formula) -> list[int]:
     if isinstance(formula, Join):
         return [x for part in formula.parts for x in tests_in(part)]
-    return [formula.number] if isinstance(formula, Test) else []
+    return [formula.number] if isinstance(formula, Leaf) else []
 
 
 class Search:
@@ -120,7 +120,7 @@ class Search:
         """Ask for tests to put in place of each that it has, and to join to the whole."""
         leaves = (path for path, node in _nodes(formula) if not isinstance(node, Join))
         places, size = [self._matters(formula, x) for x in leaves], len(self._costs)
-        if isinstance(formula, Test):
+        if isinstance(formula, Leaf):
             places += [self.value(formula), ~self.value(formula)]
         for rows in (x & (self._true | self._false) for x in places):
             is_right = not _ones(rows & (self.value(formula) ^ self._true))
@@ -137,9 +137,9 @@ class Search:
             a, b = map(self.value, formula.parts)
             return a & b if formula.op == "and" else a | b
         bits = (
-            self._tests[formula.number] if isinstance(formula, Test) else ~np.zeros_like(self._true)
+            self._tests[formula.number] if isinstance(formula, Leaf) else ~np.zeros_like(self._true)
         )
-        return bits if (formula.holds if isinstance(formula, Test) else formula) else ~bits
+        return bits if (formula.holds if isinstance(formula, Leaf) else formula) else ~bits
 
     def errors(self, formula: Formula) -> tuple[int, int]:
         """True rows missed, and false rows let through."""
@@ -165,7 +165,7 @@ class Search:
             for op, rows in (("and", matters & own), ("or", matters & ~own)) if has_room else ():
                 yield from (_put(formula, path, Join(op, (node, x))) for x in self._fillers(rows))
 
-    def _fillers(self, rows: Bits) -> list[Test]:
+    def _fillers(self, rows: Bits) -> list[Leaf]:
         """The best tests for a place that matters at these rows."""
         true, false = self._true & rows, self._false & rows
         hits, extra = self._within(true), self._within(false)
@@ -175,7 +175,7 @@ class Search:
         for a, b in _WEIGHTS:
             losses = np.concatenate([a * missed + b * extra + costs, a * hits + b * spared + costs])
             found += np.argpartition(losses, 1)[:2].tolist() if len(costs) else []
-        return [Test(k % len(costs), k < len(costs)) for k in dict.fromkeys(found)]
+        return [Leaf(k % len(costs), k < len(costs)) for k in dict.fromkeys(found)]
 
     def _within(self, rows: Bits) -> Int[np.ndarray, "test"]:
         """How many of the rows each test holds at. The same rows come up again and again."""

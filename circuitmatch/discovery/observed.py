@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.explanation.pairs import Pairs
 from circuitmatch.models import Model
 from circuitmatch.models.outputs import aligned

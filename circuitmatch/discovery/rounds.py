@@ -10,6 +10,7 @@ from circuitmatch.alignment.settings import AGREES
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.data.vocab import SEP
 from circuitmatch.discovery.heads import needed_heads, varying
 from circuitmatch.discovery.layers import Effort, Layers
 from circuitmatch.discovery.observed import Clock, Fit, Observed
@@ -18,7 +19,6 @@ from circuitmatch.discovery.search import Searcher
 from circuitmatch.discovery.values import integer_programs
 from circuitmatch.discovery.writing import Draft
 from circuitmatch.progress import Progress, silent, track
-from circuitmatch.vocab import SEP
 
 COVERS = 0.8
 """A program fits only if it has an answer at this share of the scored positions."""

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.vocab import is_special
 from circuitmatch.discovery import families
 from circuitmatch.discovery.families import LETTER, X
 from circuitmatch.discovery.features import Feature, word
@@ -14,7 +15,6 @@ from circuitmatch.discovery.layers import Layers
 from circuitmatch.discovery.observed import Clock, Observed
 from circuitmatch.discovery.synthesis import Marks, Query, Tests
 from circuitmatch.discovery.writing import Draft, assemble
-from circuitmatch.vocab import is_special
 
 _MOST_CLASSES = 8
 _FAMILY_ROWS, _FAMILY_CELLS = 200_000, 3_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from circuitmatch.batch import Cells
+from circuitmatch.data.batch import Cells
 
 HELD = 0.95
 """A site holds a value if a probe's R² is at least this."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.batch import Batch
 from circuitmatch.discovery import features, formulas, weights
 from circuitmatch.discovery.features import Feature
 from circuitmatch.discovery.observed import Clock
@@ -119,7 +119,7 @@ class Tests:
             return expr if part.holds else s.Not(expr)
 
         inputs = tuple(tests[k] for k in formulas.tests_in(formula))
-        if isinstance(formula, formulas.Test) and formula.holds and not self._member:
+        if isinstance(formula, formulas.Leaf) and formula.holds and not self._member:
             return inputs[0]
         cost, label = _JOIN * max(len(inputs) - 1, 0), _label(formula, tests)
         return Feature(written(formula), inputs, values, cost, label=label)

@@ -7,10 +7,10 @@ from itertools import islice
 import numpy as np
 
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.vocab import integer
 from circuitmatch.discovery.features import Feature, weighted
 from circuitmatch.discovery.observed import Observed
 from circuitmatch.discovery.writing import Draft, assemble
-from circuitmatch.vocab import integer
 
 _RIGHT = 0.95
 _MOST = 3

@@ -7,8 +7,9 @@ from circuitmatch import tasks
 from circuitmatch.alignment import Analysis, Settings
 from circuitmatch.alignment.binding import bind
 from circuitmatch.alignment.verdict import Level
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, structure
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import Sequences
 from circuitmatch.errors import InputError
 from circuitmatch.explanation import exhaustive, heads, longer
 from circuitmatch.explanation.causes import causes
@@ -19,7 +20,6 @@ from circuitmatch.explanation.repair import Repair, Repairer
 from circuitmatch.explanation.running import Interventions
 from circuitmatch.explanation.scoring import affordable, effort
 from circuitmatch.explanation.split import Split
-from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress, track
 from circuitmatch.report.accounts import NOT_DESCRIBED

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array, diags_array, hstack
 
-from circuitmatch.batch import Cells
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 from circuitmatch.explanation.operations import Outputs, Regression, one_hot
 from circuitmatch.explanation.pairs import SMALL_ALPHABET
 

@@ -6,8 +6,8 @@ from itertools import islice, product
 import numpy as np
 
 from circuitmatch.alignment.validate.behaviour import mismatches, model_answers
-from circuitmatch.batch import Batch
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
 from circuitmatch.explanation.scoring import cost
 from circuitmatch.models import Model
 from circuitmatch.report.records import Exhaustive

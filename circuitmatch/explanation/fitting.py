@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.sparse import vstack
 
-from circuitmatch.batch import Cells
+from circuitmatch.data.batch import Cells
 from circuitmatch.explanation import catalogue
 from circuitmatch.explanation.catalogue import PLACEBO, Reading
 from circuitmatch.explanation.operations import Operation, Outputs, Regression, mixed

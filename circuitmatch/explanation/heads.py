@@ -10,8 +10,9 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Bool
 
-from circuitmatch.batch import Cells
 from circuitmatch.causal.metric import PASSES, wilson
+from circuitmatch.data.batch import Cells
+from circuitmatch.data.vocab import SEP
 from circuitmatch.explanation.fitting import Fitter, Piece, pooled
 from circuitmatch.explanation.operations import Regression
 from circuitmatch.explanation.pairs import roles, separator
@@ -19,7 +20,6 @@ from circuitmatch.explanation.split import Result, Roles, Split
 from circuitmatch.models import Edit
 from circuitmatch.report.accounts import NOT_DESCRIBED, HeadRecord
 from circuitmatch.sites import Site, Sites, joined, site_set
-from circuitmatch.vocab import SEP
 
 Account = tuple[Piece, ...]
 """One piece, or one for each side of `<sep>`."""

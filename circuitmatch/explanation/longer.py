@@ -9,8 +9,8 @@ import numpy as np
 from circuitmatch.alignment.binding import Binding
 from circuitmatch.alignment.inputs import Inputs, Lengths, draw_for
 from circuitmatch.alignment.settings import Settings
-from circuitmatch.batch import Batch
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
 from circuitmatch.explanation.scoring import affordable, effort
 
 MOST_TOKENS = 1_024

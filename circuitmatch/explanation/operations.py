@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp.printer import format_expr
+from circuitmatch.data.batch import Cells
 from circuitmatch.explanation.catalogue import Cargo, Reading
 from circuitmatch.explanation.pairs import Pairs, Weights
 from circuitmatch.explanation.patterns import Pattern

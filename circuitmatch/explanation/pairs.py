@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from circuitmatch.batch import Cells, spans
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells, spans
+from circuitmatch.data.vocab import SEP
 from circuitmatch.models import Model
 from circuitmatch.sites import Site, Sites
-from circuitmatch.vocab import SEP
 
 Mask = Bool[np.ndarray, "pair"]
 Weights = Float[np.ndarray, "pair"]

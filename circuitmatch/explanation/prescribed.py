@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from circuitmatch.batch import Cells
 from circuitmatch.causal import Variable
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 from circuitmatch.explanation.pairs import Mask, Pairs, Weights
 from circuitmatch.explanation.patterns import Pattern, Selector
 from circuitmatch.models import Model

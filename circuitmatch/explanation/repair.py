@@ -16,12 +16,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from circuitmatch.batch import Cells
 from circuitmatch.causal import Variable
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.crasp import Trace, structure
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 from circuitmatch.explanation.encoding import Encoding, step_values
 from circuitmatch.explanation.operations import Outputs, edit, mixed
 from circuitmatch.explanation.prescribed import Prescription, prescriptions

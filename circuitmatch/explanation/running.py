@@ -9,14 +9,14 @@ from circuitmatch.causal import Variable
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.crasp.trace import Override
+from circuitmatch.data.inputs import Sequences, read_inputs, with_bos, without_padding
+from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import InputError
 from circuitmatch.explanation.diagnosis import Trials
 from circuitmatch.explanation.pairs import chunks
 from circuitmatch.explanation.repair import Repair, Repairer
-from circuitmatch.inputs import Sequences, read_inputs, with_bos, without_padding
 from circuitmatch.models import Runner
 from circuitmatch.models.outputs import choices
-from circuitmatch.vocab import BOS
 
 _PAIRS = 8_000_000
 

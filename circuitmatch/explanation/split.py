@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.sparse import csr_array
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.explanation.operations import Outputs, edit, one_hot
 from circuitmatch.explanation.pairs import Pairs, Weights, earlier, roles, separator
 from circuitmatch.explanation.scoring import Answered, Scorer, affordable, whole

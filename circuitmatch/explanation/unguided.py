@@ -7,18 +7,18 @@ import pandas as pd
 from circuitmatch.alignment import Settings
 from circuitmatch.alignment.binding import Binding, bind
 from circuitmatch.alignment.inputs import prepare
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, parse_program
 from circuitmatch.crasp import syntax as s
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.explanation.heads import Describer, needed
 from circuitmatch.explanation.split import Split
-from circuitmatch.inputs import Sequences
 from circuitmatch.models import Model
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.report.accounts import HeadRecord
 from circuitmatch.tasks import Task
-from circuitmatch.vocab import Vocab
 
 
 def describe_heads(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.errors import ModelError
-from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import files
 
 FORMAT = 1

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from circuitmatch.errors import ModelError
 from circuitmatch.models import huggingface
+from circuitmatch.models.hints import Hints
 from circuitmatch.models.layouts import as_hooked
 from circuitmatch.models.model import Model
 from circuitmatch.models.native import MODEL_TYPE, native_model
@@ -22,7 +23,6 @@ from circuitmatch.models.options import (
     LAYERS,
     WIDTH,
     Config,
-    Hints,
     Options,
 )
 from circuitmatch.models.stored import BUFFERS, Weights, add_neighbours, config_in, weights_in
@@ -44,7 +44,7 @@ def from_foreign(stored: Any, path: Path, hints: Hints) -> Model:
         model = _from_weights(weights_in(stored, options), path, options)
     except (KeyError, IndexError) as error:
         raise ModelError(f"{path} lacks the weight {error}, or has it in another shape") from None
-    return replace(model, notes=(*options.notes, *model.notes))
+    return replace(model, notes=(*options.notes, *model.notes), has_guesses=options.has_guesses)
 
 
 def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
@@ -124,12 +124,12 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
         config["final_rms"] = "ln_final.b" not in body
     elif "normalization_type" not in config:
         config["normalization_type"] = None
-        options.notes.append(
+        options.guessed(
             "The file has no LayerNorm weights, so the model was assumed to have no LayerNorm. If "
             'they were folded away, give --config with {"normalization_type": "LNPre"}.'
         )
     if "use_attn_scale" not in config:
-        options.notes.append(
+        options.guessed(
             "The file has no full config, so HookedTransformer's defaults were assumed for what "
             "weights cannot show: causal attention, not bidirectional; scores scaled by "
             "1/sqrt(d_head); positions in the residual stream, not a shortformer's; an epsilon of "
@@ -181,7 +181,7 @@ def _gpt2(body: Weights, options: Options) -> Config:
     is_mingpt = size in _MINGPT_HEADS or "attn_pdrop" in options.merged
     default = "gelu" if is_nano and not is_mingpt else "gelu_new"
     if "scale_attn_weights" not in config:
-        options.notes.append(
+        options.guessed(
             "The file has no full config, so GPT-2's defaults were assumed for what weights cannot "
             f"show: causal attention; a LayerNorm epsilon of {config['layer_norm_epsilon']}; and "
             "scores scaled by 1/sqrt(d_head), with no scaling by layer. --config sets them."
@@ -204,7 +204,7 @@ def _rotary(kind: str, body: Weights, options: Options) -> Config:
         ACTIVATION, "the activation", "silu" if kind == "llama" else "gelu", "--activation"
     )
     if "max_position_embeddings" not in config:
-        options.notes.append(
+        options.guessed(
             f"The file has no full config, so it was assumed to be a causal {kind} model with "
             "Hugging Face's defaults for the rotary base and width, the norms' epsilon and the "
             "context. " + _LOOK_ALIKES[kind] + " --config config.json sets them."

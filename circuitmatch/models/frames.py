@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.sites import Site
 
 _WORTH_SKIPPING = 16

@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import logging
 
+from circuitmatch.data.vocab import BOS, EOS, PAD, SEP
 from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import (
     check_claims,
@@ -28,10 +29,10 @@ from circuitmatch.models.checks import (
     stored_bytes,
 )
 from circuitmatch.models.files import check_real
+from circuitmatch.models.hints import Hints
 from circuitmatch.models.model import Model
-from circuitmatch.models.options import ACTIVATION, HEADS, LAYERS, Config, Hints, Options
+from circuitmatch.models.options import ACTIVATION, HEADS, LAYERS, Config, Options
 from circuitmatch.models.stored import BUFFERS, Weights
-from circuitmatch.vocab import BOS, EOS, PAD, SEP
 
 NO_POSITIONS = "The model has no position embeddings, so it is run without them (NoPE)."
 
@@ -171,7 +172,8 @@ def from_pretrained(name: str, hints: Hints) -> Model:
     tokenizers = ("tokenizer.json", "vocab.json", "tokenizer.model")
     has_tokenizer = not Path(name).is_dir() or any(Path(name, x).is_file() for x in tokenizers)
     lookup = partial(_pretrained_id, name) if has_tokenizer else None
-    return replace(from_live(hf, name), notes=tuple(options.notes), token_id=lookup)
+    model = replace(from_live(hf, name), token_id=lookup)
+    return replace(model, notes=tuple(options.notes), has_guesses=options.has_guesses)
 
 
 def _config(options: Config, name: str) -> Any:

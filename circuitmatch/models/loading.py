@@ -10,19 +10,20 @@ from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import PretrainedConfig, PreTrainedModel
 
+from circuitmatch.data.files import MODEL_SUFFIXES
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, suggest
-from circuitmatch.files import MODEL_SUFFIXES
 from circuitmatch.models import files, huggingface, modules
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.checks import check_finite
 from circuitmatch.models.devices import pick_device, precision_notes
 from circuitmatch.models.foreign import from_foreign
+from circuitmatch.models.hints import Hints
 from circuitmatch.models.model import Model
 from circuitmatch.models.native import MODEL_TYPE, native_model
-from circuitmatch.models.options import ACTIVATION, HEADS, Config, Hints, Options, read_config
+from circuitmatch.models.options import ACTIVATION, HEADS, Config, Options, read_config
 from circuitmatch.models.stored import weights_in
 from circuitmatch.models.verifying import verified
-from circuitmatch.vocab import Vocab
 
 Source = str | Path | Model | Checkpoint | nn.Module
 

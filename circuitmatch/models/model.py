@@ -14,11 +14,12 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import Sequences, read_inputs
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.inputs import Sequences, read_inputs
 from circuitmatch.models.frames import Edit, Patch, frame
 from circuitmatch.models.hooks import attention, hook_name
 from circuitmatch.models.network import Network, network_of
@@ -27,7 +28,6 @@ from circuitmatch.models.passes import BySite, Run
 from circuitmatch.models.runner import Runner
 from circuitmatch.models.shortcut import patterns
 from circuitmatch.sites import READS, Site, Sites
-from circuitmatch.vocab import Vocab
 
 _LARGE_WEIGHTS = 20_000_000
 _LARGE_HEADS = 32
@@ -64,6 +64,8 @@ class Model:
     """The names of the logits, if the file gives any."""
     rounding: float = field(default=0.0, repr=False)
     """How far rounding errors alone move its logits, as measured at load."""
+    has_guesses: bool = field(default=False, repr=False)
+    """Whether an option that its file does not give, such as the activation, had to be guessed."""
 
     @cached_property
     def network(self) -> Network | None:

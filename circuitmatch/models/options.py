@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from circuitmatch.data.files import read_text
 from circuitmatch.errors import ModelError
-from circuitmatch.files import read_text
 
 HEADS = ("n_head", "n_heads", "num_attention_heads", "num_heads", "nhead", "heads")
 ACTIVATION = ("activation_function", "act_fn", "hidden_act", "activation")
@@ -30,29 +30,6 @@ _MAY_BE_NONE = {"normalization_type", "sliding_window"}
 Config = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the user says about a model."""
-
-    n_heads: int | None = None
-    activation: str | None = None
-    config: str | Path | Config | None = None
-
-    def sources(self) -> dict[str, Config]:
-        from circuitmatch.models.stored import config_file
-
-        if self.n_heads is not None and self.n_heads < 1:
-            raise ModelError(f"--n-heads must be at least 1, not {self.n_heads}")
-        given = (
-            self.config if isinstance(self.config, dict | None) else config_file(Path(self.config))
-        )
-        return {
-            "--n-heads": {HEADS[0]: self.n_heads},
-            "--activation": {ACTIVATION[0]: self.activation},
-            "--config": given or {},
-        }
-
-
 @dataclass
 class Options:
     """Configs by where they came from. Two that disagree are an error, since one is wrong."""
@@ -60,6 +37,8 @@ class Options:
     name: str
     sources: dict[str, Config]
     notes: list[str] = field(default_factory=list)
+    has_guesses: bool = False
+    """Whether an option that no source gives was set to its usual value."""
 
     def __post_init__(self) -> None:
         for key in _flat(self.sources.get("--config", {})).keys() - _UNCHECKED:
@@ -93,10 +72,14 @@ class Options:
             raise ModelError(f"{what} of {self.name} is {listed}; drop the one that is wrong")
         return next(iter(said.values()), None)
 
+    def guessed(self, note: str) -> None:
+        self.has_guesses = True
+        self.notes.append(note)
+
     def assume(self, keys: tuple[str, ...], what: str, default: Any, flag: str = "--config") -> Any:
         if (value := self.get(keys, what)) is not None:
             return value
-        self.notes.append(
+        self.guessed(
             f"The model's file does not give {what}, so {default} was assumed. If that is wrong, "
             f"so is this report: set it with {flag}."
         )

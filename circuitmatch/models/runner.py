@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.errors import InputError
 from circuitmatch.models import shortcut
 from circuitmatch.models.frames import Edit, Frame, Patch, Stacked, frame, groups, stacked
 from circuitmatch.models.hooks import hooked_pass
+from circuitmatch.models.network import Network
 from circuitmatch.models.passes import Request, Run
-from circuitmatch.sites import Site
-
-if TYPE_CHECKING:
-    from circuitmatch.models.model import Model
+from circuitmatch.sites import Site, Sites
 
 T = TypeVar("T")
 
@@ -30,12 +28,37 @@ _LEAST_TOKENS = 512
 _MOST_STACKED = 16
 
 
+class Runnable(Protocol):
+    """The part of a `Model` that a pass needs."""
+
+    @property
+    def bridge(self) -> Any: ...
+    @property
+    def cfg(self) -> Any: ...
+    @property
+    def network(self) -> Network | None: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def ids(self) -> tuple[int, ...] | None: ...
+    @property
+    def columns(self) -> Int[Tensor, "logit"] | None: ...
+    @property
+    def n_logits(self) -> int: ...
+    @property
+    def sites(self) -> Sites: ...
+    def site(self, name: Site | str) -> Site: ...
+    def values_of(self, head: Site) -> Site | None: ...
+    def width(self, part: Site) -> int: ...
+    def check(self, batch: Batch) -> None: ...
+
+
 class Runner:
     """Results are kept at the cells of `at`. With `resume`, a pass starts at its first edit."""
 
     def __init__(
         self,
-        model: "Model",
+        model: Runnable,
         batch: Batch,
         at: Bool[np.ndarray, "cell"] | None,
         resume: bool = False,

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from circuitmatch.batch import Batch
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import difference
 from circuitmatch.models.frames import Edit
 from circuitmatch.models.model import Model
 from circuitmatch.sites import Site
-from circuitmatch.vocab import Vocab
 
 _STREAM = ("mid", "post")
 

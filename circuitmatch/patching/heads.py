@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuitmatch.batch import Batch
+from circuitmatch.data.batch import Batch
 from circuitmatch.errors import InputError
 from circuitmatch.models import Edit, Model, Runner
 from circuitmatch.models.frames import groups

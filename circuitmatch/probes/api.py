@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.inputs import Sequences, read_inputs
 from circuitmatch.errors import InputError, ProgramError
-from circuitmatch.inputs import Sequences, read_inputs
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import ProbeRecord, probe_all
 from circuitmatch.probes.linear import Labels

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 from circuitmatch.probes.layers import MAX_ROWS, commonest
 from circuitmatch.probes.linear import least_squares
 from circuitmatch.probes.sample import thin

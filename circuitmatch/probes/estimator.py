@@ -14,8 +14,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_format, write_atomically
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import ALPHA, Labels, Target
 

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from pydantic import BaseModel
 from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.models import Model
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import METRICS, Probe, Target

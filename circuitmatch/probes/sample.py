@@ -5,8 +5,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.points import Points
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.models import Model
 from circuitmatch.sites import Site, Sites
 

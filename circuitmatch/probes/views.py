@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp.points import Points, pack
 from circuitmatch.crasp.syntax import Step
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.probes.linear import Labels
 
 MAX_MEMBERS = 256

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from circuitmatch.data.files import check_format, read_text
+from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_format, read_text
-from circuitmatch.outputs import write_results
 from circuitmatch.report.page import render_page
 from circuitmatch.report.records import FORMAT, Report
 from circuitmatch.report.tables import tables, to_csv, to_latex

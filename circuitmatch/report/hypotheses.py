@@ -14,12 +14,12 @@ from circuitmatch.causal import Hypothesis, Location, Subspace, Variable
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.rewrite import separate_counts
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.files import check_format, read_text
+from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import InputError, brief, suggest
-from circuitmatch.files import check_format, read_text
 from circuitmatch.models import Model
 from circuitmatch.report.records import FORMAT, HypothesisRecord, SubspaceMaps, VariableRecord
 from circuitmatch.sites import Site, Sites, names, site_set
-from circuitmatch.vocab import Vocab
 
 Claim = Mapping[str, Any] | HypothesisRecord | str | Path
 """The sites of each step, a saved hypothesis or report, or a JSON file of any of these."""

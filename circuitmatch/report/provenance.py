@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, parse_program
+from circuitmatch.data.batch import Batch
 from circuitmatch.models import Model
 from circuitmatch.report.records import InputsRecord, ModelRecord, ProgramRecord
 

@@ -12,17 +12,17 @@ import pandas as pd
 from circuitmatch import tasks, theory
 from circuitmatch.alignment import Analysis
 from circuitmatch.crasp import load_program
+from circuitmatch.data.files import check_format, write_atomically
+from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
 from circuitmatch.explanation import read_longer
 from circuitmatch.explanation.unguided import describe_heads
-from circuitmatch.files import check_format, write_atomically
 from circuitmatch.models import Checkpoint, load_model
 from circuitmatch.progress import silent
 from circuitmatch.report.accounts import NOT_DESCRIBED
 from circuitmatch.result import finished
 from circuitmatch.sweep.grid import FORMAT, Cell
 from circuitmatch.training import FITS, train
-from circuitmatch.vocab import SEP
 
 Row = dict[str, Any]
 

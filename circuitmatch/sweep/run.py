@@ -13,10 +13,10 @@ from threading import Lock
 import pandas as pd
 import torch
 
+from circuitmatch.data.files import check_format, check_writable, write_atomically
+from circuitmatch.data.outputs import back_up
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import check_format, check_writable, write_atomically
 from circuitmatch.models.devices import pick_device
-from circuitmatch.outputs import back_up
 from circuitmatch.progress import Progress, silent
 from circuitmatch.report.tables import to_csv
 from circuitmatch.sweep.cell import is_done, record, run_cell, stored

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from circuitmatch.data.vocab import BOS, EOS, SEP
 from circuitmatch.tasks.task import Defaults, Targets, Task
-from circuitmatch.vocab import BOS, EOS, SEP
 
 Word = list[str]
 

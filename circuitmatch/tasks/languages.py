@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from circuitmatch.data.vocab import BOS, EOS
 from circuitmatch.tasks.task import Defaults, Targets, Task
-from circuitmatch.vocab import BOS, EOS
 
 Moves = list[dict[str, int]]
 """For each state, the state that each letter leads to. The start is 0, and there is no dead end."""

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp import Program, load_program
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 from circuitmatch.errors import InputError
-from circuitmatch.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 
 Targets = list[Collection[str] | None]
 """For each position, the tokens that may come next; None where the loss does not look."""

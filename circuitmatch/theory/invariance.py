@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from circuitmatch.batch import Batch
+from circuitmatch.data.batch import Batch
 from circuitmatch.models import Model
 
 _LEAST_WEIGHT = 1e-20

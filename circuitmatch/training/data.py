@@ -9,18 +9,18 @@ from functools import partial
 import numpy as np
 
 from circuitmatch import tasks
-from circuitmatch.batch import Batch, encode
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, encode
+from circuitmatch.data.inputs import Sequences, read_lines, with_bos, without_padding
+from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, Notice
-from circuitmatch.inputs import Sequences, read_lines, with_bos, without_padding
 from circuitmatch.tasks import Task
 from circuitmatch.tasks.task import Defaults
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
 from circuitmatch.training.strings import Lengths, Strings
-from circuitmatch.vocab import BOS, Vocab
 
 Draw = Callable[[int, Lengths, np.random.Generator], Batch]
 
@@ -31,7 +31,7 @@ _SMALL_FILE = 100
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenStrings:
     """A user's inputs, and how to read them."""
 
     inputs: Sequences
@@ -59,7 +59,7 @@ class Data:
 
 
 def training_data(
-    source: Task | Program, recipe: Recipe, given: Given | None, declared: Vocab | None
+    source: Task | Program, recipe: Recipe, given: GivenStrings | None, declared: Vocab | None
 ) -> Data:
     """`declared` is the vocabulary of the program to train towards, if that has one."""
     if isinstance(source, Task):
@@ -153,7 +153,7 @@ def _of_batch(batch: Batch, empty: Sample, recipe: Recipe) -> Data:
     )
 
 
-def _read(given: Given, program: Program, vocab: Vocab | None) -> Batch:
+def _read(given: GivenStrings, program: Program, vocab: Vocab | None) -> Batch:
     if isinstance(given.inputs, Batch):
         batch = given.inputs.with_vocab(vocab or given.inputs.vocab)
     else:

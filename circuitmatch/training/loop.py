@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from circuitmatch.crasp import Program
+from circuitmatch.data.inputs import Sequences
 from circuitmatch.errors import InputError
-from circuitmatch.inputs import Sequences
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import own_random_state, pick_device
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
 from circuitmatch.training import resume
-from circuitmatch.training.data import Given, training_data
+from circuitmatch.training.data import GivenStrings, training_data
 from circuitmatch.training.guided.run import GuidedRun, with_bos
 from circuitmatch.training.recipe import GUIDED, Recipe
-from circuitmatch.training.run import Run
+from circuitmatch.training.run import TrainingRun
 
 SAVE_SECONDS = 20.0
 """The most work that a kill loses."""
@@ -74,15 +74,15 @@ def train(
     recipe = recipe or (GUIDED if towards else Recipe())
     if inputs is None and (column or keep_empty):
         raise InputError("--column and --keep-empty say how to read --inputs, and none were given")
-    given = None if inputs is None else Given(inputs, column, keep_empty)
+    given = None if inputs is None else GivenStrings(inputs, column, keep_empty)
     if towards:
         task, towards = with_bos(task, towards)
         unsized = replace(recipe, layers=None, heads=None, d_model=None)
         data = training_data(task, unsized, given, towards.vocab)
-        run: Run = GuidedRun(data, recipe, towards, pick_device(device))
+        run: TrainingRun = GuidedRun(data, recipe, towards, pick_device(device))
     else:
         data = training_data(task, recipe, given, None)
-        run = Run(data, data.recipe, pick_device(device))
+        run = TrainingRun(data, data.recipe, pick_device(device))
     recipe, identity = run.recipe, run.identity
     step = resume.load(Path(state), identity, run.model, run.optimizer) if state else 0
     saved = time.monotonic()

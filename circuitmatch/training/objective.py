@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.models.frames import frame, groups
 from circuitmatch.tasks import Task
 from circuitmatch.training.forward import wanted_logits

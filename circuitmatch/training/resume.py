@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from circuitmatch.data.files import write_atomically
 from circuitmatch.errors import InputError
-from circuitmatch.files import write_atomically
 
 FORMAT = 1
 _UNSET = {"program": "", "towards": "", "curriculum": 0}

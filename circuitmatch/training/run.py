@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from circuitmatch.batch import Batch
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS, EOS, PAD
 from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import own_random_state
@@ -19,10 +20,9 @@ from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
 from circuitmatch.training.soap import Soap
 from circuitmatch.training.strings import Lengths
-from circuitmatch.vocab import BOS, EOS, PAD
 
 
-class Run:
+class TrainingRun:
     period = 1
     """Position offsets are multiples of this."""
 

@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch
 from circuitmatch.crasp.cases import Cases
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS, SEP
 from circuitmatch.errors import ProgramError
-from circuitmatch.vocab import BOS, SEP
 
 Lengths = tuple[int, int]
 Word = Int[np.ndarray, "letter"]

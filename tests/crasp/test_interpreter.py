@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import circuitmatch as cm
 from circuitmatch.crasp import Borrowed, trace
-from circuitmatch.crasp.display import to_plain
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.relevance import needed
 from circuitmatch.crasp.sample import Sample
@@ -33,7 +32,7 @@ def random_case(seed):
 def assert_same(run, references):
     for n, reference in enumerate(references):
         cells = run.batch.cells(np.array([n]))
-        sparse = to_plain(run, n)
+        sparse = run.plain(n)
         for name, step in run.steps.items():
             for member in itertools.product(VOCAB.tokens, repeat=len(step.indices)):
                 wanted = [reference(name, t, member) for t in range(len(cells))]

@@ -12,10 +12,10 @@ from circuitmatch.causal import Sampler
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.sites import Site
 from circuitmatch.training import GUIDED, loop, train
-from circuitmatch.training.data import Given, training_data
+from circuitmatch.training.data import GivenStrings, training_data
 from circuitmatch.training.guided import lifting
 from circuitmatch.training.guided.layout import Layout
-from circuitmatch.training.guided.network import Network
+from circuitmatch.training.guided.network import GuidedNetwork
 from circuitmatch.training.guided.run import GuidedRun
 from tests.models.tiny import plain_logits
 
@@ -35,7 +35,7 @@ INPUTS = strings(MIXED.vocab, 90, 0, 8)
 
 
 def started(towards, **recipe):
-    data = training_data(towards, BRIEF, Given(INPUTS, None, False), None)
+    data = training_data(towards, BRIEF, GivenStrings(INPUTS, None, False), None)
     return GuidedRun(data, replace(BRIEF, **recipe), towards, torch.device("cpu"))
 
 
@@ -114,8 +114,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
 
 
 def test_a_step_is_one_pass_over_inputs_of_the_training_lengths(monkeypatch):
-    run, seen, real = started(MIXED), [], Network.run
-    monkeypatch.setattr(Network, "run", lambda x, y, z: seen.append(y) or real(x, y, z))
+    run, seen, real = started(MIXED), [], GuidedNetwork.run
+    monkeypatch.setattr(GuidedNetwork, "run", lambda x, y, z: seen.append(y) or real(x, y, z))
     run.step(1)
     assert len(seen) == 1 and seen[0].lengths.max() <= 9 < run.model.config.n_positions
 
@@ -133,7 +133,9 @@ def test_spare_heads_are_resampled_apart_and_steps_are_left_alone():
 
 def test_the_head_that_looks_up_a_table_learns_its_values():
     copy = paper_program("unique_copy")
-    data = training_data(copy, GUIDED, Given(sample("unique_copy", copy, 50, 0), None, False), None)
+    data = training_data(
+        copy, GUIDED, GivenStrings(sample("unique_copy", copy, 50, 0), None, False), None
+    )
     run = GuidedRun(data, GUIDED, copy, torch.device("cpu"))
     run.step(1)
     assert run.layout.truth["PRED"] == ["L0H0"] and run.layout.truth["NEXT"] == ["L1H0"]

@@ -7,7 +7,7 @@ import pytest
 
 import circuitmatch as cm
 from circuitmatch.training import Recipe, objective, train
-from circuitmatch.training.data import Given, training_data
+from circuitmatch.training.data import GivenStrings, training_data
 
 BRIEF = Recipe(max_length=8, steps=5, eval_size=50)
 DYCK = cm.parse_program(
@@ -45,7 +45,7 @@ def test_a_label_is_learnt_and_analysed_with_no_other_file(tmp_path):
 def test_a_files_own_sequences_are_trained_on_and_a_tenth_is_held_out(tmp_path):
     words = [" ".join(f"{k:08b}".replace("0", "l").replace("1", "r")) for k in range(200)]
     (tmp_path / "inputs.txt").write_text("\n".join(words))
-    data = training_data(DYCK, Recipe(), Given(tmp_path / "inputs.txt", None, False), None)
+    data = training_data(DYCK, Recipe(), GivenStrings(tmp_path / "inputs.txt", None, False), None)
     trained, held = (
         {" ".join(batch.tokens(n)[1:]) for n in range(len(batch))}
         for batch in (x(3000, (1, 8), np.random.default_rng(0)) for x in (data.draw, data.held_out))

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from circuitmatch.batch import Cells, spans
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells, spans
 from circuitmatch.models import Model
 from circuitmatch.report.records import AttentionRecord
 from circuitmatch.sites import Site

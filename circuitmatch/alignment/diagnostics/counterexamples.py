@@ -9,8 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from circuitmatch.alignment.validate.behaviour import SHOWN_MISMATCHES, mismatches, model_answers
-from circuitmatch.batch import Batch
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
 from circuitmatch.models import Model
 from circuitmatch.report.records import Counterexamples
 

@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.batch import Batch, Cells
 from circuitmatch.causal import Counterfactuals
 from circuitmatch.causal.hypothesis import Steps
 from circuitmatch.crasp import Trace, structure
@@ -17,6 +16,7 @@ from circuitmatch.crasp.printer import format_step
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.rewrite import edits, nearby_windows, shortened, with_children
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.probes.design import Design
 from circuitmatch.probes.layers import commonest
 from circuitmatch.probes.views import Matrix

@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Scale(nn.Module):
+class Gain(nn.Module):
     """A gain and a bias for each dimension."""
 
     def __init__(self, weight: Float[Tensor, "d"], bias: Float[Tensor, "d"]) -> None:
@@ -39,7 +39,7 @@ class Scale(nn.Module):
         return x * self.weight + self.bias
 
 
-class Norm(Scale):
+class Norm(Gain):
     """LayerNorm if it centres, and else RMSNorm. People add `eps` inside the root or outside."""
 
     def __init__(
@@ -122,7 +122,7 @@ class MLP(nn.Module):
         return last(hidden * others[0](hidden_states) if others else hidden)
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, norm: nn.Module, attention: Attention, memory: int | None) -> None:
         """With `memory`, keys and values are made from the input of that block."""
         super().__init__()

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuitmatch.models.modules.decoder import ACTIVATIONS, MLP, Norm, Scale
+from circuitmatch.models.modules.decoder import ACTIVATIONS, MLP, Gain, Norm
 from circuitmatch.models.modules.graph import Graph, Node, Rows, Unmapped, close
 
 Sources = Sequence[Sequence[Node]]
@@ -63,17 +63,17 @@ def fits(
     return True
 
 
-def scale(graph: Graph, source: Node, target: Node) -> Scale | None:
+def scale(graph: Graph, source: Node, target: Node) -> Gain | None:
     """The stretch as a gain and a bias for each dimension, if it is that."""
     if (width := graph.width(source)) != graph.width(target):
         return None
     zero = torch.zeros(1, width, dtype=torch.float64)
     bias, one = (graph.at_positions({source: x}, [target])[0] for x in (zero, zero + 1))
-    found = Scale(one - bias, bias.clone())
+    found = Gain(one - bias, bias.clone())
     return found if fits(graph, [[source]], [target], found) else None
 
 
-def is_identity(found: Scale | None) -> bool:
+def is_identity(found: Gain | None) -> bool:
     return found is not None and close(found(one := torch.eye(len(found.bias)).double()), one)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from circuitmatch.models.modules import parts
 from circuitmatch.models.modules.attention import HeadGroup, attention, head_groups
-from circuitmatch.models.modules.decoder import MLP, Block, Decoder, Scale
+from circuitmatch.models.modules.decoder import MLP, Decoder, DecoderBlock, Gain
 from circuitmatch.models.modules.graph import Graph, Node, Rows, Unmapped, close
 
 
@@ -80,9 +80,9 @@ class Structure:
             tokens[: self._n_tokens], positions if positions.any() else None, whole.length
         )
 
-    def _along(self, at: Node, norms: Sequence[Node], end: Node) -> list[Scale]:
+    def _along(self, at: Node, norms: Sequence[Node], end: Node) -> list[Gain]:
         """The stream from `at` to `end`, where it has no sublayer and these nodes end its norms."""
-        found: list[Scale] = []
+        found: list[Gain] = []
         for node in (*norms, None):
             start, scale = self._scaled(at, self._dominators[node] if node else end)
             if found:
@@ -100,7 +100,7 @@ class Structure:
                 )
         return found
 
-    def _scaled(self, start: Node, end: Node) -> tuple[Node, Scale]:
+    def _scaled(self, start: Node, end: Node) -> tuple[Node, Gain]:
         """The last node on the way that is only `start` with a gain and a bias, and those."""
         tries = ((x, parts.scale(self._graph, start, x)) for x in self._chain(start, end)[::-1])
         return next((node, scale) for node, scale in tries if scale)
@@ -148,7 +148,7 @@ class Structure:
         self._check(blocks[-1], a, b, sources[-1], bool(groups), blocks[-1].mlp if hidden else None)
         return blocks[-1].after_mlp if hidden else blocks[-1].after_attention
 
-    def _block(self, a: Node, groups: list[HeadGroup], output: nn.Linear) -> Block:
+    def _block(self, a: Node, groups: list[HeadGroup], output: nn.Linear) -> DecoderBlock:
         self._inputs.append(a)
         queries = dict(self._normed(a, x.q) for x in groups)
         source, memory = self._memory(groups[0].k), None
@@ -160,7 +160,7 @@ class Structure:
         bases = list(queries), list(dict.fromkeys(others or [source]))
         found = attention((self._graph, self._whole), groups, bases, output)
         self._keys = source, groups
-        return Block(next(iter(queries.values())), found, memory)
+        return DecoderBlock(next(iter(queries.values())), found, memory)
 
     def _memory(self, key: Node) -> Node:
         """The point of the stream that a key is made from."""

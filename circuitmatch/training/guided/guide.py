@@ -10,19 +10,19 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.batch import Batch
 from circuitmatch.causal import Counterfactuals, Sampler, iia
 from circuitmatch.causal.metric import is_testable
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Batch
 from circuitmatch.models.outputs import choices
 from circuitmatch.sites import Site
 from circuitmatch.training.guided import patterns
-from circuitmatch.training.guided.interventions import Interventions
-from circuitmatch.training.guided.layout import Head, Layout
-from circuitmatch.training.guided.network import Network, Pass
-from circuitmatch.training.guided.values import Longer, counted, held, ideal
+from circuitmatch.training.guided.interventions import GuidedInterchanges
+from circuitmatch.training.guided.layout import GuidedHead, Layout
+from circuitmatch.training.guided.network import GuidedNetwork, Pass
+from circuitmatch.training.guided.values import GrowingCounts, counted, held, ideal
 from circuitmatch.training.objective import Labelled, losses
 
 _FILLER_QUERIES = 128
@@ -39,10 +39,10 @@ class Guide:
 
     def __init__(self, model: Any, layout: Layout, longer: Batch, everywhere: bool) -> None:
         self.layout = layout
-        self._longer = Longer(layout, Sample(layout.program, layout.readout, longer))
+        self._longer = GrowingCounts(layout, Sample(layout.program, layout.readout, longer))
         self._trained = replace(layout.readout, where=_ANYWHERE) if everywhere else layout.readout
-        self.network = Network(model, layout, self._longer.whitening())
-        self._interventions = Interventions(self.network, self._longer)
+        self.network = GuidedNetwork(model, layout, self._longer.whitening())
+        self._interventions = GuidedInterchanges(self.network, self._longer)
 
     def loss(self, labelled: Labelled, rng: np.random.Generator) -> Float[Tensor, ""]:
         """One pass has the batch itself, and then bases whose sources are in the batch."""
@@ -138,7 +138,7 @@ class Guide:
     def _attention(
         self,
         found: Pass,
-        head: Head,
+        head: GuidedHead,
         sample: Sample,
         parts: Sequence[Counterfactuals],
         rng: np.random.Generator,
@@ -157,7 +157,7 @@ class Guide:
         )
 
     def _patterns(
-        self, found: Pass, head: Head, sample: Sample, parts: Sequence[Counterfactuals] = ()
+        self, found: Pass, head: GuidedHead, sample: Sample, parts: Sequence[Counterfactuals] = ()
     ) -> tuple[Float[Tensor, "query key"], Float[Tensor, "query key"]]:
         """The head's log attention and its pattern, at the cells of the batch itself."""
         batch, every = sample.batch, found.log_attention[head.site.layer][:, head.site.head]

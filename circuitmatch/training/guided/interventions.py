@@ -9,25 +9,25 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from circuitmatch.batch import Batch
 from circuitmatch.causal import Counterfactuals, Interchange, Sampler
 from circuitmatch.causal.hypothesis import Context
 from circuitmatch.causal.sources import CellMask
+from circuitmatch.data.batch import Batch
 from circuitmatch.sites import Site
-from circuitmatch.training.guided.layout import Channel
-from circuitmatch.training.guided.network import Network, Swap
-from circuitmatch.training.guided.values import Longer, held
+from circuitmatch.training.guided.layout import GuidedChannel
+from circuitmatch.training.guided.network import GuidedNetwork, Swap
+from circuitmatch.training.guided.values import GrowingCounts, held
 
 _DENSITY = 0.1, 0.8
 
 
-class Interventions:
-    def __init__(self, network: Network, longer: Longer) -> None:
+class GuidedInterchanges:
+    def __init__(self, network: GuidedNetwork, longer: GrowingCounts) -> None:
         self._network, self._layout, self._longer = network, network.layout, longer
         self._channels = {x.step.name: x for x in self._layout.channels}
         self._last = max((x.site for x in self._layout.heads), default=Site("embed")).depth
 
-    def context(self, channel: Channel) -> Context:
+    def context(self, channel: GuidedChannel) -> Context:
         """A head that averages gives a count a scale, which is the same at one position."""
         return ("position",) * any(x.averages for x in self._layout.heads if x.site == channel.site)
 

@@ -8,10 +8,10 @@ from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import own_count
+from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.sites import Site, names, site_set
 from circuitmatch.training.guided import lifting
-from circuitmatch.vocab import BOS
 
 Window = tuple[int, int | None]
 """The nearest and the farthest distance that a head attends to."""
@@ -24,7 +24,7 @@ _EMBED = Site("embed")
 
 
 @dataclass(frozen=True)
-class Channel:
+class GuidedChannel:
     """The dimensions of a head's or an MLP's output that hold a step."""
 
     step: s.Step
@@ -33,7 +33,7 @@ class Channel:
 
 
 @dataclass
-class Head:
+class GuidedHead:
     """It attends to a window, or else to the positions that a table counts."""
 
     site: Site
@@ -42,7 +42,7 @@ class Head:
     limit: int = 0
     """If its one count is only compared with constants, the greatest. It then attends to what it
     counts: a softmax ignores the other positions far more exactly than a value of 0 would."""
-    channels: list[Channel] = field(default_factory=list)
+    channels: list[GuidedChannel] = field(default_factory=list)
 
     @property
     def width(self) -> int:
@@ -70,8 +70,8 @@ class Layout:
         self._context = context
         self.written, self.program = written, lifting.lifted(written)
         self.readout = Readout.of(self.program, default_mode=mode)
-        self.heads: list[Head] = []
-        self.channels: list[Channel] = []
+        self.heads: list[GuidedHead] = []
+        self.channels: list[GuidedChannel] = []
         self.sites: dict[str, tuple[Site, ...]] = {}
         self._tables = lifting.looked_up(self.program)
         self._live = structure.reaching_output(self.program, self.readout)
@@ -168,7 +168,9 @@ class Layout:
         if inputs and lifting.is_linear(program, step.expr) and self._is_sole_reader(step):
             return inputs
         start = sum(len(x.dims) for x in self.channels if x.site.kind == "mlp")
-        self.channels.append(Channel(step, self._after("mlp", step.expr), self._dims(step, start)))
+        self.channels.append(
+            GuidedChannel(step, self._after("mlp", step.expr), self._dims(step, start))
+        )
         return (self.channels[-1].site,)
 
     def _is_sole_reader(self, step: s.Step) -> bool:
@@ -181,17 +183,19 @@ class Layout:
         same = Site(kind, last.layer)
         return same if same.depth > last.depth else Site(kind, last.layer + 1)
 
-    def _head(self, expr: s.Expr, window: Window | None, table: str | None, limit: int = 0) -> Head:
+    def _head(
+        self, expr: s.Expr, window: Window | None, table: str | None, limit: int = 0
+    ) -> GuidedHead:
         layer = self._after("head", expr).layer
         beside = [x for x in self.heads if x.site.layer == layer]
         for head in (x for x in beside if (x.window, x.table) == (window, table)):
             if not (limit or head.limit):
                 return head
-        self.heads.append(Head(Site("head", layer, len(beside)), window, table, limit))
+        self.heads.append(GuidedHead(Site("head", layer, len(beside)), window, table, limit))
         return self.heads[-1]
 
-    def _held(self, step: s.Step, head: Head) -> tuple[Site, ...]:
-        self.channels.append(Channel(step, head.site, self._dims(step, head.width)))
+    def _held(self, step: s.Step, head: GuidedHead) -> tuple[Site, ...]:
+        self.channels.append(GuidedChannel(step, head.site, self._dims(step, head.width)))
         head.channels.append(self.channels[-1])
         return (head.site,)
 

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuitmatch.batch import Batch
+from circuitmatch.data.batch import Batch
+from circuitmatch.data.vocab import BOS
 from circuitmatch.sites import Site
-from circuitmatch.training.guided.layout import Head, Layout
+from circuitmatch.training.guided.layout import GuidedHead, Layout
 from circuitmatch.training.guided.patterns import gain
-from circuitmatch.vocab import BOS
 
 _EMBEDDING = 2.0
 """The length of a token's embedding at the start, and of a position's."""
@@ -56,7 +56,7 @@ class Pass:
     """Each layer's values at the first cell."""
 
 
-class Network:
+class GuidedNetwork:
     def __init__(self, model: Any, layout: Layout, mixing: dict[Site, Tensor]) -> None:
         self.model, self.layout, config = model, layout, model.config
         self.d_head, d = config.n_embd // config.n_head, config.n_embd
@@ -122,7 +122,7 @@ class Network:
         return found
 
     def on_filler(
-        self, head: Head, stream: Float[Tensor, "key d"], queries: Int[Tensor, "query"]
+        self, head: GuidedHead, stream: Float[Tensor, "key d"], queries: Int[Tensor, "query"]
     ) -> Float[Tensor, "query key"]:
         """The head's log attention over rows of its input, moved to positions 0, 1, 2, ..."""
         block, table = self.model.transformer.h[head.site.layer], self.model.transformer.wpe.weight

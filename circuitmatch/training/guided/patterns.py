@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuitmatch.training.guided.layout import PREFIX, Head
+from circuitmatch.training.guided.layout import PREFIX, GuidedHead
 
 ANCHOR = 1024.0
 """A head that counts over the whole prefix gives `<bos>` the weight of this many positions.
@@ -17,7 +17,9 @@ _MARGIN = 3.0
 """Attention outside the pattern is pushed down by this much more, in nats."""
 
 
-def weights(head: Head, queries: Int[Tensor, "query"], keys: int) -> Float[Tensor, "query key"]:
+def weights(
+    head: GuidedHead, queries: Int[Tensor, "query"], keys: int
+) -> Float[Tensor, "query key"]:
     """Even over the window. A window that lies before the sequence has only `<bos>`."""
     assert head.window
     (near, far), key = head.window, torch.arange(keys, device=queries.device)
@@ -29,7 +31,7 @@ def weights(head: Head, queries: Int[Tensor, "query"], keys: int) -> Float[Tenso
     return found / found.sum(1, keepdim=True)
 
 
-def gain(head: Head) -> float:
+def gain(head: GuidedHead) -> float:
     """What the values are multiplied by, for the head's output to be about the count."""
     near, far = head.window or (0, 0)
     if head.limit:
@@ -38,7 +40,7 @@ def gain(head: Head) -> float:
 
 
 def scales(
-    head: Head, position: Int[np.ndarray, "n"]
+    head: GuidedHead, position: Int[np.ndarray, "n"]
 ) -> tuple[Float[np.ndarray, "n"], Float[np.ndarray, "n"]]:
     """What the head gives for each position counted, and what it gives if all count."""
     near, far = head.window or (0, 0)

@@ -13,6 +13,7 @@ from torch import Tensor
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import InputError, Notice
 from circuitmatch.tasks import Task
 from circuitmatch.tasks.task import Defaults
@@ -21,9 +22,8 @@ from circuitmatch.training.guided.guide import Guide
 from circuitmatch.training.guided.layout import Layout
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import FITS, GUIDED, Recipe
-from circuitmatch.training.run import Run
+from circuitmatch.training.run import TrainingRun
 from circuitmatch.training.strings import lengthened
-from circuitmatch.vocab import BOS
 
 HOLDS = 0.95
 """The objective holds if the labels are fitted, and both kinds of intervention reach this."""
@@ -32,7 +32,7 @@ _SEQUENCES = 512
 _LONGER_TOKENS = 200_000
 
 
-class GuidedRun(Run):
+class GuidedRun(TrainingRun):
     """`given` is the recipe as the user gave it, with the sizes that were left open still so."""
 
     _is_tied = False

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from circuitmatch.batch import Cells
 from circuitmatch.crasp import Trace
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.cases import Cases
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.data.batch import Cells
 from circuitmatch.sites import Site
 from circuitmatch.training.guided import patterns
-from circuitmatch.training.guided.layout import PREFIX, Channel, Layout
+from circuitmatch.training.guided.layout import PREFIX, GuidedChannel, Layout
 
 _CLOSE = 3
 """Comparisons whose sides differ by more than this are one case."""
@@ -24,14 +24,18 @@ _SPREAD = 8.0
 """Of whitened counts. Small weights then suffice to tell a count from the next."""
 
 
-def held(layout: Layout) -> Iterator[tuple[Site, Channel | None, range]]:
+def held(layout: Layout) -> Iterator[tuple[Site, GuidedChannel | None, range]]:
     """Every channel, and with no channel, the dimension that says how much a head averages."""
     yield from ((x.site, x, x.dims) for x in layout.channels)
     yield from ((x.site, None, range(x.width, x.width + 1)) for x in layout.heads if x.averages)
 
 
 def ideal(
-    layout: Layout, trace: Trace, site: Site, channel: Channel | None, cells: Cells | None = None
+    layout: Layout,
+    trace: Trace,
+    site: Site,
+    channel: GuidedChannel | None,
+    cells: Cells | None = None,
 ) -> Float[np.ndarray, "cell d"]:
     """What the site computes from its inputs in this run, whether or not its step is then set."""
     cells = np.arange(len(trace.batch.symbols)) if cells is None else cells
@@ -45,7 +49,7 @@ def ideal(
     return np.asarray(values, np.float32)
 
 
-def counted(trace: Trace, channel: Channel | None) -> Float[np.ndarray, "cell d"]:
+def counted(trace: Trace, channel: GuidedChannel | None) -> Float[np.ndarray, "cell d"]:
     """What each cell adds to a head's count."""
     if channel is None:
         return (trace.batch.position[:, None] > 0).astype(np.float32)
@@ -56,7 +60,7 @@ def counted(trace: Trace, channel: Channel | None) -> Float[np.ndarray, "cell d"
 
 
 def _values(
-    trace: Trace, channel: Channel, expr: s.Expr, cells: Cells
+    trace: Trace, channel: GuidedChannel, expr: s.Expr, cells: Cells
 ) -> Float[np.ndarray, "cell d"]:
     step, points = trace.steps[channel.step.name], Points.at(cells)
     if not step.indices:
@@ -70,7 +74,7 @@ def _values(
     return table @ _code(table.shape[1], len(channel.dims))
 
 
-class Longer:
+class GrowingCounts:
     """The counts that grow with the length, on inputs that fill the context or more."""
 
     def __init__(self, layout: Layout, sample: Sample) -> None:

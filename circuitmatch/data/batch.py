@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
+from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, suggest
-from circuitmatch.vocab import BOS, Vocab
 
 Cells = Int[np.ndarray, "n"]
 """Places in a batch, as indices into its `symbols`."""

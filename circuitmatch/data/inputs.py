@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from circuitmatch import tables
-from circuitmatch.batch import Batch, encode
+from circuitmatch.data import tables
+from circuitmatch.data.batch import Batch, encode
+from circuitmatch.data.files import check_size
+from circuitmatch.data.reading import MASK, ColumnReading, Lines, are_numbers, spaced, words_of
+from circuitmatch.data.tables import IDS, SEQUENCE, Table
+from circuitmatch.data.vocab import BOS, PAD, Vocab, is_special
 from circuitmatch.errors import InputError, Notice, suggest
-from circuitmatch.files import check_size
-from circuitmatch.reading import MASK, Lines, Reading, are_numbers, spaced, words_of
-from circuitmatch.tables import IDS, SEQUENCE, Table
-from circuitmatch.vocab import BOS, PAD, Vocab, is_special
 
 MAX_BYTES = 64_000_000
 
@@ -95,7 +95,7 @@ def read_chunks(
     else:
         table = tables.from_data(source)
     choices = _choices(table, column, vocab, named)
-    readings = {x: Reading(table, own, vocab, named) for x, own in choices.items()}
+    readings = {x: ColumnReading(table, own, vocab, named) for x, own in choices.items()}
     # One mistyped token must be an error, and not a reason to read another column.
     fitting = {x: own for x, own in readings.items() if len(readings) == 1 or own.fits()}
     if any(x != y for pair in pairwise(fitting.values()) for x, y in zip(*pair, strict=True)):

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from circuitmatch.data.files import read_text
 from circuitmatch.errors import InputError, brief
-from circuitmatch.files import read_text
 
 IDS = ("input_ids", "ids", "token_ids")
 SEQUENCE = re.compile(rf"{'|'.join(IDS)}|(token|seq|sequence|input|text|string|word)s?", re.I)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from pathlib import Path
 
+from circuitmatch.data.files import write_atomically
 from circuitmatch.errors import InputError, Notice
-from circuitmatch.files import write_atomically
 
 MANIFEST = ".circuitmatch.json"
 """In a folder of results: the hash of each file as we wrote it."""

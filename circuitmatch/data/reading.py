@@ -7,9 +7,9 @@ from itertools import chain, islice
 from sys import intern
 from typing import Any
 
+from circuitmatch.data.tables import IDS, PIECE, Table
+from circuitmatch.data.vocab import PAD, Vocab, is_special
 from circuitmatch.errors import InputError
-from circuitmatch.tables import IDS, PIECE, Table
-from circuitmatch.vocab import PAD, Vocab, is_special
 
 Lines = dict[str, list[str]]
 """The tokens of each sequence, by where in the file it stands. Equal tokens are one string."""
@@ -19,7 +19,7 @@ CHUNK = 4_096
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(\.0+)?|-?\d(\.\d+)?[eE]\+0\d")
 
 
-class Reading:
+class ColumnReading:
     """Whether the words are tokens or ids is decided on all rows, so chunks cannot differ in it."""
 
     def __init__(

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from circuitmatch.causal.metric import wilson
+from circuitmatch.experiment.estimate import share_of
 
 WIDTH = 5.5
 STYLE: Any = {
@@ -33,5 +33,7 @@ def headed(point: str, height: float, note: str = "") -> Figure:
 def band(ax: Axes, x: Any, share: Any, n: Any, **style: Any) -> None:
     """With Wilson's 95% interval."""
     ax.plot(x, share, **style)
-    ends = np.array([wilson(round(p * k), int(k)) for p, k in zip(share, n, strict=True)])
+    ends = np.array(
+        [share_of(round(p * k), int(k)).interval for p, k in zip(share, n, strict=True)]
+    )
     ax.fill_between(x, ends[:, 0], ends[:, 1], color=style["color"], alpha=0.2, lw=0)

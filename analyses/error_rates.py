@@ -23,7 +23,7 @@ from analyses.planted_cases import SEQUENCES, Case, planted, sample
 from analyses.running import RESULTS, Row, run_all
 from analyses.trained_cases import objective, trained
 from circuitmatch.crasp.rewrite import whole_of
-from circuitmatch.report.records import StepRecord
+from circuitmatch.records.report import StepRecord
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ import circuitmatch as cm
 from analyses.running import RESULTS, Row, run_all
 from analyses.step_values import informative
 from circuitmatch import training
-from circuitmatch.alignment.validate.behaviour import model_answers
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models.checkpoint import Checkpoint
 
 TASKS = (
@@ -75,7 +75,7 @@ def _with_adamw(program: cm.Program, recipe: training.Recipe) -> Checkpoint:
 
 def _right(model: cm.Model, program: cm.Program, batch: cm.Batch) -> float:
     sample = Sample(program, Readout.of(program), batch)
-    missed = sample.answered[model_answers(model, sample) != sample.answers[sample.answered]]
+    missed = sample.answered[~Scorer(model, sample).right]
     return 1 - len(np.unique(batch.sequence[missed])) / len(batch)
 
 

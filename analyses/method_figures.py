@@ -11,7 +11,7 @@ import circuitmatch as cm
 from analyses import error_rates, error_summary, guidance
 from analyses.drawing import headed
 from analyses.running import RESULTS
-from circuitmatch.causal.metric import wilson
+from circuitmatch.experiment.estimate import share_of
 from circuitmatch.plots.style import COLOURS, MARKERS, tidy
 from circuitmatch.sites import Site
 
@@ -103,7 +103,7 @@ def _error_bars(ax: Axes, benchmark: str, title: str) -> None:
         counts = [(*rows[method, name].values(), flip) for name, flip in kinds.values()]
         counts = [(of - count if flip else count, of) for count, of, flip in counts]
         rates = np.array([count / of for count, of in counts])
-        spans = np.abs(np.array([wilson(*x) for x in counts]).T - rates)
+        spans = np.abs(np.array([share_of(*x).interval for x in counts]).T - rates)
         style: Any = {"color": COLOURS[k], "label": method, "error_kw": {"lw": 0.7}}
         ax.bar(np.arange(4) + (k - 2) * 0.17, rates, 0.16, yerr=spans, **style)
     tidy(ax)

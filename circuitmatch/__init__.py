@@ -12,11 +12,11 @@ from circuitmatch.sites import Site
 
 if TYPE_CHECKING:
     from circuitmatch import tasks
-    from circuitmatch.alignment import Settings
-    from circuitmatch.comparison import compare
+    from circuitmatch.comparison.api import compare
     from circuitmatch.compiler import compile
-    from circuitmatch.discovery import discover
-    from circuitmatch.explanation.unguided import describe_heads
+    from circuitmatch.discovery.api import discover
+    from circuitmatch.experiment.settings import Settings
+    from circuitmatch.heads.api import describe_heads
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
 
@@ -48,13 +48,13 @@ _LAZY = {
     "Alignment": "result",
     "analyze": "result",
     "validate": "result",
-    "compare": "comparison",
-    "discover": "discovery",
-    "describe_heads": "explanation.unguided",
+    "compare": "comparison.api",
+    "discover": "discovery.api",
+    "describe_heads": "heads.api",
     "compile": "compiler",
     "Model": "models",
     "load_model": "models",
-    "Settings": "alignment",
+    "Settings": "experiment.settings",
 }
 
 

@@ -3,26 +3,35 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from pydantic import BaseModel
 
 from circuitmatch import plots
-from circuitmatch.alignment import Analysis, Report, Settings
+from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.claims import Claim
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.crasp.trace import Override
 from circuitmatch.data.inputs import Sequences
+from circuitmatch.diagnosis.running import Mechanism
 from circuitmatch.errors import InputError
-from circuitmatch.explanation import Given, Interventions, explain, read_longer
+from circuitmatch.experiment.binding import bind
+from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.settings import Settings
+from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
-from circuitmatch.probes.layers import ProbeRecord
 from circuitmatch.progress import Progress, silent
-from circuitmatch.report import read_report, render_summary, write_folder
-from circuitmatch.report.accounts import HeadRecord
-from circuitmatch.report.hypotheses import Claim
-from circuitmatch.report.records import Contest, EdgeRecord, ScoreRecord, StepRecord, WritingRecord
+from circuitmatch.records.diagnostics import EdgeRecord, ProbeRecord
+from circuitmatch.records.heads import HeadRecord
+from circuitmatch.records.report import Contest, Report, StepRecord
+from circuitmatch.records.scores import ScoreRecord, WritingRecord
+from circuitmatch.records.stored import migrated, read_report
+from circuitmatch.report.folder import write_folder
+from circuitmatch.report.page import render_summary
 from circuitmatch.report.tables import repairs
+from circuitmatch.stages import full_report
 from circuitmatch.tasks import Task
 
 
@@ -31,11 +40,14 @@ class Alignment:
     """How a model matches a program. `report` has all that `report.json` has."""
 
     report: Report
-    _live: Interventions | None = field(default=None, compare=False)
+    _live: Mechanism | None = field(default=None, compare=False)
 
-    def __getstate__(self) -> dict[str, object]:
-        """A pickle has the report, and not the model."""
-        return {"report": self.report, "_live": None}
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the report as it is stored, so that a pickle has no model and lasts."""
+        return self.report.model_dump()
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(report=Report.model_validate(migrated(stored)), _live=None)
 
     @classmethod
     def load(cls, path: str | Path) -> "Alignment":
@@ -215,10 +227,7 @@ def analyze(
     >>> cm.analyze(*files, settings=brief).verdict
     'implements'
     """
-    program = program if isinstance(program, Program) else load_program(program)
-    loaded, settings = load_model(model), settings or Settings()
-    given = read_longer(loaded, program, task, longer, settings)
-    return finished(Analysis(loaded, program, task, inputs, settings, progress), given, progress)
+    return _analysed(model, program, None, task, inputs, longer, settings or Settings(), progress)
 
 
 def validate(
@@ -256,24 +265,25 @@ def validate(
     >>> cm.validate(*files, {"PRED": ["L0H0"]}, settings=brief).steps.verdict["PRED"]
     'implemented'
     """
-    program = program if isinstance(program, Program) else load_program(program)
-    claim = hypothesis.report.model_dump() if isinstance(hypothesis, Alignment) else hypothesis
-    loaded, settings = load_model(model), settings or Settings()
-    given = read_longer(loaded, program, task, longer, settings)
-    analysis = Analysis(loaded, program, task, inputs, settings, progress, hypothesis=claim)
-    return finished(analysis, given, progress)
+    claim = hypothesis.report.hypothesis if isinstance(hypothesis, Alignment) else hypothesis
+    return _analysed(model, program, claim, task, inputs, longer, settings or Settings(), progress)
 
 
-def finished(
-    analysis: Analysis,
-    longer: Given | None,
-    progress: Progress = silent,
-    diagnose: bool = False,
-    describe: bool = False,
+def _analysed(
+    source: Source,
+    program: Program | str | Path,
+    claim: Claim | None,
+    task: str | Task | None,
+    inputs: Sequences | None,
+    longer: Sequences | None,
+    settings: Settings,
+    progress: Progress,
 ) -> Alignment:
-    """`diagnose` and `describe` add the diagnosis and the heads to a brief analysis."""
-    report = analysis.report()
-    return Alignment(report, explain(analysis, report, longer, progress, diagnose, describe))
+    program = program if isinstance(program, Program) else load_program(program)
+    model = load_model(source)
+    given = read_longer(model, program, task, longer, settings)
+    splits = split_inputs(bind(model, program, task, inputs, settings), settings)
+    return Alignment(*full_report(Analysis(splits, progress, claim), given, progress))
 
 
 def _frame(records: list, kind: type[BaseModel]) -> pd.DataFrame:

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.alignment import binding
 from circuitmatch.data import reading
 from circuitmatch.data.files import write_atomically
 from circuitmatch.data.inputs import read_lines, with_bos, without_padding
+from circuitmatch.experiment import binding
 
 VOCAB = cm.Vocab.parse("a b <bos> <sep> <eos> <pad>")
 WANTED = [["<bos>", "a", "b", "<sep>"], ["<bos>", "b", "<sep>"]]

@@ -1,144 +1,151 @@
-"""The whole analysis: bind, split, search, validate once, decide, and then the diagnostics."""
+"""One analysis: plan on the selection split, test once on the test split, and decide."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from circuitmatch.alignment import diagnostics, verdict
-from circuitmatch.alignment.binding import bind
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.inputs import Inputs, prepare
-from circuitmatch.alignment.search import search
-from circuitmatch.alignment.settings import AGREES, Settings
+from circuitmatch.alignment import near_miss, provenance, sentences, verdict
+from circuitmatch.alignment.claims import Claim, read_hypothesis, to_record
+from circuitmatch.alignment.completeness import completeness
+from circuitmatch.alignment.diagnostics.scores import score_table
+from circuitmatch.alignment.search.placing import plan
 from circuitmatch.alignment.steps import step_records
-from circuitmatch.alignment.validate.behaviour import behaviour, where_right
-from circuitmatch.alignment.validate.completeness import completeness
+from circuitmatch.alignment.validate.behaviour import behaviour
 from circuitmatch.alignment.validate.faithfulness import faithfulness
-from circuitmatch.alignment.validate.specificity import near_miss
-from circuitmatch.alignment.validate.variables import validate_variables
-from circuitmatch.alignment.variables import separated
-from circuitmatch.causal import Hypothesis
-from circuitmatch.crasp import Program
+from circuitmatch.alignment.validate.variables import sized_for, validate_variables
+from circuitmatch.alignment.verdict import Level
 from circuitmatch.crasp.readout import UNDEFINED
-from circuitmatch.crasp.sample import Sample
-from circuitmatch.data.inputs import Sequences
-from circuitmatch.models import Model
+from circuitmatch.experiment.contests import Tally
+from circuitmatch.experiment.criteria import FEWEST_RIGHT, MOSTLY_RIGHT
+from circuitmatch.experiment.hypothesis import Hypothesis
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.split import Split
+from circuitmatch.experiment.splits import Splits
 from circuitmatch.progress import Progress
-from circuitmatch.report import provenance, sentences
-from circuitmatch.report.hypotheses import Claim, read_hypothesis, to_record
-from circuitmatch.report.records import Report
-from circuitmatch.tasks import Task
+from circuitmatch.records.report import Contest, Report
 from circuitmatch.versions import versions
+
+AnySplit = TypeVar("AnySplit", bound=Split)
 
 
 class Analysis:
-    """Searches and validates on construction; `report()` adds the diagnostics.
+    """It searches, tests and decides on construction. With a `claim`, no other sites are tried."""
 
-    With `like`, the sequences and their split are those of another analysis. With `hypothesis`,
-    its sites are tested and no others.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        program: Program,
-        task: str | Task | None,
-        sequences: Sequences | None,
-        settings: Settings,
-        progress: Progress,
-        like: Inputs | None = None,
-        hypothesis: Claim | None = None,
-    ) -> None:
-        self.bound = bind(model, program, task, sequences, settings)
-        model, settings = self.bound.model, settings.sized(model.is_large)
-        self.settings, self._progress, self._claim = settings, progress, hypothesis
-        name = str(sequences) if isinstance(sequences, str | Path) else ""
-        self.inputs = inputs = prepare(self.bound, name, settings, like)
-        self.program = inputs.select.program
-        given = None if hypothesis is None else read_hypothesis(hypothesis, model, inputs.select)
-        self.models = model, model.shuffled(settings.seed)
-        is_whole, self._is_saved = inputs.record.split == "none", isinstance(given, Hypothesis)
-
-        def experiments(sample: Sample, name: str) -> list[Experiment]:
-            """On all the sequences, and then on those that the mechanism is tested on."""
-            every = Experiment(self.models, sample, settings, name, is_whole)
-            right = where_right(sample, every.answers) if model.is_large else sample
-            is_same = right is sample
-            return [
-                every,
-                every if is_same else Experiment(self.models, right, settings, name, is_whole),
-            ]
-
-        selecting, self.selection = experiments(inputs.select, "selection")
-        if isinstance(given, Hypothesis):
-            self.hypothesis = separated(given, inputs.select)
-        else:
-            self.hypothesis = search(self.selection, given, progress)
-        # The test split is first touched here, when the hypothesis is frozen.
-        testing, test = experiments(inputs.report, "test")
-        self.test, self.experiments = test, [self.selection, test]
-        self.behaviour = behaviour(*self.models, testing.sample, settings.seed)
-        self.behaviour.near_miss = near_miss(inputs.written, [selecting, testing][is_whole:])
-        self.behaviour.tested_on = None if test is testing else len(test.sample.batch)
-        self.findings, self._edits = validate_variables(test, self.hypothesis, progress)
-        self.credited = credited = [*{y: 0 for x in self.findings.values() if (y := x.credited)}]
-        self._faithfulness = faithfulness(test, credited) if credited else None
-        is_asked = credited or verdict.only_token(self.findings)
-        self.others = completeness(test, credited) if is_asked else None
-        tests = self.findings, self._edits, self._faithfulness, self.others
-        self.verdict, self._row = verdict.decide(self.behaviour, *tests)
+    def __init__(self, splits: Splits, progress: Progress, claim: Claim | None = None) -> None:
+        self.splits, self._progress, self._claim = splits, progress, claim
+        model, sample = splits.bound.model, splits.selection.sample
+        self.program = sample.program
+        claimed = None if claim is None else read_hypothesis(claim, model, sample)
+        self._is_saved = isinstance(claimed, Hypothesis)
+        self.selection = _where_right(splits.selection)
+        chosen = plan(self.selection, claimed, progress)
+        self.hypothesis = chosen.hypothesis
+        # The model first meets the test split here, when the hypothesis is frozen.
+        self.test = test = Experiment(_where_right(splits.test))
+        self.behaviour = behaviour(splits.test)
+        if test.split is not splits.test:
+            self.behaviour.tested_on = len(test.sample.batch)
+        tally, near_misses = self._near_miss()
+        self.findings, self._edits = validate_variables(test, chosen, near_misses, progress)
+        self.credited = [*dict.fromkeys(x.credited for x in self.findings.values() if x.credited)]
+        self._faithfulness, self.others = None, None
+        if self.credited:
+            self._faithfulness = faithfulness(sized_for(test, chosen, self.credited), self.credited)
+        if self.credited or verdict.only_token(self.findings):
+            self.others = completeness(test, self.credited)
+        self.verdict, self._row = verdict.decide_on_answers(
+            splits.test, self.behaviour, tally
+        ) or verdict.decide(self.findings, self._edits, self._faithfulness, self.others)
 
     def report(self) -> Report:
-        inputs, settings, findings = self.inputs, self.settings, self.findings
-        model, joint, others = self.models[0], self._faithfulness, self.others
-        sha256 = provenance.inputs_hash(inputs.select.batch + inputs.report.batch)
-        measured = {"offset_agreement": self.test.offset_agreement, "sha256": sha256}
-        scores = diagnostics.score_table(self.test, findings, self._progress)
-        steps, parts = step_records(inputs.written, self.test.sample, findings, scores)
-        contests = [*self._edits, *(x for finding in findings.values() for x in finding.contests)]
+        """Return the verdict with all its scores. The diagnostics are added to it afterwards."""
+        splits, findings, model = self.splits, self.findings, self.splits.bound.model
+        written, sample = splits.bound.program, splits.selection.sample
+        inputs = splits.record
+        inputs.sha256 = provenance.inputs_hash(sample.batch + splits.test.sample.batch)
+        inputs.offset_agreement = self.test.split.offset_agreement
+        scores = score_table(self.test, findings, self._progress)
+        steps, parts = step_records(written, self.test.sample, findings, scores)
+        # The contests of a step that has nothing to find bear on no verdict.
+        judged = (x for x in findings.values() if x.level != Level.IDLE)
+        contests = [*self._edits, *(x for finding in judged for x in finding.contests)]
         report = Report(
             verdict=self.verdict,
             summary="",
             alignment=verdict.alignment(findings),
-            notes=[*model.notes, *inputs.notes, *self._limits()],
+            notes=[*model.notes, *splits.notes, *self._limits()],
             behaviour=self.behaviour,
-            faithfulness=joint,
+            faithfulness=self._faithfulness,
             steps=steps,
             parts=parts,
-            other_heads=others,
+            other_heads=self.others,
             contests=list({id(x): x for x in contests}.values()),
-            hypothesis=to_record(self.hypothesis, inputs.select.batch.vocab),
+            hypothesis=to_record(self.hypothesis, sample.batch.vocab),
+            method=sentences.METHOD,
             scores=scores,
             model=provenance.model_record(model),
-            program=provenance.program_record(inputs.written, inputs.select.readout.mode),
-            inputs=inputs.record.model_copy(update=measured),
-            settings=asdict(settings),
+            program=provenance.program_record(written, sample.readout.mode),
+            inputs=inputs,
+            settings=asdict(splits.settings),
             versions=versions(),
         )
-        report.summary = sentences.summary(report, self._row)
-        if Path(inputs.written.name).is_file() and isinstance(self._claim, str | Path | None):
-            own = [inputs.written.name, *["--hypothesis", str(self._claim)] * bool(self._claim)]
+        terms = [name for name, x in findings.items() if x.outcome == "term"]
+        report.summary = sentences.summary(report, self._row, model.has_guesses, terms)
+        if Path(written.name).is_file() and isinstance(self._claim, str | Path | None):
+            arguments = [written.name]
+            if self._claim:
+                arguments += ["--hypothesis", str(self._claim)]
             report.command = provenance.command(
-                "analyze", model, own, inputs.record, report.settings
+                "analyze", model, arguments, inputs, report.settings
             )
-        if not settings.brief:
-            tested = [x.place for x in findings.values() if x.place and x.score]
-            selection, test = (x.usual(lambda y: map(y.data, tested)) for x in self.experiments)
-            diagnostics.add(report, selection, test, inputs, findings, self._progress)
-        report.notes += sentences.notes(report, AGREES)
         return report
 
+    def _near_miss(self) -> tuple[Tally | None, list[Contest]]:
+        """Record a near miss. Return its tally on real inputs, and its contest on edited ones.
+
+        It is no part of the hypothesis, and may show in a single input. So if the selection split
+        proposes none the test split may, and it is always judged on the split that did not.
+        """
+        selection, test = self.splits.selection, self.splits.test
+        for proposing, judging in ((selection, test), (test, selection)):
+            if proposal := near_miss.propose(self.splits.bound.program, proposing):
+                self.behaviour.near_miss, tally = near_miss.measure(proposal, judging)
+                if tally.winner is not None:
+                    return tally, []
+                return tally, [near_miss.on_edited_inputs(proposal.variant, judging)]
+        return None, []
+
     def _limits(self) -> list[str]:
-        model, sample, found = self.models[0], self.inputs.report, []
-        if self.bound.whole and model.columns is not None:
-            whole, part = self.bound.whole
+        bound, sample, found = self.splits.bound, self.splits.test.sample, []
+        if bound.whole and bound.model.columns is not None:
+            whole, part = bound.whole
             share = None
             if sample.readout.mode == "token":
                 read = replace(sample.readout, width=whole.n_logits)
                 batch = replace(sample.batch, vocab=part)
                 given = read.answers(*whole.outputs(read, batch, sample.answers != UNDEFINED))
-                share = float(np.mean(given == part.id_array[sample.answers[sample.answered]]))
+                share = float(np.mean(given == part.id_array[sample.wanted]))
             found.append(sentences.read_among(len(part), whole.n_logits, share))
-        found += [sentences.SCREENED] * (model.is_large and self._claim is None)
-        return found + [sentences.SAVED] * self._is_saved
+        if bound.model.is_large and self._claim is None:
+            found.append(sentences.SCREENED)
+        if self._is_saved:
+            found.append(sentences.SAVED)
+        return found
+
+
+def _where_right(split: AnySplit) -> AnySplit:
+    """Return the inputs that the mechanism is studied on. Their pass is kept from here on.
+
+    A pretrained model never gives nearly all the program's answers. If it gives most, these are
+    the sequences on which it gives all.
+    """
+    split.scorer.record()
+    if not split.model.is_large:
+        return split
+    sample, right = split.sample, split.scorer.right
+    sequences = sample.answering[sample.throughout(right)]
+    if MOSTLY_RIGHT <= right.mean() < 1 and len(sequences) >= FEWEST_RIGHT:
+        return split.on(sample.take(sequences))
+    return split

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping
 
+from circuitmatch.alignment import sentences
 from circuitmatch.alignment.variables import are_copies
 from circuitmatch.alignment.verdict import STEP_VERDICTS, Finding
-from circuitmatch.causal.metric import PASSES
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.report import sentences
-from circuitmatch.report.records import ScoreRecord, StepRecord
+from circuitmatch.experiment.criteria import PASSES
+from circuitmatch.experiment.iia import estimate_of
+from circuitmatch.records.report import StepRecord
+from circuitmatch.records.scores import ScoreRecord
 from circuitmatch.sites import Site, names, site_set
 
 
 def step_records(
     written: Program, sample: Sample, findings: Mapping[str, Finding], scores: list[ScoreRecord]
 ) -> tuple[list[StepRecord], list[StepRecord]]:
-    """The program's own steps, each answering for the counts inside it; and those counts."""
+    """Return the program's own steps, each answering for the counts inside it; and those counts."""
     records = {name: _record(name, sample, x, scores) for name, x in findings.items()}
     parts = [x for name, x in records.items() if whole_of(name) != name]
     for step in written.steps:
@@ -32,6 +34,11 @@ def step_records(
             record.verdict = "partial" if record.is_evidence else "not-found"
             record.sites = record.sites if record.is_evidence else []
     return [records[step.name] for step in written.steps], parts
+
+
+def _carries(score: ScoreRecord) -> bool:
+    """Return whether a site passes, and holds more than the answer."""
+    return estimate_of(score).reaches(PASSES) and score.strict >= PASSES.level
 
 
 def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecord]) -> StepRecord:
@@ -53,7 +60,7 @@ def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecor
         record.sites = names(site_set([*variable.upstream, *variable.location.sites]))
     record.indistinguishable_from = [x for x in variable.steps if x != name]
     record.tested_with = [] if are_copies(sample, variable.steps) else record.indistinguishable_from
-    rows = (x for x in scores if {*x.steps} == {name, *record.tested_with} and x.strict >= PASSES)
+    rows = (x for x in scores if {*x.steps} == {name, *record.tested_with} and _carries(x))
     record.carriers = [
         x.sites[0] for x in rows if len(x.sites) == 1 and x.sites[0] not in record.sites
     ]

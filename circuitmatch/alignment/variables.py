@@ -5,37 +5,42 @@ from dataclasses import replace
 
 import numpy as np
 
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.verdict import Finding
-from circuitmatch.causal.hypothesis import Hypothesis, Steps
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.experiment.hypothesis import Hypothesis, Steps
+from circuitmatch.experiment.interchanges import Experiment
 
 
-def idle(experiment: Experiment, steps: Steps) -> Finding | None:
-    """Why the steps play no part in the mechanism on these inputs, if they do not."""
-    sample, program, name = experiment.sample, experiment.program, steps[-1]
+def idle(experiment: Experiment, steps: Steps) -> str | None:
+    """Return the outcome of steps that play no part in the mechanism on these inputs."""
+    sample = experiment.sample
     if found := vacuous(sample, steps):
         return found
     if experiment.counterfactuals(steps).differs.any():
         return None
-    if program.step(name).indices or len(seen := {*sample.trace[name][sample.needs([name])]}) != 1:
-        return Finding("no effect")
-    return Finding("constant", detail=str(seen.pop()).lower())
+    return "no effect" if constant_value(sample, steps[-1]) is None else "constant"
 
 
-def vacuous(sample: Sample, steps: Steps) -> Finding | None:
-    """Why the steps play no part on any inputs, if they do not."""
+def constant_value(sample: Sample, name: str) -> str | None:
+    """Return the one value that a plain step has wherever it is needed, if it has only one."""
+    if sample.program.step(name).indices:
+        return None
+    seen = np.unique(sample.trace[name][sample.needs([name])])
+    return str(seen[0]).lower() if len(seen) == 1 else None
+
+
+def vacuous(sample: Sample, steps: Steps) -> str | None:
+    """Return the outcome of steps that play no part on any inputs."""
     if steps[-1] not in structure.reaching_output(sample.program, sample.readout):
-        return Finding("unused")
-    return Finding("token") if structure.restates_token(sample.program, steps[-1]) else None
+        return "unused"
+    return "token" if structure.restates_token(sample.program, steps[-1]) else None
 
 
 def variables(sample: Sample) -> list[Steps]:
-    """The steps in order, joined where they are one thing: a step and its copy, or the terms of a
-    weighted count that the program does not name."""
+    """Return the steps in order, joined where they are one thing: a step and its copy, or the
+    terms of a weighted count that the program does not name."""
     program = sample.program
     joined = {step.name: [step.name] for step in program.steps}
     sums = [x for expr in program.expressions for x in _weighted_counts(program, expr)]
@@ -47,7 +52,7 @@ def variables(sample: Sample) -> list[Steps]:
 
 
 def given_context(sample: Sample, steps: Steps, groups: list[Steps]) -> Steps:
-    """These steps, and the counts among `groups` that they fix linearly at any one position.
+    """Return these steps, and the counts among `groups` that they fix linearly at one position.
 
     No intervention there separates two counts that sum to the position. Counts that do not read
     each other may also be related differently at each token.
@@ -56,7 +61,9 @@ def given_context(sample: Sample, steps: Steps, groups: list[Steps]) -> Steps:
 
     def fixes(one: str, other: str) -> bool:
         cells = sample.needs([one]) & sample.needs([other])
-        tokens = batch.symbols[cells] * (other in unrelated(program, (one,)))
+        tokens = batch.symbols[cells]
+        if other not in unrelated(program, (one,)):
+            tokens = np.zeros_like(tokens)
         x, y = sample.trace[one][cells], sample.trace[other][cells]
         table = np.stack([np.ones_like(x), batch.position[cells], x, y], 1).astype(float)
 
@@ -71,8 +78,8 @@ def given_context(sample: Sample, steps: Steps, groups: list[Steps]) -> Steps:
 
 
 def separated(hypothesis: Hypothesis, sample: Sample) -> Hypothesis:
-    """A saved hypothesis, with its steps joined only where these inputs cannot separate them: a
-    site that held just their sum would pass for them together."""
+    """Return a saved hypothesis with its steps joined only where these inputs cannot separate
+    them. A site that held just their sum would pass for them together."""
     found = []
     for x in hypothesis.variables:
         groups = [y for y in variables(sample) if not {*y}.isdisjoint(x.steps)]
@@ -83,7 +90,7 @@ def separated(hypothesis: Hypothesis, sample: Sample) -> Hypothesis:
 
 
 def unrelated(program: Program, steps: Steps) -> Steps:
-    """The steps that neither feed these nor follow from them, and so may share their sites."""
+    """Return the steps that neither feed these nor follow from them, and may share their sites."""
     related = structure.before(program, steps).union(steps)
     return tuple(
         x.name
@@ -94,12 +101,32 @@ def unrelated(program: Program, steps: Steps) -> Steps:
 
 
 def are_copies(sample: Sample, steps: Steps) -> bool:
-    """Whether the steps have the same values, so that setting one is setting all."""
+    """Return whether the steps have the same values, so that setting one is setting all."""
     return all(_is_copy(sample, sample.program.step(x)) for x in steps[1:])
 
 
+def only_exists(sample: Sample, name: str) -> bool:
+    """Return whether a count is only asked if it is zero, which is how C-RASP says "exists"."""
+    step = sample.program.step(name)
+    if step.indices or not isinstance(step.expr, s.Count):
+        return False
+    run = sample.trace.override({name: sample.trace[name].clip(max=1)})
+    return np.array_equal(sample.readout.answers_at(run, sample.answered), sample.wanted)
+
+
+def unnamed_terms(step: s.Step) -> list[str]:
+    """Return the counts that a step is a weighted sum of, if they have no names of their own."""
+    terms = (x for x in _terms(step.expr) if isinstance(x, s.Ref))
+    return [x.name for x in terms if x.name != step.name and whole_of(x.name) == step.name]
+
+
+def _terms(expr: s.Expr) -> list[s.Expr]:
+    is_linear = isinstance(expr, s.Scale) or (isinstance(expr, s.Arithmetic) and expr.op in "+-")
+    return [x for child in expr.children for x in _terms(child)] if is_linear else [expr]
+
+
 def _is_copy(sample: Sample, step: s.Step) -> bool:
-    """Whether it is the only reader of one step, and equal to it, as `C >= 1` is if C is 0 or 1."""
+    """Return whether it alone reads one step and equals it, as `C >= 1` does if C is 0 or 1."""
     if len(step.expr.steps) != 1 or structure.gathers(step):
         return False
     source = sample.program.step(*step.expr.steps)
@@ -111,16 +138,11 @@ def _is_copy(sample: Sample, step: s.Step) -> bool:
 
 
 def _weighted_counts(program: Program, expr: s.Expr) -> Iterator[list[str]]:
-    """The unnamed counts over one range in each linear expression."""
-
-    def terms(x: s.Expr) -> list[s.Expr]:
-        is_linear = isinstance(x, s.Scale) or (isinstance(x, s.Arithmetic) and x.op in "+-")
-        return [y for child in x.children for y in terms(child)] if is_linear else [x]
-
+    """Yield the unnamed counts over one range in each linear expression."""
     for node in expr.walk():
         sides = node.children if isinstance(node, s.Compare) else [node]
         ranges: dict[object, list[str]] = {}
-        for term in (x for side in sides for x in terms(side)):
+        for term in (x for side in sides for x in _terms(side)):
             if isinstance(term, s.Ref) and whole_of(term.name) != term.name:
                 count = program.step(term.name).expr
                 assert isinstance(count, s.Count)

@@ -4,11 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from circuitmatch.alignment.settings import AGREES, MARGIN, PASSES_LOW
-from circuitmatch.causal import Variable
-from circuitmatch.causal.metric import MIN_CASES, PASSES, beats
-from circuitmatch.report import records, sentences
-from circuitmatch.report.records import Contest, ScoreRecord, StepVerdict, Verdict
+from circuitmatch.alignment import sentences
+from circuitmatch.experiment.contests import Tally
+from circuitmatch.experiment.criteria import AGREES, FEWEST_CASES, MARGIN, PASSES
+from circuitmatch.experiment.estimate import Estimate
+from circuitmatch.experiment.hypothesis import Variable
+from circuitmatch.experiment.iia import estimate_of
+from circuitmatch.experiment.split import Split
+from circuitmatch.records.base import Verdict
+from circuitmatch.records.behaviour import Behaviour, OtherHeads
+from circuitmatch.records.report import Contest, StepVerdict
+from circuitmatch.records.scores import ScoreRecord
 
 
 class Level(IntEnum):
@@ -30,14 +36,14 @@ STEP_VERDICTS: dict[Level, StepVerdict] = {
 """The other levels are `untestable`."""
 
 LEVELS = {
-    **dict.fromkeys(("unused", "token", "constant", "no effect", "inside"), Level.IDLE),
+    **dict.fromkeys(("unused", "token", "constant", "no effect", "inside", "term"), Level.IDLE),
     **dict.fromkeys(("not given", "rare", "uncertain", "screened"), Level.UNTESTED),
-    **dict.fromkeys(("no site", "fails", "lost"), Level.NOT_FOUND),
+    **dict.fromkeys(("no site", "too early", "fails", "lost"), Level.NOT_FOUND),
     **dict.fromkeys(("not separable", "position"), Level.CONFOUNDED),
-    **dict.fromkeys(("unreliable", "neighbour", "padded"), Level.PARTIAL),
+    **dict.fromkeys(("unreliable", "borderline", "neighbour", "padded"), Level.PARTIAL),
     "passes": Level.IMPLEMENTED,
 }
-"""Every outcome that a variable can have. `report/sentences.py` words them."""
+"""Every outcome that a variable can have. `sentences.py` words them."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,9 @@ class Finding:
     score: ScoreRecord | None = None
     contests: Sequence[Contest] = ()
     detail: str = ""
-    """The constant value, or the spare sites."""
+    """The constant value, the spare sites, or the sum that it is a term of."""
+    only_exists: bool = False
+    """Whether it is a count that the output only asks for being zero."""
     is_evidence: bool = False
     """Whether finding it says more of the model than that it gives the right answers."""
 
@@ -63,69 +71,89 @@ class Finding:
 
     @property
     def reason(self) -> str:
-        return sentences.reason(self.outcome, self.detail, self.score, self.contests)
+        return sentences.reason(
+            self.outcome, self.detail, self.score, self.contests, self.only_exists
+        )
+
+
+PROMISING = ("passes", "borderline", "unreliable")
+"""The grades of a location that is clearly better than chance."""
 
 
 def grade(score: ScoreRecord) -> str:
-    """The outcome of faithfulness alone."""
-    low, high = score.interval
-    if score.score >= PASSES and low >= max(PASSES_LOW, score.control + MARGIN):
+    """Return the outcome of faithfulness alone."""
+    estimate = estimate_of(score)
+    if estimate.reaches(PASSES) and estimate.low >= score.control + MARGIN:
         return "passes"
-    if score.score < PASSES and low >= max(score.chance, score.control) + MARGIN:
-        return "unreliable"
-    return "uncertain" if high >= PASSES else "fails"
-
-
-def is_close(score: ScoreRecord) -> bool:
-    """Whether more bases could change its grade."""
-    return grade(score) == "uncertain" or score.interval[0] < PASSES <= score.interval[1]
+    is_above_chance = estimate.low >= max(score.chance, score.control) + MARGIN
+    if estimate.misses(PASSES):
+        return "unreliable" if is_above_chance else "fails"
+    return "borderline" if is_above_chance and estimate.value < PASSES.level else "uncertain"
 
 
 def outcome(graded: str, contests: Sequence[Contest], is_padded: bool, is_inside: bool) -> str:
-    """The first row that applies. `is_inside`: no site could hold the step but its inputs'."""
+    """Return a variable's outcome. `is_inside`: no site could hold the step but its inputs'."""
     lost = {x.kind for x in contests if x.outcome == "lost"}
     tied = {x.kind for x in contests if x.outcome == "not separable" and x.must_win}
-    rows = [
-        (any(x.outcome == "lost" and x.by == "edited inputs" for x in contests), "lost"),
-        (graded not in ("passes", "unreliable"), graded),
-        (graded == "passes" and "ingredients" in lost | tied and is_inside, "inside"),
-        (bool(lost - {"neighbour"}), "lost"),
-        (bool(lost), "neighbour"),
-        (bool(tied), "not separable"),
-        (graded == "passes" and is_padded, "padded"),
-    ]
-    return next((name for holds, name in rows if holds), graded)
+    if any(x.outcome == "lost" and x.by == "edited inputs" for x in contests):
+        return "lost"
+    if graded not in PROMISING:
+        return graded
+    if graded == "passes" and "ingredients" in lost | tied and is_inside:
+        return "inside"
+    if lost:
+        return "neighbour" if lost == {"neighbour"} else "lost"
+    if tied:
+        return "not separable"
+    return "padded" if graded == "passes" and is_padded else graded
+
+
+def decide_on_answers(
+    test: Split, behaviour: Behaviour, near_miss: Tally | None
+) -> tuple[Verdict, str] | None:
+    """Return the verdict and the name of its row, unless the model gives the program's answers.
+
+    A large model that is mostly right is tested where it is right, and so need not agree overall.
+    """
+    agreement = Estimate(behaviour.agreement, *behaviour.interval, behaviour.sequences)
+    must_agree = behaviour.tested_on is None
+    if must_agree and agreement.misses(AGREES):
+        return "disagrees", "other answers"
+    if must_agree and behaviour.rare_failure:
+        return "disagrees", "rare answer"
+    if near_miss and near_miss.winner == 1:
+        return "disagrees", "near miss"
+    if behaviour.positions < FEWEST_CASES or (must_agree and not test.reaches(agreement, AGREES)):
+        return "inconclusive", "unsure"
+    return None
 
 
 def decide(
-    behaviour: records.Behaviour,
     findings: Mapping[str, Finding],
     contests: Sequence[Contest],
     joint: ScoreRecord | None,
-    others: records.OtherHeads | None,
+    others: OtherHeads | None,
 ) -> tuple[Verdict, str]:
-    """The first row that applies, and its name. `contests` are those on edited inputs."""
-    miss, levels = behaviour.near_miss, {x.level for x in findings.values()}
-    followed, cases = (miss.followed, miss.sequences) if miss else (0, 0)
-    least = 0 if behaviour.tested_on else AGREES
+    """Return the verdict on a model that gives the program's answers, and the name of its row.
+
+    `contests` are those on edited inputs. The first row that applies is taken.
+    """
+    levels = {x.level for x in findings.values()}
     found = any(x.is_evidence for x in findings.values())
-    is_complete = not (others and others.needed)
-    together = joint is None or grade(joint) == "passes"
+    needed = others.needed if others else False
+    together = grade(joint) if joint else "passes"
     lost = Level.NOT_FOUND in levels or any(x.outcome == "lost" for x in contests)
     tied = any(x.outcome == "not separable" and x.must_win for x in contests)
-    is_open = tied or not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))
+    # A head outside the hypothesis may be that of a step which could not be tested.
+    has_untested = not levels.isdisjoint((Level.UNTESTED, Level.CONFOUNDED))
     rows: list[tuple[bool, Verdict, str]] = [
-        (behaviour.interval[1] < least, "disagrees", "other answers"),
-        (bool(behaviour.rare_failure and not behaviour.tested_on), "disagrees", "rare answer"),
-        (beats(followed, cases - followed, cases), "disagrees", "near miss"),
-        (2 * followed > cases, "inconclusive", "near miss"),
-        (behaviour.agreement < least or behaviour.positions < MIN_CASES, "inconclusive", "unsure"),
         (found and (lost or Level.PARTIAL in levels), "partly", "some steps"),
-        (found and not together and not (joint and is_close(joint)), "partly", "unfaithful"),
-        (found and not is_complete and Level.CONFOUNDED not in levels, "partly", "incomplete"),
+        (found and together in ("unreliable", "fails"), "partly", "unfaithful"),
+        (found and needed is True and not has_untested, "partly", "incomplete"),
         (lost and Level.UNTESTED not in levels, "differs", "no step"),
-        (only_token(findings) and not is_complete, "differs", "incomplete"),
-        (is_open or not together, "inconclusive", "untested"),
+        (only_token(findings) and needed is True, "differs", "incomplete"),
+        (tied or has_untested or together != "passes", "inconclusive", "untested"),
+        (needed is None and (found or only_token(findings)), "inconclusive", "other heads"),
         (found, "implements", "all"),
         (only_token(findings), "implements", "only token"),
         (True, "inconclusive", "only answer"),

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -32,7 +31,6 @@ from circuitmatch.progress import Progress
 if TYPE_CHECKING:
     from circuitmatch.models import Model
 
-_DRAWING_SECONDS = 3
 _REPORT = ["report.json", "report.html", "hypothesis.json"]
 
 ModelName = Annotated[
@@ -136,7 +134,9 @@ def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def wrapper(**values: Any) -> None:
         if values["model"].endswith((".crasp", ".cr")):
-            order = f"{command.__name__} MODEL{' PROGRAM' * (command.__name__ != 'discover')}"
+            order = (
+                f"{command.__name__} MODEL{'' if command.__name__ == 'discover' else ' PROGRAM'}"
+            )
             raise InputError(f"{values['model']} is a program; the order is: {order}")
         flags = Flags(**{name: values.pop(name) for name in shared})
         command(flags=flags, **values)
@@ -199,13 +199,15 @@ def discover(
     score: Annotated[str | None, typer.Option(help="token, set or label.")] = None,
     where: Annotated[str | None, typer.Option(metavar="EXPR", help="Positions to score.")] = None,
     start: Annotated[Path | None, typer.Option("--from", help="A program to mend.")] = None,
-    budget: Annotated[float, typer.Option(metavar="SECONDS", help="The most to spend.")] = 110,
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The most work, in about one core's seconds.")
+    ] = 110,
 ) -> None:
     """Find a program that MODEL runs, and write it to DIR/program.crasp with its analysis.
 
     Example: circuitmatch discover examples/bin_majority.pt --out out/found
     """
-    began, first = time.monotonic(), cm.load_program(start) if start else None
+    first = cm.load_program(start) if start else None
     if flags.hypothesis:
         raise InputError("a hypothesis names the steps of a program; test it with analyze")
     if not budget > 0:
@@ -214,7 +216,6 @@ def discover(
         written = [*_REPORT, "program.crasp", "discovery.json"]
         written += [f"runners_up/{x.name}" for x in flags.out.glob("runners_up/[0-9].crasp")]
         loaded, options = flags.start(model, [start] if start else [], written, progress)
-        left = max(budget - (time.monotonic() - began) - _DRAWING_SECONDS, 1)
         found = cm.discover(
             loaded,
             vocab=vocab,
@@ -222,7 +223,7 @@ def discover(
             score=score,
             where=where,
             start=first,
-            budget=left,
+            budget=budget,
             **options,
         )
         _save(found, flags.out, progress)
@@ -243,7 +244,7 @@ def report(
     Example: circuitmatch report out/demo
     """
     import_engine()
-    from circuitmatch.report import write_folder
+    from circuitmatch.report.folder import write_folder
 
     result = cm.Alignment.load(folder)
     folder = folder if folder.is_dir() else folder.parent
@@ -258,7 +259,7 @@ def _save(result: Any, out: Path, progress: Progress) -> None:
 
 
 def _show(result: "cm.Alignment", out: Path) -> None:
-    from circuitmatch.report import summary
+    from circuitmatch.report.terminal import summary
 
     Console(highlight=False).print(summary(result.report))
     typer.echo(

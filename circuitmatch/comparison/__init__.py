@@ -1,5 +1,1 @@
 """Ranking several programs on one model."""
-
-from circuitmatch.comparison.api import Ranking, compare
-
-__all__ = ["Ranking", "compare"]

@@ -7,19 +7,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from circuitmatch.alignment import Analysis, Settings
-from circuitmatch.alignment.binding import bind
+from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.claims import Claim, fits
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.inputs import Sequences
 from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError
-from circuitmatch.explanation import read_longer
+from circuitmatch.experiment.binding import bind
+from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.settings import Settings
+from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
-from circuitmatch.report.hypotheses import Claim, fits
-from circuitmatch.report.records import Comparison
-from circuitmatch.result import Alignment, finished
+from circuitmatch.records.comparison import Comparison
+from circuitmatch.result import Alignment
+from circuitmatch.stages import full_report
 from circuitmatch.tasks import Task
 
 
@@ -101,8 +104,7 @@ def compare(
         )
     vocab = next((x.vocab for x in parsed if x.vocab), None)
     parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
-    for program in parsed:
-        bind(loaded, program, task, inputs, settings)
+    bound = [bind(loaded, x, task, inputs, settings) for x in parsed]
     given = [read_longer(loaded, x, task, longer, settings) for x in parsed]
     labels = [Path(x.name).name for x in parsed]
     if len(set(labels)) < len(labels) or not all(labels):
@@ -114,21 +116,11 @@ def compare(
     claimed = [hypothesis is not None and fits(hypothesis, x) for x in parsed]
     if hypothesis is not None and not any(claimed):
         raise InputError("none of the programs has all the steps that the hypothesis names")
-    analyses: dict[str, Analysis] = {}
-    for label, program, is_claimed in zip(labels, parsed, claimed, strict=True):
-        shared = next(iter(analyses.values())).inputs if analyses else None
-        analyses[label] = Analysis(
-            loaded,
-            program,
-            task,
-            inputs,
-            settings,
-            progress,
-            shared,
-            hypothesis if is_claimed else None,
-        )
-    pairs = zip(analyses.items(), given, strict=True)
-    results = {label: finished(analysis, own, progress) for (label, analysis), own in pairs}
+    shared, analyses, results = split_inputs(bound[0], settings), {}, {}
+    for label, binding, further, is_claimed in zip(labels, bound, given, claimed, strict=True):
+        splits = shared.for_program(binding.program)
+        analyses[label] = Analysis(splits, progress, hypothesis if is_claimed else None)
+        results[label] = Alignment(*full_report(analyses[label], further, progress))
     progress("Setting programs against each other", 0, 1)
     comparison = rank(analyses, {label: x.report for label, x in results.items()})
     progress("Setting programs against each other", 1, 1)

@@ -7,20 +7,24 @@ from itertools import combinations, pairwise, product
 import numpy as np
 
 from circuitmatch.alignment.analysis import Analysis
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.validate.behaviour import model_answers
-from circuitmatch.alignment.validate.specificity import edited_inputs, tally
-from circuitmatch.causal import Counterfactuals, Interchange, Variable
-from circuitmatch.causal.hypothesis import Steps
+from circuitmatch.alignment.specificity import edited_inputs
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.errors import InputError
-from circuitmatch.report import sentences
-from circuitmatch.report.records import ORDER, Comparison, Duel, Rank, Report, Test
+from circuitmatch.experiment.contests import Tally
+from circuitmatch.experiment.counterfactuals import Counterfactuals, Interchange
+from circuitmatch.experiment.criteria import FEWEST_SEQUENCES
+from circuitmatch.experiment.hypothesis import Steps, Variable
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.scorer import Scorer
+from circuitmatch.experiment.split import Split
+from circuitmatch.records.base import ORDER
+from circuitmatch.records.comparison import Comparison, Duel, DuelTest, Rank
+from circuitmatch.records.report import Report
 from circuitmatch.sites import names
 
 
 def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Comparison:
-    """By duels lost, then by verdict, then by score to one decimal, then the shorter first."""
+    """Rank by duels lost, then by verdict, then by score to one decimal, then the shorter first."""
     duels = [_duel(a, b, analyses[a], analyses[b]) for a, b in combinations(analyses, 2)]
     ranking = []
     for name, report in reports.items():
@@ -67,19 +71,38 @@ def _duel(first: str, second: str, one: Analysis, other: Analysis) -> Duel:
             test.wins = (test.wins[side], test.wins[1 - side])
             test.steps = (test.steps[side], test.steps[1 - side])
     # A model that gives one program's answers does not run the other, whatever is inside it.
-    decisive = [x for x in tests if x.winner is not None]
-    decisive = decisive[:1] if tests[0].winner is not None else decisive
-    best = (
-        max(decisive, key=lambda x: max(x.wins)) if len({x.winner for x in decisive}) == 1 else None
+    decisive = [x for x in tests if _winner(x) is not None]
+    if _winner(tests[0]) is not None:
+        decisive = decisive[:1]
+    if len({_winner(x) for x in decisive}) != 1:
+        summary = f"The data cannot separate {first} and {second}: {_why_tied(tests)}."
+        return Duel(programs=(first, second), winner=None, summary=summary, tests=tests)
+    best = max(decisive, key=lambda x: max(x.wins))
+    winner, loser = (second, first) if _winner(best) else (first, second)
+    where = {"answers": "their answers", "edits": "inputs with one letter changed"}
+    summary = (
+        f"{winner} fits better than {loser}: where they differ on "
+        f"{where.get(best.kind, 'swapping ' + ' + '.join(best.sites))}, the model follows it on "
+        f"{max(best.wins):,} of {best.sequences:,} inputs."
     )
-    winner = (first, second)[best.winner or 0] if best else None
-    summary = sentences.duel((first, second), best, tests)
     return Duel(programs=(first, second), winner=winner, summary=summary, tests=tests)
 
 
+def _winner(test: DuelTest) -> int | None:
+    return Tally(test.sequences, *test.wins).winner
+
+
+def _why_tied(tests: list[DuelTest]) -> str:
+    if any(_winner(x) is not None for x in tests):
+        return "each fits better in some tests"
+    if all(x.sequences < FEWEST_SEQUENCES for x in tests):
+        return "hardly any input or intervention was found on which they differ"
+    return "the model follows neither where they differ"
+
+
 def _contested(own: Analysis, rival: Analysis) -> Iterator[Variable]:
-    """The variables that are evidence. One that needs more context than the rival's at the same
-    sites is also tested in the rival's, since its own context hides their difference."""
+    """Yield the variables that are evidence. One that needs more context than the rival's at the
+    same sites is also tested in the rival's, since its own context hides their difference."""
     ours, theirs = (
         dict.fromkeys(x.credited for x in y.findings.values() if x.credited and x.is_evidence)
         for y in (own, rival)
@@ -87,41 +110,44 @@ def _contested(own: Analysis, rival: Analysis) -> Iterator[Variable]:
     yield from ours
     for x, y in product(ours, theirs):
         if x.location.sites == y.location.sites and {*y.location.context} < {*x.location.context}:
-            yield replace(x, location=replace(x.location, context=y.location.context))
+            yield x.given(y.location.context)
 
 
-def _on_inputs(one: Experiment, other: Experiment) -> Iterator[Test]:
-    """On the inputs as they are, and with one letter changed."""
+def _on_inputs(one: Experiment, other: Experiment) -> Iterator[DuelTest]:
+    """Yield the tests on the inputs as they are, and with one letter changed."""
     for kind, sample in (("answers", one.sample), ("edits", edited_inputs(one))):
-        cells = sample.answered
-        a, b = (x.sampler.ranges.answers(x.sample.of(sample.batch))[cells] for x in (one, other))
-        cases, *wins = tally(model_answers(one.model, sample), a, b, sample.batch.sequence[cells])
-        yield Test.model_validate({"kind": kind, "sequences": cases, "wins": wins})
+        first, second = (
+            x.split.ranges.answers(x.sample.of(sample.batch))[sample.answered] for x in (one, other)
+        )
+        tally = Tally.of(Scorer(one.model, sample).answers, first, second, sample.sequence)
+        wins = tally.first, tally.second
+        yield DuelTest.model_validate({"kind": kind, "sequences": tally.cases, "wins": wins})
 
 
-def _intervene(variable: Variable, own: Analysis, rival: Analysis) -> Test:
-    """The rival gets whichever of its steps fit the location best on the selection split."""
+def _intervene(variable: Variable, own: Analysis, rival: Analysis) -> DuelTest:
+    """Swap a location. The rival gets those of its steps that fit best on the selection split."""
     placed = (x.overridden(rival.program) for x in rival.hypothesis.variables)
     options = dict.fromkeys([(), *placed, *((x.name,) for x in rival.program.steps)])
-    (seen,), data = own.selection.outcomes([variable]), own.selection.data(variable)
+    selection = Experiment(own.selection)
+    (seen,), data = selection.outcomes([variable]), selection.data(variable)
     steps = max(options, key=lambda x: np.sum(_forecast(data, x, rival.selection) == seen.answers))
     (seen,), data = own.test.outcomes([variable]), own.test.data(variable)
     ours = np.where(data.valid, data.answers, UNDEFINED)
-    cases, first, second = tally(seen.answers, ours, _forecast(data, steps, rival.test), data.unit)
-    return Test(
+    tally = Tally.of(seen.answers, ours, _forecast(data, steps, rival.test.split), data.unit)
+    return DuelTest(
         kind="interchange",
         sites=names(variable.location.sites),
         steps=(list(variable.steps), list(steps)),
-        sequences=cases,
-        wins=(first, second),
+        sequences=tally.cases,
+        wins=(tally.first, tally.second),
     )
 
 
-def _forecast(data: Counterfactuals, steps: Steps, rival: Experiment) -> Answers:
-    """The rival's outputs when these of its steps are set at the same cells, from the same ones."""
+def _forecast(data: Counterfactuals, steps: Steps, rival: Split) -> Answers:
+    """Return the rival's outputs when these of its steps are set at and from the same cells."""
     (own,), base = data.interchanges, rival.sample.of(data.base.batch)
     swap = Interchange(steps, rival.sample.of(own.source.batch), own.cells)
-    theirs = replace(data, base=base, ranges=rival.sampler.ranges, interchanges=(swap,))
+    theirs = replace(data, base=base, ranges=rival.ranges, interchanges=(swap,))
     answers = np.full(len(own.cells), UNDEFINED)
     answers[base.answered] = np.where(theirs.valid, theirs.answers, UNDEFINED)
     return answers[data.base.answered]

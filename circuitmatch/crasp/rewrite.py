@@ -108,6 +108,8 @@ class Variant:
     program: Program
     line: str
     """The line that was changed, as it is now."""
+    step: str | None = None
+    """The step of that line, unless it is a predict line."""
 
 
 def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
@@ -116,7 +118,9 @@ def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
     for k, step in enumerate(program.steps):
         for expr in edits(step.expr, edit):
             steps = (*program.steps[:k], replace(step, expr=expr), *program.steps[k + 1 :])
-            yield Variant(replace(program, steps=steps, source=""), format_step(steps[k]))
+            yield Variant(
+                replace(program, steps=steps, source=""), format_step(steps[k]), step.name
+            )
     for k, output in enumerate(program.outputs):
         for expr in edits(output.expr, edit):
             outputs = (*program.outputs[:k], replace(output, expr=expr), *program.outputs[k + 1 :])

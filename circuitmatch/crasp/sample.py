@@ -1,11 +1,11 @@
 """A batch together with the program's run on it, and the answers that are scored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from scipy.sparse import csr_array
 
 from circuitmatch.crasp.points import Points
@@ -19,32 +19,57 @@ from circuitmatch.data.batch import Batch, Cells, spans
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """A part that `take` made reads what it can from the whole, and so works nothing out twice."""
+
     program: Program
     readout: Readout
     batch: Batch
+    origin: "tuple[Sample, Cells] | None" = None
+    """The sample that it was taken from, and its cells there."""
 
     def of(self, batch: Batch) -> "Sample":
-        """The same program on other inputs."""
+        """Return the same program on other inputs."""
         return Sample(self.program, self.readout, batch)
 
+    def take(self, sequences: Int[np.ndarray, "n"]) -> "Sample":
+        """Return these sequences, in this order."""
+        origin = self, self.batch.cells(sequences)
+        return Sample(self.program, self.readout, self.batch.take(sequences), origin)
+
     def first(self, size: int) -> "Sample":
-        """At most this many of the sequences, among those that have an answer."""
+        """Return at most this many of the sequences, among those that have an answer."""
         if len(self.batch) <= size:
             return self
-        return self.of(self.batch.take(np.unique(self.batch.sequence[self.answered])[:size]))
+        return self.take(self.answering[:size])
+
+    def wholes(self) -> Iterator[tuple["Sample", Cells]]:
+        """Yield this sample and each that it was taken from, with our cells in it."""
+        sample, cells = self, np.arange(len(self.batch.symbols))
+        yield sample, cells
+        while sample.origin:
+            sample, there = sample.origin
+            cells = there[cells]
+            yield sample, cells
 
     @cached_property
     def trace(self) -> Trace:
-        """It also has the body of each table as a step, so that a body can be overridden."""
+        """The program's run. Each table's body is a step of it, so that a body can be set."""
         return separate_bodies(self.program).run(self.batch)
 
     @cached_property
-    def is_scored(self) -> np.ndarray:
+    def is_scored(self) -> Bool[np.ndarray, "cell"]:
+        if self.origin:
+            whole, cells = self.origin
+            return whole.is_scored[cells]
         return self.readout.scored(self.trace)
 
     @cached_property
     def predictions(self) -> csr_array:
         """One row a scored cell."""
+        if self.origin:
+            whole, cells = self.origin
+            rows = np.cumsum(whole.is_scored) - 1
+            return whole.predictions[rows[cells[self.is_scored]]]
         return self.readout.predictions(self.trace, np.flatnonzero(self.is_scored))
 
     @cached_property
@@ -57,6 +82,25 @@ class Sample:
     @cached_property
     def answered(self) -> Cells:
         return np.flatnonzero(self.answers != UNDEFINED)
+
+    @cached_property
+    def wanted(self) -> Answers:
+        """The program's answer at each cell of `answered`."""
+        return self.answers[self.answered]
+
+    @cached_property
+    def sequence(self) -> Int[np.ndarray, "answered"]:
+        """The sequence of each cell of `answered`."""
+        return self.batch.sequence[self.answered]
+
+    @cached_property
+    def answering(self) -> Int[np.ndarray, "n"]:
+        """The sequences that have an answer."""
+        return np.unique(self.sequence)
+
+    def throughout(self, flags: Bool[np.ndarray, "answered"]) -> Bool[np.ndarray, "answering"]:
+        """Return whether all the flags are set, for each sequence that has an answer."""
+        return ~np.isin(self.answering, self.sequence[~flags])
 
     @cached_property
     def live(self) -> Cells:
@@ -75,16 +119,22 @@ class Sample:
         return needed(self.trace, self.readout, self.answered)
 
     def points(self, step: str) -> Points:
-        """Where the step is needed, or everywhere if it is needed nowhere."""
+        """Return where the step is needed, or everywhere if it is needed nowhere."""
         found = self.needed[step]
         return found if len(found) else Points.at(np.arange(len(self.batch.symbols)))
 
     def needs(self, steps: Iterable[str]) -> Bool[np.ndarray, "cell"]:
-        """The cells from which any of the steps can reach a scored output."""
+        """Return the cells from which any of the steps can reach a scored output."""
+        for whole, cells in self.wholes():
+            if "needed" in vars(whole):
+                return whole._needs(steps)[cells]
+        return self._needs(steps)
+
+    def _needs(self, steps: Iterable[str]) -> Bool[np.ndarray, "cell"]:
         return np.any([self.batch.mask(self.needed[name].cells) for name in steps], axis=0)
 
     def counted(self, step: str) -> tuple[Cells, Cells]:
-        """Each cell that needs a count, with each cell that a needed member counts there."""
+        """Return each cell that needs a count, with each cell that a needed member counts there."""
         count, points = own_count(self.program.step(step)), self.needed[step]
         assert count
         events = self.trace.events(count)

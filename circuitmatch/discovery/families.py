@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 
 from circuitmatch.crasp import syntax as s
 from circuitmatch.data.batch import Batch, Cells
-from circuitmatch.discovery.features import Feature, range_words, word
-from circuitmatch.explanation.distances import Window
-from circuitmatch.explanation.pairs import Mask, Pairs
+from circuitmatch.discovery.features import Feature, range_name, word
+from circuitmatch.heads.pairs import Mask, Pairs
+from circuitmatch.heads.readings import Window, all_of
 
 X, Y, S, T = (s.Symbol(name, is_index=True) for name in "xyst")
 TOKEN, LETTER = s.Index(X.name), s.Index(X.name, in_sigma=True)
@@ -28,14 +28,18 @@ def current(batch: Batch) -> Feature:
 
 
 def counted(batch: Batch, body: Feature, window: Window, gate: Feature | None = None) -> Feature:
-    """At a single offset it is a Boolean. With a `gate`, only positions that pass it count."""
+    """Return the count of each member over a window. At a single offset it is a Boolean.
+
+    With a `gate`, only positions that pass it count.
+    """
     inputs, marks = (
         ((body, gate), body.values & gate.values[:, None]) if gate else ((body,), body.values)
     )
-    count = s.Count(_all_of([body.ref(X), *(x.ref() for x in inputs[1:])]), *window)
-    values, (start, where) = batch.counts(marks, *window), range_words(window)
+    count = window.expression(all_of(body.ref(X), *(x.ref() for x in inputs[1:])))
+    values = batch.counts(marks, window.near, window.far)
+    start, where = range_name(window), window.phrase
     hint = "_".join([start, *(x.label for x in inputs if x.label != "token")])
-    if window[0] == window[1]:
+    if window.is_offset:
         expr, says = s.Compare(">=", count, _ONE), f"the token {where}"
         return Feature(expr, inputs, values > 0, 0.4, hint, says, (TOKEN,))
     says = f"how often each token is {body.says} at {gate.label}," if gate else "each token's count"
@@ -69,7 +73,7 @@ class Lookup:
         values = (chosen @ csr_array(carried.values)).toarray() > 0
         names = [S, T][: len(self.matches)]
         keys = [theirs.ref(x) for (_, theirs), x in zip(self.matches, names, strict=True)]
-        body = _all_of([carried.ref(X), *keys, *(x.ref() for x in self.gates)])
+        body = all_of(carried.ref(X), *keys, *(x.ref() for x in self.gates))
         inputs = (carried, *(x for _, x in self.matches), *self.gates)
         indices = tuple(s.Index(x.name) for x in (*names, X))
         hint = "PAIRS" if names else "_".join(["AT", *(x.label for x in self.gates)])
@@ -81,10 +85,12 @@ class Lookup:
         table = Feature(s.Count(body, near), inputs, np.zeros(0, int), cost, hint, says, indices)
         expr: s.Expr = s.Compare(">=", table.ref(*names, X), _ONE)
         for (ours, _), x in reversed(list(zip(self.matches, names, strict=True))):
-            expr = s.Quantifier(_all_of([ours.ref(x), expr]), "any", s.Index(x.name))
+            expr = s.Quantifier(all_of(ours.ref(x), expr), "any", s.Index(x.name))
         queries = [x for x, _ in self.matches]
         given = " and ".join(f"{x.name} is {y.says}" for x, y in zip(names, queries, strict=True))
-        says = f"the tokens that {hint} has" + f" when {given}" * bool(given)
+        says = (
+            f"the tokens that {hint} has when {given}" if given else f"the tokens that {hint} has"
+        )
         return Feature(
             expr, (table, *queries), values, 0.1, "MATCH", says, (TOKEN,), is_optional=True
         )
@@ -92,7 +98,7 @@ class Lookup:
 
 def at_least(counts: Feature, limit: int) -> Feature:
     expr, hint = s.Compare(">=", counts.ref(X), s.Number(limit)), f"SEEN{limit}".rstrip("1")
-    says = "the tokens that occur" + f" {limit} times" * bool(limit > 1)
+    says = f"the tokens that occur {limit} times" if limit > 1 else "the tokens that occur"
     return _of_tokens(expr, (counts,), counts.values >= limit, hint, says, 0.1 * limit)
 
 
@@ -115,7 +121,7 @@ def contracted(key: Feature, family: Feature) -> Feature:
     """The member of `family` whose symbol `key` has."""
     values = (key.values * family.values).sum(1, dtype=np.int32)
     if family.is_boolean:
-        expr = s.Quantifier(_all_of([key.ref(X), family.ref(X)]), "any", TOKEN)
+        expr = s.Quantifier(all_of(key.ref(X), family.ref(X)), "any", TOKEN)
         says = f"whether {key.says} is {family.says}"
         return Feature(expr, (key, family), values > 0, 0.3, "SAME", says, is_optional=True)
     expr = s.Quantifier(s.Conditional(key.ref(X), family.ref(X), s.Number(0)), "sum", TOKEN)
@@ -186,11 +192,11 @@ def _passed(family: Feature, op: str, sigma: np.ndarray) -> np.ndarray:
 
 
 def _some(family: Feature, op: str) -> s.Expr:
-    return s.Quantifier(_all_of([family.ref(Y), s.Order(op, Y, X)]), "any", s.Index(Y.name, True))
+    return s.Quantifier(all_of(family.ref(Y), s.Order(op, Y, X)), "any", s.Index(Y.name, True))
 
 
 def _first(family: Feature, op: str, sigma: np.ndarray) -> Feature:
-    expr = _all_of([family.ref(X), s.Not(_some(family, op))])
+    expr = all_of(family.ref(X), s.Not(_some(family, op)))
     values = family.values & sigma & ~_passed(family, op, sigma)
     which = "LEAST" if op == "<" else "GREATEST"
     says = f"the {which.lower()} of {family.says}"
@@ -208,13 +214,9 @@ def _beyond(single: Feature, op: str, sigma: np.ndarray) -> Feature:
 
 
 def _both(one: Feature, side: Feature) -> Feature:
-    expr, says = _all_of([one.ref(X), side.ref(X)]), f"{side.says} among {one.says}"
+    expr, says = all_of(one.ref(X), side.ref(X)), f"{side.says} among {one.says}"
     values, hint = one.values & side.values, f"{one.label}_{side.label}"
     return Feature(expr, (one, side), values, 0.2, hint, says, (LETTER,), is_optional=True)
-
-
-def _all_of(parts: Sequence[s.Expr]) -> s.Expr:
-    return s.Logic("and", tuple(parts)) if len(parts) > 1 else parts[0]
 
 
 def _symbol(family: Feature) -> np.ndarray:

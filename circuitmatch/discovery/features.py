@@ -13,7 +13,7 @@ import numpy as np
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.evaluator import OPS
 from circuitmatch.data.batch import Batch
-from circuitmatch.explanation.distances import Window
+from circuitmatch.heads.readings import InStep, Window
 
 _NUMBERS = count()
 _FARTHEST = 20
@@ -98,49 +98,43 @@ def both(a: Feature, b: Feature) -> Feature:
     return Feature(expr, (a, b), a.values & b.values, 0.3, label=f"{a.label}_{b.label}")
 
 
-def range_words(window: Window) -> tuple[str, str]:
-    """The start of a count's name, and its range in words."""
-    near, far = window
-    if near == far:
-        return ("PREV", "one back") if near == 1 else (f"BACK{near}", f"{near} back")
-    if far is None:
-        return "C", ("so far", "before this position", f"{near} or more back")[min(near, 2)]
-    if not near:
-        return f"LAST{far + 1}", f"in the last {far + 1} positions"
-    return f"BACK{near}TO{far}", f"from {near} to {far} back"
+def range_name(window: Window) -> str:
+    """Return the start of the name of a count over this range."""
+    if window.is_offset:
+        return "PREV" if window.near == 1 else f"BACK{window.near}"
+    if window.far is None:
+        return "C"
+    return f"BACK{window.near}TO{window.far}" if window.near else f"LAST{window.far + 1}"
 
 
 def counted(batch: Batch, body: Feature, window: Window, cost: float) -> Feature:
-    """At a single offset it is a Boolean."""
-    expr, values = s.Count(body.ref(), *window), batch.counts(body.values, *window)
-    start, where = range_words(window)
+    """Return the count of a test over a window. At a single offset it is a Boolean."""
+    expr, values = window.expression(body.ref()), batch.counts(body.values, window.near, window.far)
+    start, where = range_name(window), window.phrase
     is_plain = not body.inputs and not body.hint
     # A name that spelt out a nested test would be longer than the test.
     is_short = not any(x.inputs for x in body.inputs)
     hint = f"{start}_{body.label}" if is_short else {"C": "COUNT"}.get(start, start)
-    if window[0] == window[1]:
+    if window.is_offset:
         says = f"whether the token {where} is {body.says}" if is_plain else f"the test, {where}"
         return Feature(s.Compare(">=", expr, s.Number(1)), (body,), values > 0, cost, hint, says)
     says = f"the number of {body.says if is_plain else 'positions that pass the test'} {where}"
     return Feature(expr, (body,), values, cost, hint, says, label=body.label if is_short else "")
 
 
-def counted_in_step(batch: Batch, body: Feature, period: Window, near: int) -> Feature:
-    """Over the keys whose distance has a given remainder. `period` is the modulus and that."""
-    modulus, shift = period
-    assert shift is not None
-    options, values = [], np.zeros(len(batch.symbols), np.int32)
+def counted_in_step(batch: Batch, body: Feature, reading: InStep) -> Feature:
+    """Return the count over the keys whose distance has a given remainder."""
+    modulus, shift = reading.modulus, reading.shift
+    values = np.zeros(len(batch.symbols), np.int32)
     for remainder in range(modulus):
-        own = (remainder - shift) % modulus
-        marks = body.values & (batch.position % modulus == own)
-        values += batch.counts(marks, near) * (batch.position % modulus == remainder)
-        options.append(s.Count(s.Logic("and", (body.ref(), s.Periodic(modulus, own))), near))
-    expr: s.Expr = options.pop()
-    for remainder, option in reversed(list(enumerate(options))):
-        expr = s.Conditional(s.Periodic(modulus, remainder), option, expr)
+        marks = body.values & (batch.position % modulus == (remainder - shift) % modulus)
+        values += np.where(
+            batch.position % modulus == remainder, batch.counts(marks, reading.near), 0
+        )
     says = f"the number of {body.says or body.label} at distances of {shift} modulo {modulus}"
+    cost, hint = 0.8 + reading.near / 20, f"EVERY{modulus}_{body.label}"
     return Feature(
-        expr, (body,), values, 0.8 + near / 20, f"EVERY{modulus}_{body.label}", says, (), body.label
+        reading.expression(body.ref()), (body,), values, cost, hint, says, (), body.label
     )
 
 
@@ -165,7 +159,8 @@ def added(terms: Sequence[tuple[s.Expr, int]], constant: int = 0) -> s.Expr:
     """A weighted sum, with what is subtracted last."""
     signed = [(x if abs(k) == 1 else s.Scale(x, abs(k)), k) for x, k in terms]
     signed = sorted(signed, key=lambda x: x[1] < 0)
-    signed += [(s.Number(abs(constant)), constant)] * bool(constant)
+    if constant:
+        signed.append((s.Number(abs(constant)), constant))
     if not signed or signed[0][1] < 0:
         signed.insert(0, (s.Number(0), 1))
     return reduce(lambda a, b: s.Arithmetic("+-"[b[1] < 0], a, b[0]), signed[1:], signed[0][0])
@@ -191,9 +186,9 @@ def leaning(terms: Mapping[Feature, int]) -> int:
 
 def compared(number: Feature, op: str, limit: int) -> Feature:
     expr, values = s.Compare(op, number.ref(), s.Number(limit)), OPS[op](number.values, limit)
-    cost = 0.2 + abs(limit) / 200 + 0.15 * (op == "==")
+    cost = 0.2 + abs(limit) / 200 + (0.15 if op == "==" else 0)
     start = "EXACT" if op == "==" else "SEEN" if limit == 1 and number.gathers else "ENOUGH"
-    says = f"whether {number.says or number.label} is {'at least ' * (op == '>=')}{limit}"
+    says = f"whether {number.says or number.label} is {'at least ' if op == '>=' else ''}{limit}"
     hint = f"{start}_{number.label}"
     return Feature(expr, (number,), values, cost, hint, says, is_optional=True)
 

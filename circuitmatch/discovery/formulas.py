@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
-from circuitmatch.discovery.observed import Clock
+from circuitmatch.discovery.budget import Budget
 
 Bits = UInt64[np.ndarray, "*test word"]
 Path = tuple[int, ...]
@@ -74,10 +74,12 @@ class Search:
         self._size, self._most, self._fit, self._unit = len(target), most, fit, 1.0
         self._fitted: set[bytes] = set()
         self._counts: dict[int, Int[np.ndarray, "test"]] = {}
+        self._budget = Budget(0)
         self._extend(offer)
 
-    def best(self, width: int, unit: float, clock: Clock, start: Formula = False) -> Formula:
-        """`unit` is the number of errors that a cost of 1 is worth."""
+    def best(self, width: int, unit: float, budget: Budget, start: Formula = False) -> Formula:
+        """Return the best formula. `unit` is the number of errors that a cost of 1 is worth."""
+        self._budget = budget
         seen: dict[bytes, float] = {}
         beam, stale, self._unit = [start], 0, unit
         result: Formula = min((True, False, start), key=self._loss)
@@ -85,7 +87,8 @@ class Search:
             self._refit(False)
         while beam and stale < _PATIENCE and (any(self.errors(result)) or tests_in(result)[1:]):
             found: dict[bytes, Formula] = {}
-            for formula in (x for old in beam if clock.left or not seen for x in self._moves(old)):
+            for formula in (x for old in beam if budget.left or not seen for x in self._moves(old)):
+                budget.spend("formula")
                 key = (self.value(formula) & (self._true | self._false)).tobytes()
                 if (loss := self._loss(formula)) < seen.get(key, np.inf):
                     seen[key], found[key] = loss, formula
@@ -98,15 +101,18 @@ class Search:
                 sorted(found.values(), key=partial(self._loss, weights=w))[:width] for w in _WEIGHTS
             ]
             beam = list(dict.fromkeys(x for some in ranked for x in some))
-            if sum(self.errors(result)) and clock.left and self._refit(result):
+            if sum(self.errors(result)) and budget.left and self._refit(result):
                 beam = list(dict.fromkeys([result, *beam]))
         return result
 
-    def cheaper(self, formula: Formula, width: int, clock: Clock) -> Formula:
-        """Or the same. Two cheap tests may do for its dearest, and no single move finds both."""
+    def cheaper(self, formula: Formula, width: int, budget: Budget) -> Formula:
+        """Return a cheaper formula that is as right, if one is found.
+
+        Two cheap tests may do for its dearest, and no single move finds both.
+        """
         dearest = max(tests_in(formula), key=self._costs.__getitem__)
         cost, self._costs[dearest] = self._costs[dearest], self._size
-        other = self.best(width, self._unit, clock, formula)
+        other = self.best(width, self._unit, budget, formula)
         self._costs[dearest] = cost
         is_as_right = sum(self.errors(other)) <= sum(self.errors(formula))
         return min(formula, other, key=self._loss) if is_as_right else formula
@@ -170,6 +176,7 @@ class Search:
         true, false = self._true & rows, self._false & rows
         hits, extra = self._within(true), self._within(false)
         costs = self._unit * self._costs
+        self._budget.spend("test", len(costs) + 500)
         missed, spared = int(_ones(true)) - hits, int(_ones(false)) - extra
         found: list[int] = []
         for a, b in _WEIGHTS:
@@ -181,6 +188,7 @@ class Search:
         """How many of the rows each test holds at. The same rows come up again and again."""
         if (key := hash(rows.tobytes())) not in self._counts:
             words = np.flatnonzero(rows) if 4 * np.count_nonzero(rows) < len(rows) else slice(None)
+            self._budget.spend("word", len(self._tests) * len(rows[words]))
             self._counts[key] = _ones(self._tests[:, words] & rows[words])
         return self._counts[key]
 

@@ -1,7 +1,7 @@
 """The steps that a model computes, found a layer at a time: its heads' counts, then its MLP's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, permutations, product
 
 import numpy as np
@@ -10,15 +10,27 @@ from jaxtyping import Float
 
 from circuitmatch.crasp import syntax as s
 from circuitmatch.discovery import families, features, weights
+from circuitmatch.discovery.booleans import booleans_in
+from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.families import Lookup
 from circuitmatch.discovery.features import Feature
-from circuitmatch.discovery.heads import PREFIX, Checked, Head, read_heads
-from circuitmatch.discovery.observed import Clock, Observed
-from circuitmatch.discovery.spans import HELD, Span
+from circuitmatch.discovery.heads import Checked, ObservedHead, read_heads
+from circuitmatch.discovery.observed import Observed
 from circuitmatch.discovery.synthesis import Marks, Pool, Query
-from circuitmatch.explanation.distances import Window
-from circuitmatch.explanation.pairs import SMALL_ALPHABET
-from circuitmatch.models import Runner
+from circuitmatch.discovery.tuning import (
+    CLEAR_COST,
+    GUESS_COST,
+    HELD,
+    HELD_COST,
+    IS_SUM,
+    LEADS,
+    MISSED,
+    UNCLEAR_COST,
+)
+from circuitmatch.experiment.linear import Span
+from circuitmatch.experiment.sizes import multiplications
+from circuitmatch.heads.pairs import SMALL_ALPHABET
+from circuitmatch.heads.readings import PREFIX, Matching, Window
 from circuitmatch.sites import Site, Sites
 
 _MOST_TOKENS = 256
@@ -26,11 +38,6 @@ _MOST_BODIES = 8
 _MOST_HELD = 8
 _MOST_MIXED = 8
 _MOST_GUESSES = 24
-_LEADS = 0.05
-"""A head clearly counts what explains this share of its values, beside what explains most."""
-_MISSED = 0.02
-"""A formula stands for a Boolean of the model if it misses at most this share of the rarer side."""
-_CLEAR_COST, _UNCLEAR_COST, _HELD_COST = 0.3, 0.9, 0.08
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,8 @@ class Effort:
     """Attention counts where it reaches this share of the head's greatest."""
     width: int
     """Of the beam of formulas."""
-    time: float = 0.85
-    """Its share of the time that is left."""
+    share: float = 0.85
+    """Of the budget that is left."""
     every_head: bool = False
     guesses: int = 0
     """Layers of counts to add that no head was seen to hold."""
@@ -59,10 +66,10 @@ class Layers:
         effort: Effort,
         given: Sequence[Feature],
         rng: np.random.Generator,
-        clock: Clock,
+        budget: Budget,
     ) -> None:
         self._seen, self._batch, self._effort = seen, seen.batch, effort
-        self._rng, self._clock = rng, clock
+        self._rng, self._budget = rng, budget
         batch, model = seen.batch, seen.model
         self.pool, self.families = Pool(batch), [families.current(batch)]
         times = np.bincount(batch.symbols, minlength=len(batch.vocab))
@@ -75,27 +82,37 @@ class Layers:
         """The same, by that offset."""
         self._booleans: list[Feature] = []
         """Those that the residual stream holds, and so a later head can count."""
-        self._windows, self._lookups = {PREFIX, (1, 1)}, list[Lookup]()
+        self._windows, self._lookups = {PREFIX, Window(1, 1)}, list[Lookup]()
         self._keep((x, True) for x in (*self._tokens, *given))
         heads = read_heads(seen, tuple(x for x in sites if x.kind == "head"), checked)
         stored = [x for x in sites if x.kind == "mlp"]
         stored += [x for head in heads if (x := model.values_of(head.site)) in model.sites and x]
-        self._read = {} if model.is_large else Runner(model, batch, None).everywhere(stored)
+        self._stored = [] if model.is_large else stored
+        seen.scorer.read(self._stored)
+        budget.spend("multiplication", 2 * multiplications(model, batch.lengths).sum())
         for layer in range(model.cfg.n_layers):
-            own = (x for x in heads if x.site.layer == layer and (clock.left or not layer))
+            own = (x for x in heads if x.site.layer == layer and (budget.left or not layer))
             self._keep([x for head in own for x in self._counts(head)])
-            if (mlp := Site("mlp", layer)) in self._read and clock.left:
+            if (mlp := Site("mlp", layer)) in self._stored and budget.left:
                 self._written(mlp)
-        for _ in range(effort.guesses if clock.left else 0):
+        for _ in range(effort.guesses if budget.left else 0):
             self._keep([(x, False) for x in self._guesses()])
 
+    def _activations(self, site: Site) -> Float[np.ndarray, "cell d"]:
+        found = self._seen.scorer.activations(site, np.arange(len(self._batch.symbols)))
+        self._budget.spend("value", 4 * found.numel())
+        return found.cpu().numpy()
+
     def _keep(self, found: Iterator[tuple[Feature, bool]] | list[tuple[Feature, bool]]) -> None:
-        """Each comes with whether a site clearly holds it."""
+        """Add steps to the pool. Each comes with whether a site clearly holds it."""
         for feature, is_clear in sorted(found, key=lambda x: not x[1]):
+            self._budget.spend("value", feature.values.size * (1 if feature.is_boolean else 8))
             if feature.indices:
                 self._keep_family(feature)
-            elif (known := self.pool.add(feature, is_clear)) and known.is_boolean:
-                self._booleans += [known] if is_clear and known not in self._booleans else []
+                continue
+            known = self.pool.add(feature, is_clear)
+            if is_clear and known and known.is_boolean and known not in self._booleans:
+                self._booleans.append(known)
 
     def _keep_family(self, family: Feature) -> None:
         if any(np.array_equal(family.values, x.values) for x in self.families):
@@ -108,41 +125,44 @@ class Layers:
             if family.inputs == (self.families[0],):
                 self._back[counts[0].near] = family
 
-    def _counts(self, head: Head) -> Iterator[tuple[Feature, bool]]:
+    def _counts(self, head: ObservedHead) -> Iterator[tuple[Feature, bool]]:
         """What it carries, over each range that it reads."""
         batch, windows = self._batch, head.windows(self._effort.level)
+        self._budget.spend("pair", len(head.attention))
         self._windows.update(x for x in windows if windows[x])
-        cargo = self._cargo(head, min((x[0] for x in windows if windows[x]), default=0))
+        cargo = self._cargo(head, min((x.near for x in windows if windows[x]), default=0))
         bodies = self._bodies(*cargo) if cargo else {}
-        clear = -_UNCLEAR_COST if self._effort.follows_heads else _CLEAR_COST
+        clear = -UNCLEAR_COST if self._effort.follows_heads else CLEAR_COST
         for (window, is_read), (body, is_held) in product(windows.items(), bodies.items()):
-            cost = clear if is_read and is_held else _UNCLEAR_COST
+            cost = clear if is_read and is_held else UNCLEAR_COST
             # An MLP can put in the current position, or take it out.
-            if is_held and windows.get((1 - window[0], window[1])):
-                cost = min(cost, clear + _CLEAR_COST)
-            if cost < _UNCLEAR_COST or not self._effort.follows_heads:
+            if is_held and windows.get(replace(window, near=1 - window.near)):
+                cost = min(cost, clear + CLEAR_COST)
+            if cost < UNCLEAR_COST or not self._effort.follows_heads:
                 count = features.counted(batch, body, window, cost)
                 count.layer = head.site.layer
                 yield count, is_read and is_held
         carried = [x for x in bodies if bodies[x]]
         for body, step, near in product(carried, head.steps(), (0, 1)):
-            yield features.counted_in_step(batch, body, step, near), True
+            yield features.counted_in_step(batch, body, replace(step, near=near)), True
         for one, other in permutations(carried[:3] if head.reads_latest else [], 2):
             yield features.later(batch, one, other), False
         if len(self._letters) > 1:
             yield from ((x, True) for x in self._families(head, windows, cargo and cargo[0]))
 
-    def _cargo(self, head: Head, near: int) -> tuple[Span, Float[np.ndarray, "cell"]] | None:
+    def _cargo(
+        self, head: ObservedHead, near: int
+    ) -> tuple[Span, Float[np.ndarray, "cell"]] | None:
         """What the head takes from each key, and how much that differs from resting.
 
         A head can select by its values or by its attention, so both are there.
         """
         model, batch = self._seen.model, self._batch
-        if (site := model.values_of(head.site)) not in self._read or not site:
+        if (site := model.values_of(head.site)) not in self._stored or not site:
             return None
         each = torch.eye(model.width(site), device=model.device)
         left, sizes, _ = np.linalg.svd(model.to_residual(head.site, each).cpu().numpy(), False)
-        values = self._read[site].cpu().numpy() @ (left * sizes)
+        values = self._activations(site) @ (left * sizes)
         size = np.linalg.norm(values - values[batch.starts][batch.sequence], axis=1)
         odds, cells = head.odds(near), self._seen.counted
         if not len(cells := cells[~np.isnan(odds[cells])]):
@@ -166,7 +186,7 @@ class Layers:
         shares = cargo.explained([x.values for x in found])
         bodies: dict[Feature, bool] = {}
         for k in np.argsort(-shares, kind="stable")[:_MOST_BODIES]:
-            body, is_clear = found[k], shares[k] >= _LEADS * shares.max()
+            body, is_clear = found[k], shares[k] >= LEADS * shares.max()
             inside = body.values[cargo.cells]
             is_counted = size[cargo.cells][inside].mean() >= size[cargo.cells][~inside].mean()
             bodies[body] = is_clear and (is_counted or body in self._tokens)
@@ -175,7 +195,7 @@ class Layers:
         return bodies | {features.always(self._batch): False}
 
     def _families(
-        self, head: Head, windows: dict[Window, bool], cargo: Span | None
+        self, head: ObservedHead, windows: dict[Window, bool], cargo: Span | None
     ) -> Iterator[Feature]:
         """A step for every token alike, where the head carries every token alike."""
         batch, singles = self._batch, self._singles
@@ -193,14 +213,14 @@ class Layers:
             yield from (families.counted(batch, x, window) for x in singles[:1] if carries(x))
         parts, starts = self._parts(), [Lookup(gates=(x,)) for x in self._starts()]
         found, selected = list[Lookup](), [*head.lookups([*parts, *starts], self._effort.level)]
-        behind = {self._back.get(x.match) for x in head.checked}
+        behind = {self._back.get(x.back) for x in head.checked if isinstance(x, Matching)}
         selected += [Lookup(((singles[0], x),)) for x in singles if x in behind]
         # A look-up by several tokens cannot find the first few, so each needs a way of its own.
         selected += starts[: max((len(x.matches) for x in selected), default=0)]
         for single in singles[1:]:
             gates = [x for x in tokens if carries(single, x)]
-            for window in (x for x in windows if x[0] != x[1] or windows[x]):
-                is_whole = carries(single) and (is_small or window[0] == window[1])
+            for window in (x for x in windows if not x.is_offset or windows[x]):
+                is_whole = carries(single) and (is_small or window.is_offset)
                 own = [None, *gates] if is_whole else gates
                 yield from (families.counted(batch, single, window, x) for x in own)
             # A head that selects no keys may count every pair. A probe sees that only among few.
@@ -233,7 +253,7 @@ class Layers:
                 gate.label = f"POSITION{places[0]}" if nearer else "START"
                 gate.says = f"position {' or '.join(map(str, places))}"
         if len(singles) == 1:
-            place = features.counted(batch, features.always(batch), PREFIX, _UNCLEAR_COST)
+            place = features.counted(batch, features.always(batch), PREFIX, UNCLEAR_COST)
             gates.append(features.compared(place, "==", 1))
             gates[-1].label, gates[-1].says = "START", "position 1"
         return gates
@@ -241,9 +261,7 @@ class Layers:
     def _written(self, mlp: Site) -> None:
         """The numbers and Booleans that an MLP adds to the stream."""
         is_last = mlp.layer == self._seen.model.cfg.n_layers - 1
-        span = Span(
-            self._read[mlp].cpu().numpy(), self._seen.cells if is_last else self._seen.counted
-        )
+        span = Span(self._activations(mlp), self._seen.cells if is_last else self._seen.counted)
         if len(self._letters) <= SMALL_ALPHABET and len(span.sizes):
             self._keep([(x, True) for x in (*self._sums(span), *self._mixed(span))])
             for found in self._unknown(span, self._booleans):
@@ -258,7 +276,7 @@ class Layers:
                 terms = {numbers[k]: w for k, w in found.items() if w}
                 sign = features.leaning(terms)
                 number = features.weighted({x: w * sign for x, w in terms.items()})
-                number.own_cost = min(number.own_cost, _HELD_COST)
+                number.own_cost = min(number.own_cost, HELD_COST)
                 yield number
 
     def _mixed(self, span: Span) -> Iterator[Feature]:
@@ -276,7 +294,7 @@ class Layers:
             plain, values = Span(np.stack(known, 1), cells), [x.values for x in options]
             before = plain.read(values)
             after = Span(np.hstack([plain.everywhere, span.everywhere]), cells).read(values)
-            is_held = (before < 0.995) & (1 - after < (1 - HELD) / 5 * (1 - before))
+            is_held = (before < IS_SUM) & (1 - after < (1 - HELD) / 5 * (1 - before))
             options = [x for x, held in zip(options, is_held, strict=True) if held]
             if options:
                 yield (best := options[int(np.argmax(span.read([x.values for x in options])))])
@@ -287,8 +305,8 @@ class Layers:
         found: list[Feature] = []
         care, failures = self._batch.mask(span.every), 0
         seeds = [x.values for x in self.pool.readable(span)]
-        targets: list[Marks] = span.booleans(seeds, self._rng)
-        while targets and len(found) < _MOST_HELD and failures < 3 and self._clock.left:
+        targets: list[Marks] = booleans_in(span, seeds, self._rng)
+        while targets and len(found) < _MOST_HELD and failures < 3 and self._budget.left:
             if known or found:
                 held = Span(np.stack([x.values for x in (*known, *found)], 1), span.cells)
                 targets = [
@@ -297,13 +315,13 @@ class Layers:
             if not targets:
                 break
             target, *targets = sorted(targets, key=lambda x: self.pool.distance(x, care))
-            query = Query(target, care, self._clock, width=1, most=4)
+            query = Query(target, care, self._budget, width=1, most=4)
             formula, errors = self.pool.explain(query)
-            if errors <= _MISSED * query.rarer:
+            if errors <= MISSED * query.rarer:
                 for part in formula.lineage:
-                    part.own_cost = min(part.own_cost, _HELD_COST + part.own_cost / 5)
+                    part.own_cost = min(part.own_cost, HELD_COST + part.own_cost / 5)
                 found.append(formula)
-            failures += errors > _MISSED * query.rarer
+            failures += errors > MISSED * query.rarer
         return found
 
     def _guesses(self) -> Iterator[Feature]:
@@ -313,8 +331,8 @@ class Layers:
         tests = [*{x.values.tobytes(): x for x in reversed(tests[: 4 * _MOST_GUESSES])}.values()]
         tests = sorted(tests, key=lambda x: x.cost)[:_MOST_GUESSES]
         bodies = [*tokens, *tests, *(features.both(x, y) for x in tokens for y in tests)]
-        for window in sorted(self._windows, key=str):
-            yield from (features.counted(batch, x, window, 1.2) for x in bodies)
+        for window in sorted(self._windows, key=lambda x: str((x.near, x.far))):
+            yield from (features.counted(batch, x, window, GUESS_COST) for x in bodies)
             if len(self._letters) > 1:
                 yield families.counted(batch, self._singles[0], window)
         for ours, theirs, carried in product(self._singles[:2], repeat=3):

@@ -1,37 +1,22 @@
 """What the search knows: inputs, and what the model does on them."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Int
-from scipy.sparse import csr_array
 
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
-from circuitmatch.explanation.pairs import Pairs
+from circuitmatch.discovery.budget import Budget
+from circuitmatch.experiment.scorer import Scorer
+from circuitmatch.experiment.sizes import usual_pairs
+from circuitmatch.experiment.split import Selection
+from circuitmatch.heads.pairs import Pairs
 from circuitmatch.models import Model
-from circuitmatch.models.outputs import aligned
-
-
-@dataclass(frozen=True)
-class Clock:
-    end: float
-
-    @classmethod
-    def of(cls, seconds: float) -> "Clock":
-        return cls(time.monotonic() + seconds)
-
-    @property
-    def left(self) -> float:
-        return max(self.end - time.monotonic(), 0.0)
-
-    def share(self, part: float) -> "Clock":
-        return Clock.of(part * self.left)
 
 
 @dataclass(frozen=True)
@@ -50,26 +35,47 @@ class Fit:
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """`frame` is a program with no content, whose vocabulary and score line all others get."""
+    """The selection split, or a part of it. Its program is the frame, which has no content: every
+    program that is found gets its vocabulary and its score line."""
 
-    model: Model
-    frame: Program
-    batch: Batch
+    split: Selection
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Observed":
-        return replace(self, batch=self.batch.take(sequences))
+        return Observed(self.split.on(self.sample.take(sequences)))
 
-    @cached_property
-    def readout(self) -> Readout:
-        return Readout.of(self.frame, self.model.n_logits)
+    def framed_by(self, frame: Program) -> "Observed":
+        return Observed(
+            self.split.on(Sample(frame, Readout.of(frame, self.model.n_logits), self.batch))
+        )
 
-    @cached_property
+    @property
+    def model(self) -> Model:
+        return self.split.model
+
+    @property
     def sample(self) -> Sample:
-        return Sample(self.frame, self.readout, self.batch)
+        return self.split.sample
+
+    @property
+    def frame(self) -> Program:
+        return self.sample.program
+
+    @property
+    def batch(self) -> Batch:
+        return self.sample.batch
+
+    @property
+    def readout(self) -> Readout:
+        return self.sample.readout
+
+    @property
+    def cells(self) -> Cells:
+        """The scored cells. The frame has an answer at each."""
+        return self.sample.answered
 
     @cached_property
-    def cells(self) -> Cells:
-        return np.flatnonzero(self.sample.is_scored)
+    def scorer(self) -> Scorer:
+        return self.split.scorer
 
     @cached_property
     def counted(self) -> Cells:
@@ -80,13 +86,9 @@ class Observed:
     def pairs(self) -> Pairs:
         return Pairs.of(self.sample, np.arange(len(self.batch.symbols)))
 
-    @cached_property
-    def outputs(self) -> csr_array:
-        return self.model.outputs(self.readout, self.batch, self.batch.mask(self.cells))[0]
-
     def said(self, tokens: Sequence[str]) -> dict[str, Bool[np.ndarray, "cell"]]:
-        """Where the model predicts each token, if it ever does. A label's one token is `true`."""
-        names, outputs = self.readout.names, self.outputs.tocsc()
+        """Return where the model predicts each token, if it ever does. A label's is `true`."""
+        names, outputs = self.readout.names, self.scorer.predictions.tocsc()
         is_label, found = self.readout.mode == "label", {}
         for token in tokens:
             column = 1 if is_label else names.ids[names.symbols[token]]
@@ -98,17 +100,18 @@ class Observed:
                 found[token] = self.batch.mask(self.cells[rows])
         return found
 
-    def fit(self, program: Program) -> Fit:
+    def fit(self, program: Program, budget: Budget) -> Fit:
+        budget.spend("node", program.size * (len(self.batch.symbols) + 2_000))
         readout = Readout.of(program, self.model.n_logits, self.readout.mode)
         answers = readout.answers_at(program.run(self.batch), self.cells)
-        defined, right = answers != UNDEFINED, answers == self.readout.answers(self.outputs)
+        defined, right = answers != UNDEFINED, answers == self.scorer.answers
         wrong = np.unique(self.batch.sequence[self.cells[~right]])
         return Fit(right.sum() / max(defined.sum(), 1), defined.mean(), wrong)
 
     @cached_property
     def confidence(self) -> float:
         """The median probability that the model gives its answer, or a set's least sure member."""
-        logits = self.model.run(self.batch, self.batch.mask(self.cells)).logits
+        logits = Scorer(self.model, self.sample.first(usual_pairs(self.model))).logits
         if self.readout.mode == "set":
             return float(logits.abs().amin(1).sigmoid().median())
-        return float(aligned(self.readout, logits).softmax(1).amax(1).median())
+        return float(logits.softmax(1).amax(1).median())

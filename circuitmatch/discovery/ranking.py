@@ -1,94 +1,89 @@
 """Ranking the programs that were found, by how well the model runs them."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-from pydantic import BaseModel
-
-from circuitmatch.alignment import Analysis, Settings
-from circuitmatch.alignment.settings import AGREES
+from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.verdict import alignment
-from circuitmatch.causal.metric import PASSES
 from circuitmatch.crasp import Program
-from circuitmatch.discovery.observed import Clock, Fit, Observed
-from circuitmatch.discovery.rounds import GOOD_ENOUGH, Wave, is_fit
+from circuitmatch.discovery.budget import SECONDS, Budget
+from circuitmatch.discovery.observed import Fit, Observed
+from circuitmatch.discovery.rounds import Wave, is_fit
 from circuitmatch.discovery.writing import Draft
+from circuitmatch.experiment.binding import Binding
+from circuitmatch.experiment.criteria import (
+    AGREES,
+    AS_ALIGNED,
+    CLEAR_PASS,
+    FAR_BEHIND,
+    GOOD_ENOUGH,
+    LEAST_COVERAGE,
+)
+from circuitmatch.experiment.sizes import multiplications
+from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.progress import Progress, silent
-from circuitmatch.report.records import ORDER, Verdict
+from circuitmatch.records.base import ORDER
+from circuitmatch.records.discovery import CandidateRecord
 
 RANKED = 4
-_FAR_BEHIND = 0.1
 _A_WAVE = 3
-_AS_ALIGNED = 0.1
-_PASSES = 80
-"""About how many passes over its pairs a brief analysis costs, until one has been timed."""
+_SEQUENCES = 384
+_PASSES_A_STEP = 12
 
 
-class Candidate(BaseModel):
-    """The figures are those by which it was chosen. The report has the winner's on fresh inputs."""
-
-    program: str
-    agreement: float
-    coverage: float
-    size: int
-    verdict: Verdict | None = None
-    alignment: float | None = None
-
-    @classmethod
-    def of(cls, program: Program, fit: Fit) -> "Candidate":
-        return cls(
-            program=str(program), agreement=fit.agreement, coverage=fit.coverage, size=program.size
-        )
-
-    @property
-    def text(self) -> str:
-        verdict = f"Verdict in a brief analysis: {self.verdict}" if self.verdict else "Not analysed"
-        return (
-            f"// Agrees with the model at {self.agreement:.1%} of the positions where it answers "
-            f"({self.coverage:.0%} of all). {verdict}.\n{self.program}"
-        )
+def candidate(program: Program, fit: Fit) -> CandidateRecord:
+    return CandidateRecord(
+        program=str(program), agreement=fit.agreement, coverage=fit.coverage, size=program.size
+    )
 
 
-class Ranking:
-    """The programs so far. Their analyses only choose: the winner is tested on other inputs."""
+def analysis_work(seen: Observed, program: Program, pairs: int) -> tuple[int, float]:
+    """Return about the steps and the multiplications that a brief analysis takes."""
+    steps = len(program.steps)
+    each = multiplications(seen.model, seen.batch.lengths).mean()
+    return steps, _PASSES_A_STEP * (steps + 1) * pairs * float(each)
 
-    def __init__(self, seen: Observed, settings: Settings, progress: Progress) -> None:
+
+def analysis_seconds(seen: Observed, program: Program, pairs: int) -> float:
+    steps, products = analysis_work(seen, program, pairs)
+    return steps * SECONDS["step"] + products * SECONDS["multiplication"]
+
+
+class Shortlist:
+    """The programs so far. They are analysed on two halves of the selection split."""
+
+    def __init__(self, seen: Observed, progress: Progress) -> None:
         self._seen, self._progress = seen, progress
         # With one scored position an input, it takes more pairs to test a step.
-        self._pairs = 96 if len(seen.cells) > 4 * len(seen.batch) else 256
-        self._settings = replace(
-            settings, pairs=self._pairs, sequences=384, lengths=None, column=None, brief=True
-        )
-        self._fits, self._found, self._clear = Wave(), dict[Draft, Candidate](), set[Draft]()
-        began = time.monotonic()
-        seen.model.run(seen.batch.take(np.arange(min(len(seen.batch), self._pairs))))
-        self._guess, self._times = _PASSES * (time.monotonic() - began), list[float]()
+        pairs = 96 if len(seen.cells) > 4 * len(seen.batch) else 256
+        settings = replace(seen.split.settings, pairs=pairs, sequences=_SEQUENCES, lengths=None)
+        self._splits = split_inputs(Binding(seen.model, seen.frame, None, seen.batch), settings)
+        self._fits, self._found, self._clear = Wave(), dict[Draft, CandidateRecord](), set[Draft]()
 
-    @property
-    def seconds(self) -> float:
-        """What a brief analysis takes for each pair."""
-        return max(self._times, default=self._guess) / self._pairs
-
-    def take(self, waves: Iterable[tuple[Wave, bool]], clock: Clock) -> None:
-        """Until the model clearly implements one of the programs that fit best."""
+    def take(self, waves: Iterable[tuple[Wave, bool]], budget: Budget) -> None:
+        """Take in rounds, until the model clearly implements one of the programs that fit best."""
         for wave, is_settled in waves:
+            # A program with next to no answers could not even be analysed as the nearest miss.
+            wave = {x: fit for x, fit in wave.items() if fit.coverage >= LEAST_COVERAGE}
             self._fits |= wave
-            self._found = {x: Candidate.of(x.program, y) for x, y in wave.items()} | self._found
+            if not self._fits:
+                continue
+            self._found = {x: candidate(x.program, y) for x, y in wave.items()} | self._found
             if is_settled:
                 best = [*filter(self._is_best, self._close())]
-                self._analyse([x for x in best if x in wave] or best, clock)
+                self._analyse([x for x in best if x in wave] or best, budget)
                 if self._clear:
                     return
-        self._analyse(self._close(), clock)
+        self._analyse(self._close(), budget)
 
-    def best(self) -> dict[Draft, Candidate]:
-        """Of those that fit as well as any: by verdict, alignment and size. Then the others."""
+    def best(self) -> dict[Draft, CandidateRecord]:
+        """Return those that fit as well as any by verdict, alignment and size, and then others."""
+        if not self._fits:
+            return {}
         fits, found, close = self._fits, self._found, self._close()
         rest = sorted(fits.keys() - close, key=lambda x: (-fits[x].share, self._size(x)))
 
-        def standing(x: Candidate) -> int:
+        def standing(x: CandidateRecord) -> int:
             # What could not be tested counts neither for a program nor against it.
             verdict = "partly" if x.verdict == "inconclusive" and x.alignment else x.verdict
             return ORDER.index(verdict) if verdict else len(ORDER)
@@ -100,51 +95,60 @@ class Ranking:
                 standing(x),
                 not self._is_best(draft),
                 draft not in self._clear,
-                int((best - (x.alignment or 0)) / _AS_ALIGNED),
+                int((best - (x.alignment or 0)) / AS_ALIGNED),
             )
 
         order = sorted(close, key=key) + rest
-        order = [x for x in order if fits[x].share >= fits[order[0]].share - _FAR_BEHIND]
+        order = [x for x in order if fits[x].share >= fits[order[0]].share - FAR_BEHIND]
         # A program's two forms are one algorithm.
         first = {x.origin: x for x in reversed(order)}
         return {x: found[x] for x in [x for x in order if first[x.origin] is x][:RANKED]}
 
     def _size(self, draft: Draft) -> tuple[int, bool, str]:
-        """Naming a step makes no program larger."""
+        """Return the key that sorts by size. Naming a step makes no program larger."""
         return draft.origin.size, draft.is_terse, str(draft.program)
 
     def _is_best(self, draft: Draft, slack: float = 0) -> bool:
-        """Whether it misses at most twice as much as any. Those misses may be the model's slips."""
+        """Return whether it misses at most twice as much as any, which may be the model's slips."""
         least = 1 - max(x.share for x in self._fits.values())
         return 1 - self._fits[draft].share <= 2 * least + slack
 
     def _close(self) -> list[Draft]:
-        """Those that fit about as well as any: the best fits first, and then the smallest."""
+        """Return those that fit about as well as any: the best fits, and then the smallest."""
         close = (
             x for x, y in self._fits.items() if is_fit(y) and self._is_best(x, 1 - GOOD_ENOUGH)
         )
         return sorted(close, key=lambda x: (not self._is_best(x), *self._size(x)))
 
-    def _analyse(self, drafts: list[Draft], clock: Clock) -> None:
-        """In turn, until the model implements one."""
-        new = [x for x in drafts if not self._found[x].verdict][:_A_WAVE]
+    def _analyse(self, drafts: list[Draft], budget: Budget) -> None:
+        """Analyse them in turn, until the model implements one."""
+        new, pairs = (
+            [x for x in drafts if not self._found[x].verdict][:_A_WAVE],
+            self._splits.settings.pairs,
+        )
         for done, draft in enumerate(new):
             is_settled = any(self._found[x].verdict == "implements" for x in drafts)
-            if is_settled or clock.left < self.seconds * self._pairs:
+            if is_settled or budget.left < analysis_seconds(self._seen, draft.program, pairs):
                 break
             self._progress("Ranking by alignment", done, len(new))
-            began, seen, found = time.monotonic(), self._seen, self._found[draft]
-            tested = Analysis(seen.model, draft.program, None, seen.batch, self._settings, silent)
+            tested, found = (
+                Analysis(self._splits.for_program(draft.program), silent),
+                self._found[draft],
+            )
             found.verdict, found.alignment = tested.verdict, alignment(tested.findings)
-            self._clear |= {draft} if _is_clear(tested) else set()
-            self._times.append(time.monotonic() - began)
+            if _is_clear(tested):
+                self._clear.add(draft)
+            steps, products = analysis_work(self._seen, draft.program, pairs)
+            budget.spend("step", steps)
+            budget.spend("multiplication", products)
             self._progress("Ranking by alignment", len(new), len(new))
 
 
 def _is_clear(tested: Analysis) -> bool:
-    """A shortcut of the model's own program can pass narrowly, and then fail on other inputs."""
+    """Return whether it passes with room to spare. A shortcut of the model's own program can pass
+    narrowly, and then fail on other inputs."""
     scores = [x.score.score for x in tested.findings.values() if x.credited and x.score]
     kept = tested.others.ablated.agreement if tested.others else 1
-    is_complete = kept >= (1 + AGREES) / 2 * tested.behaviour.agreement
-    is_faithful = min(scores, default=1) >= (1 + PASSES) / 2
+    is_complete = kept >= (1 + AGREES.level) / 2 * tested.behaviour.agreement
+    is_faithful = min(scores, default=1) >= CLEAR_PASS
     return tested.verdict == "implements" and is_complete and is_faithful

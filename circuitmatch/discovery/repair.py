@@ -9,42 +9,43 @@ import numpy as np
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import by_one, neighbours, shortened
+from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.features import Feature
-from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.discovery.observed import Observed
+from circuitmatch.discovery.tuning import EDIT_GAIN
 from circuitmatch.discovery.writing import renamed
 
 _BEAM = 4
 _MOST_EDITS = 8
 _MOST_TOKENS = 12
-_EDIT_COST = 0.001
 
 
-def repair(program: Program, seen: Observed, clock: Clock) -> Program:
-    """The best program found. Each edit must put right a thousandth of the answers."""
+def repair(program: Program, seen: Observed, budget: Budget) -> Program:
+    """Return the best program that a beam search over edits finds."""
     tokens = seen.batch.vocab.tokens
     edit = partial(_edits, tokens[:_MOST_TOKENS] + tokens[_MOST_TOKENS:][-4:])
-    shares = {program: seen.fit(program).share}
+    shares = {program: seen.fit(program, budget).share}
     best, beam = (shares[program], program), [program]
     for edits in range(1, _MOST_EDITS + 1):
         if shares[best[1]] == 1:
             break
         found = []
-        for variant in (x.program for old in beam if clock.left for x in neighbours(old, edit)):
-            if not clock.left:
+        for variant in (x.program for old in beam if budget.left for x in neighbours(old, edit)):
+            if not budget.left:
                 break
             if variant not in shares:
-                shares[variant] = seen.fit(variant).share
+                shares[variant] = seen.fit(variant, budget).share
                 found.append(variant)
         beam = sorted(found, key=lambda x: -shares[x])[:_BEAM]
-        if beam and shares[beam[0]] - edits * _EDIT_COST > best[0]:
-            best = shares[beam[0]] - edits * _EDIT_COST, beam[0]
+        if beam and shares[beam[0]] - edits * EDIT_GAIN > best[0]:
+            best = shares[beam[0]] - edits * EDIT_GAIN, beam[0]
         elif edits > 2:
             break
     return best[1]
 
 
 def as_features(program: Program, seen: Observed) -> list[Feature]:
-    """The program's plain steps, for a search to build on at no cost."""
+    """Return the program's plain steps, for a search to build on at no cost."""
     made: dict[str, Feature] = {}
     trace = program.run(seen.batch)
     for step in program.steps:

@@ -6,25 +6,23 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.alignment.settings import AGREES
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.data.vocab import SEP
-from circuitmatch.discovery.heads import needed_heads, varying
+from circuitmatch.discovery.budget import Budget
+from circuitmatch.discovery.heads import needed_heads
 from circuitmatch.discovery.layers import Effort, Layers
-from circuitmatch.discovery.observed import Clock, Fit, Observed
+from circuitmatch.discovery.observed import Fit, Observed
 from circuitmatch.discovery.repair import as_features, repair
 from circuitmatch.discovery.search import Searcher
 from circuitmatch.discovery.values import integer_programs
 from circuitmatch.discovery.writing import Draft
+from circuitmatch.experiment.criteria import AGREES, COVERS, GOOD_ENOUGH
 from circuitmatch.progress import Progress, silent, track
 
-COVERS = 0.8
-"""A program fits only if it has an answer at this share of the scored positions."""
-GOOD_ENOUGH = 0.998
 EFFORTS = (
-    Effort(level=0.5, width=2, time=0.5),
+    Effort(level=0.5, width=2, share=0.5),
     Effort(level=0.2, width=3, every_head=True),
     Effort(level=0.2, width=3, every_head=True, guesses=1),
     Effort(level=0.2, width=4, every_head=True, guesses=2),
@@ -41,10 +39,10 @@ def waves(
     pool: Observed,
     start: Program | None,
     rng: np.random.Generator,
-    clock: Clock,
+    budget: Budget,
     progress: Progress,
 ) -> Iterator[tuple[Wave, bool]]:
-    """The programs of each round, and whether the answers are explained as well as they will be.
+    """Yield each round's programs, and whether the answers are explained as well as they will be.
 
     A round begins only when it is asked for. It adds the inputs that broke the best program, and
     tries harder. The last looks for longer programs that go through more of the model's heads.
@@ -52,17 +50,17 @@ def waves(
     chosen, best = _working(pool), Fit(0, 0, np.zeros(0, int))
     if start:
         progress("Mending the program", 0, 1)
-        start = repair(start, pool.take(chosen), clock.share(0.5))
+        start = repair(start, pool.take(chosen), budget.share(0.5))
         progress("Mending the program", 1, 1)
-        yield {Draft(start): (best := pool.fit(start))}, is_fit(best, GOOD_ENOUGH)
-    sites = varying(pool)
-    few = needed_heads(pool.take(chosen), sites, rng, clock.share(0.25))
+        yield {Draft(start): (best := pool.fit(start, budget))}, is_fit(best, GOOD_ENOUGH)
+    first = pool.take(chosen)
+    sites, few = first.split.active, needed_heads(first, budget.share(0.25))
 
     def searched(effort: Effort) -> Wave:
         seen = pool.take(chosen)
         read = tuple(x for x in sites if effort.every_head or x.kind == "mlp" or x in few)
         given = as_features(start, seen) if start else []
-        own = clock.share(effort.time)
+        own = budget.share(effort.share)
         layers = Layers(seen, read, few, effort, given, rng, own.share(0.6))
         return _written(pool, seen, layers, effort, own)
 
@@ -75,48 +73,50 @@ def waves(
         # What another round does not mend may be the model's own slips.
         is_settled = best.share == 1 or (best is before and is_fit(best, GOOD_ENOUGH))
         yield wave, is_settled
-        if is_settled and clock.left:
-            yield searched(replace(effort, every_head=True, follows_heads=True, time=1)), True
-        if is_settled or not clock.left:
+        if is_settled and budget.left:
+            yield searched(replace(effort, every_head=True, follows_heads=True, share=1)), True
+        if is_settled or not budget.left:
             return
 
 
 def _working(pool: Observed) -> Int[np.ndarray, "n"]:
-    """The first inputs, as many as tables over symbols and over pairs of positions can hold."""
+    """Return the first inputs, as many as tables over symbols and over pairs can hold."""
     lengths = pool.batch.lengths.astype(np.int64)
     entries = np.cumsum(lengths * np.maximum(len(pool.batch.vocab), lengths // 2))
     size = np.sum((np.cumsum(lengths) < _WORKING_TOKENS) & (entries < _WORKING_ENTRIES))
     return np.arange(max(int(size), 1))
 
 
-def _written(pool: Observed, seen: Observed, layers: Layers, effort: Effort, clock: Clock) -> Wave:
-    """Programs over the steps that were found. Once one fits, other algorithms are sought too."""
+def _written(
+    pool: Observed, seen: Observed, layers: Layers, effort: Effort, budget: Budget
+) -> Wave:
+    """Return programs over the steps that were found. Once one fits, others are sought too."""
     numbers = integer_programs(seen, layers.pool.numbers, layers.pool.leading)
-    found = {x: pool.fit(x.program) for x in numbers}
+    found = {x: pool.fit(x.program, budget) for x in numbers}
     if any(is_fit(x, GOOD_ENOUGH) for x in found.values()):
         return found
     searcher = Searcher(seen, layers, effort.width)
     for as_family in searcher.styles:
-        forms = list(searcher.drafts(as_family, frozenset(), clock.share(0.5)))
-        found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program))
-        steps, spare = forms[0].gathered, clock.share(0.1)
+        forms = list(searcher.drafts(as_family, frozenset(), budget.share(0.5)))
+        found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program, budget))
+        steps, spare = forms[0].gathered, budget.share(0.1)
         if is_fit(fit) and not effort.follows_heads:
             periodic = frozenset(x for x in layers.pool.tests if x.expr.has(s.Periodic))
             bans = [periodic if x in periodic else frozenset([x]) for x in reversed(steps)]
             for banned in (x for x in [*dict.fromkeys(bans)][:_ALTERNATIVES] if spare.left):
                 forms = list(searcher.drafts(as_family, banned, spare))
-                found |= dict.fromkeys(forms, pool.fit(forms[0].program))
+                found |= dict.fromkeys(forms, pool.fit(forms[0].program, budget))
         if is_fit(fit, GOOD_ENOUGH) and not searcher.has_symmetry:
             break
     return found
 
 
-def is_fit(fit: Fit, least: float = AGREES) -> bool:
+def is_fit(fit: Fit, least: float = AGREES.level) -> bool:
     return fit.agreement >= least and fit.coverage >= COVERS
 
 
 def ends_with_answer(seen: Observed) -> bool:
-    """Whether each input is scored at `<sep>` and at one last token, which nothing follows."""
+    """Return whether each input is scored only at `<sep>` and at one last token after it."""
     batch, cells = seen.batch, seen.cells
     if seen.readout.mode != "token" or len(cells) != 2 * len(batch) or SEP not in batch.vocab:
         return False
@@ -127,13 +127,14 @@ def ends_with_answer(seen: Observed) -> bool:
 
 
 def perhaps_at_sep(
-    seen: Observed, rng: np.random.Generator, clock: Clock, notes: list[str]
+    seen: Observed, rng: np.random.Generator, budget: Budget, notes: list[str]
 ) -> tuple[Observed, dict[Program, Fit]]:
-    """Training may never have said what to predict after the answer, so it can be erratic.
+    """Narrow the search to `<sep>`, unless a simple program also gives the output after it.
 
-    If the search is narrowed to `<sep>`, the best program for both positions is returned too.
+    Training may never have said what to predict after the answer, so it can be erratic. If the
+    search is narrowed, the best program for both positions is returned too.
     """
-    fits = {x.program: y for x, y in next(waves(seen, None, rng, clock, silent))[0].items()}
+    fits = {x.program: y for x, y in next(waves(seen, None, rng, budget, silent))[0].items()}
     best = max(fits, key=lambda x: fits[x].share)
     if is_fit(fits[best], GOOD_ENOUGH):
         notes.append(
@@ -147,11 +148,11 @@ def perhaps_at_sep(
         "It is the last runner-up."
     )
     frame = replace(seen.frame, scoring=s.Scoring("token", _AT_SEP))
-    return replace(seen, frame=frame), {best: fits[best]}
+    return seen.framed_by(frame), {best: fits[best]}
 
 
 def scored_like(program: Program, frame: Program) -> Program:
-    """With the frame's score line. If it was sought at `<sep>` alone, it answers only there."""
+    """Give it the frame's score line. If it was sought at `<sep>` alone, it answers only there."""
     if program.scoring == frame.scoring:
         return program
     every = Readout.of(program).outputs

@@ -9,19 +9,19 @@ import numpy as np
 from circuitmatch.crasp import syntax as s
 from circuitmatch.data.vocab import is_special
 from circuitmatch.discovery import families
+from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.families import LETTER, X
 from circuitmatch.discovery.features import Feature, word
 from circuitmatch.discovery.layers import Layers
-from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.discovery.observed import Observed
 from circuitmatch.discovery.synthesis import Marks, Query, Tests
+from circuitmatch.discovery.tuning import RARE_TOKEN
 from circuitmatch.discovery.writing import Draft, assemble
 
 _MOST_CLASSES = 8
 _FAMILY_ROWS, _FAMILY_CELLS = 200_000, 3_000
 _MOST_PLAIN = 150
 """Plain tests that a formula over families may use."""
-_RARE = 0.001
-"""A token that the model predicts less often than this is taken for a slip."""
 
 
 class Searcher:
@@ -31,7 +31,7 @@ class Searcher:
         self._seen, self._layers, self._width = seen, layers, width
         tokens = ["true"] if seen.readout.mode == "label" else seen.readout.names.tokens
         said = seen.said(tokens)
-        common = (x for x in said if said[x].sum() >= _RARE * len(seen.cells) or x == "true")
+        common = (x for x in said if said[x].sum() >= RARE_TOKEN * len(seen.cells) or x == "true")
         order = sorted(common, key=lambda x: (not is_special(x), -said[x].sum()))
         self._said, self._every = {x: said[x] for x in order}, said
 
@@ -48,7 +48,9 @@ class Searcher:
         """Whether a family could be shorter than a line for each letter."""
         return sum(map(self._is_letter, self._said)) > 2
 
-    def drafts(self, as_family: bool, banned: frozenset[Feature], clock: Clock) -> Iterator[Draft]:
+    def drafts(
+        self, as_family: bool, banned: frozenset[Feature], budget: Budget
+    ) -> Iterator[Draft]:
         """One program, with its intermediate steps named and then without."""
         seen, pool, mode = self._seen, self._layers.pool, self._seen.readout.mode
         said = {x: y for x, y in self._said.items() if not self._is_letter(x) or not as_family}
@@ -63,7 +65,7 @@ class Searcher:
             left = len(said) - n + as_family
             expr: s.Expr = s.Truth(True)
             if mode != "token" or left > 1:
-                own = clock.share(1 / min(left, 2))
+                own = budget.share(1 / min(left, 2))
                 found, _ = pool.explain(Query(target, care, own, self._width, 8, banned, used))
                 used.append(self._named(found, token))
                 expr = used[-1].ref()
@@ -71,7 +73,7 @@ class Searcher:
             if mode == "token":
                 earlier, care = [*earlier, s.Not(expr)], care & ~target
         if as_family:
-            used.append(self._answer(care, banned, used, clock))
+            used.append(self._answer(care, banned, used, budget))
             letters = used[-1].values.reshape(len(self._closure[0]), -1)
             guards = earlier if letters[~care[self._closure[0]]].any() else []
             outputs.append(s.Output(X, s.Logic("and", (*guards, used[-1].ref(X))), LETTER))
@@ -124,14 +126,14 @@ class Searcher:
         return tests
 
     def _answer(
-        self, care: Marks, banned: frozenset[Feature], paid: list[Feature], clock: Clock
+        self, care: Marks, banned: frozenset[Feature], paid: list[Feature], budget: Budget
     ) -> Feature:
         cells, vocab = self._closure[0], self._seen.batch.vocab
         never = np.zeros(len(care), bool)
         letters = (x for x in vocab.tokens if not is_special(x))
         target = np.stack([self._every.get(x, never)[cells] for x in letters], 1).ravel()
         rows = care[cells].repeat(vocab.sigma.sum())
-        found, _ = self._members.explain(Query(target, rows, clock, self._width, 8, banned, paid))
+        found, _ = self._members.explain(Query(target, rows, budget, self._width, 8, banned, paid))
         says = "the letter to predict"
         return replace(found, hint="NEXT", says=says, indices=(LETTER,), is_optional=True)
 

@@ -10,9 +10,10 @@ from jaxtyping import Bool
 from circuitmatch.crasp import syntax as s
 from circuitmatch.data.batch import Batch
 from circuitmatch.discovery import features, formulas, weights
+from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.features import Feature
-from circuitmatch.discovery.observed import Clock
-from circuitmatch.discovery.spans import Span
+from circuitmatch.discovery.tuning import JOIN_COST, ODD_SUM, SLIPS
+from circuitmatch.experiment.linear import Span
 
 Marks = Bool[np.ndarray, "row"]
 
@@ -21,11 +22,6 @@ _NEAR_ZERO = 8
 _MOST_PAIRED = 12
 _MOST_WEIGHED = 48
 _READABLE = 32
-_JOIN = 0.3
-_ODD = 0.8
-"""A sum that costs more has many terms or large weights, and may stand in for a clause."""
-_SLIPS = 600
-"""A unit of cost must mend one in this many of the rarer answers, unless it mends them all."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Query:
 
     target: Marks
     care: Marks
-    clock: Clock
+    budget: Budget
     width: int = 2
     most: int = 8
     """Tests in the formula."""
@@ -85,16 +81,17 @@ class Tests:
                 self.add_test(test)
             return offered(first)
 
+        query.budget.spend("formula", len(self.tests) / 4)
         search = formulas.Search(offered(0), query.target, query.care, query.most, fitted)
-        formula = search.best(query.width, max(query.rarer / _SLIPS, 1), query.clock)
-        if 0 < sum(search.errors(formula)) < query.rarer / 20 and query.rarer > _SLIPS:
-            exact = search.best(query.width, 1, query.clock, formula)
+        formula = search.best(query.width, max(query.rarer / SLIPS, 1), query.budget)
+        if 0 < sum(search.errors(formula)) < query.rarer / 20 and query.rarer > SLIPS:
+            exact = search.best(query.width, 1, query.budget, formula)
             formula = formula if sum(search.errors(exact)) else exact
         used = [self.tests[tried[k]] for k in formulas.tests_in(formula)]
-        is_odd = any(y.own_cost > _ODD for x in used for y in x.inputs if y.is_optional)
+        is_odd = any(y.own_cost > ODD_SUM for x in used for y in x.inputs if y.is_optional)
         is_near = sum(search.errors(formula)) < query.rarer / 20
         if is_near and (is_odd or (query.width > 1 and len(used) > 2)):
-            formula = search.cheaper(formula, query.width, query.clock.share(0.2))
+            formula = search.cheaper(formula, query.width, query.budget.share(0.2))
         tests = [self.tests[k] for k in tried]
         values = formulas.unpack(search.value(formula), len(query.target))
         return self._feature(formula, tests, values), sum(search.errors(formula))
@@ -121,7 +118,7 @@ class Tests:
         inputs = tuple(tests[k] for k in formulas.tests_in(formula))
         if isinstance(formula, formulas.Leaf) and formula.holds and not self._member:
             return inputs[0]
-        cost, label = _JOIN * max(len(inputs) - 1, 0), _label(formula, tests)
+        cost, label = JOIN_COST * max(len(inputs) - 1, 0), _label(formula, tests)
         return Feature(written(formula), inputs, values, cost, label=label)
 
 
@@ -187,6 +184,7 @@ class Pool(Tests):
         leading = tuple(x for x in usable if x in self.leading)
         for some in filter(None, dict.fromkeys([leading, tuple(usable)])):
             table = np.stack([x.values[rows] for x in some], 1).astype(np.int64)
+            query.budget.spend("fit", len(table) * (len(some) + 8))
             fits = (*weights.equalities(table, target), *weights.inequalities(table, target))
             yield from (tests := [y for x in fits for y in self._written(x, some)])
             if any(not np.ptp((x.values[rows] == target) * 1) for x in tests):
@@ -209,7 +207,7 @@ class Pool(Tests):
 
 def _price(cost: float) -> float:
     """Steps can earn a test a discount, but no test is free."""
-    return _JOIN + cost if cost >= 0 else _JOIN / (1 - cost)
+    return JOIN_COST + cost if cost >= 0 else JOIN_COST / (1 - cost)
 
 
 def _label(formula: formulas.Formula, tests: Sequence[Feature]) -> str:
@@ -217,4 +215,5 @@ def _label(formula: formulas.Formula, tests: Sequence[Feature]) -> str:
         return f"_{formula.op}_".join(_label(x, tests) for x in formula.parts)
     if isinstance(formula, bool):
         return "all" if formula else "none"
-    return "not_" * (not formula.holds) + tests[formula.number].label
+    label = tests[formula.number].label
+    return label if formula.holds else f"not_{label}"

@@ -10,16 +10,16 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.data.vocab import integer
 from circuitmatch.discovery.features import Feature, weighted
 from circuitmatch.discovery.observed import Observed
+from circuitmatch.discovery.tuning import INTEGER_FIT
 from circuitmatch.discovery.writing import Draft, assemble
 
-_RIGHT = 0.95
 _MOST = 3
 
 
 def integer_programs(
     seen: Observed, numbers: Sequence[Feature], leading: Sequence[Feature]
 ) -> Iterator[Draft]:
-    """The cheapest numbers that are the answer but for a constant, and the best whole-number
+    """Yield the cheapest numbers that are the answer but for a constant, and the best whole-number
     combination of the `leading` ones."""
     names = seen.readout.names
     values = [integer(name) for name in names.tokens]
@@ -27,7 +27,7 @@ def integer_programs(
         return iter(())
     by_logit = np.zeros(seen.readout.width, int)
     by_logit[names.id_array] = values
-    answers = by_logit[seen.readout.answers(seen.outputs)]
+    answers = by_logit[seen.scorer.answers]
     basis: list[Feature] = []
     table = np.ones((len(answers), 1))
     for number in sorted(leading, key=lambda x: x.cost):
@@ -40,7 +40,7 @@ def integer_programs(
 
     def drafts(terms: dict[Feature, int]) -> Iterator[Draft]:
         rest = answers - sum(k * x.values[seen.cells] for x, k in terms.items())
-        if np.mean(rest == (constant := int(np.median(rest)))) >= _RIGHT:
+        if np.mean(rest == (constant := int(np.median(rest)))) >= INTEGER_FIT:
             found = replace(weighted(terms, constant), hint="VALUE", is_optional=False)
             yield assemble(seen.frame, [s.Output(s.VALUE, found.ref())], [found])
 

@@ -9,6 +9,8 @@ from jaxtyping import Bool, Float, Int
 from scipy.linalg import eigh
 from scipy.special import expit
 
+from circuitmatch.discovery.tuning import HELD_SUM, STANDS_OUT, TERM_GAIN
+
 Numbers = Int[np.ndarray, "row number"]
 Target = Bool[np.ndarray, "row"]
 Columns = tuple[int, ...]
@@ -17,13 +19,10 @@ _ROWS = 3_000
 _BEAM = 3
 _NEWTON_STEPS = 14
 _RIDGE = 1e-4
-_GAIN = 0.8
-"""Another term must leave at most this share of the loss."""
 _FINEST = 40
 """Directions are rounded to weights up to this. Finer ones fit noise at any usual length."""
 _PERIODS = 16
 _MOST_SUBSETS = 3_000
-_HELD, _STANDS_OUT = 1e-4, 100
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def inequalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
         sets = {tuple(sorted((*x.columns, k))) for x in beam for k in _promising(Z, y, x)}
         sets |= _best_pairs(Z, y) if size == 2 else set()
         fits = sorted((_logistic(Z, y, x) for x in sorted(sets)), key=lambda x: x.loss)
-        if not fits or (size > 2 and fits[0].loss > _GAIN * beam[0].loss):
+        if not fits or (size > 2 and fits[0].loss > TERM_GAIN * beam[0].loss):
             return
         beam = fits[:_BEAM]
         for fit in beam if size > 1 else ():
@@ -107,14 +106,14 @@ def held_sums(
     seldom fix the weights of a sum, since only a few of its values lie near the threshold.
     """
     alone, found = np.diag(missed) / np.diag(spread).clip(1e-9), list[Columns]()
-    usable = np.flatnonzero(alone > _HELD).tolist()
+    usable = np.flatnonzero(alone > HELD_SUM).tolist()
     for columns in (x for size in (2, 3) for x in combinations(usable, size)):
         rest, whole = (x[np.ix_(columns, columns)] for x in (missed, spread))
         if any({*x} < {*columns} for x in found) or np.linalg.cond(whole) > 1e8:
             continue
         shares, directions = eigh(rest, whole)
         limit = 3 * max(shares[0], 1e-8)
-        if shares[0] < _HELD and _STANDS_OUT * shares[0] < shares[1]:
+        if shares[0] < HELD_SUM and STANDS_OUT * shares[0] < shares[1]:
             found.append(columns)
             close = (
                 x for x in _roundings(directions[:, 0]) if x @ rest @ x <= limit * x @ whole @ x

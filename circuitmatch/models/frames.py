@@ -24,21 +24,16 @@ class Edit:
     rows: Int[Tensor, "cell"]
     """-1 leaves the cell alone."""
     add: bool = False
-    basis: Float[Tensor, "d rank"] | None = None
-    """If set, only the span of these orthonormal columns is replaced."""
     share: Float[Tensor, ""] | None = None
     """If set, the activation moves only this share of the way."""
 
     @property
     def learns(self) -> bool:
-        return any(x is not None and x.requires_grad for x in (self.values, self.basis, self.share))
+        return any(x is not None and x.requires_grad for x in (self.values, self.share))
 
     def applied(self, old: Float[Tensor, "seq pos d"], cells: Int[Tensor, "seq pos"]) -> Tensor:
         rows = self.rows[cells]
         values = F.embedding(rows.clamp(min=0), self.values).to(old.dtype)
-        if self.basis is not None:
-            basis = self.basis.to(old.dtype)
-            values = old + (values - old) @ basis @ basis.T
         if self.share is not None:
             values = old + self.share * (values - old).detach()
         return torch.where(rows[..., None] >= 0, old + values if self.add else values, old)

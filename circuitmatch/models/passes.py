@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuitmatch.models.frames import Edit, Frame, Rows, Stacked
@@ -24,6 +25,19 @@ class Request:
         """Where a site is read. Past the last keys and values, no cell reaches another."""
         is_late = site.layer == layers - 1 and site.kind in ("q", "head", "mid", "mlp", "post")
         return frame.every if self.everywhere and not is_late else frame.wanted
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What an unedited pass left at each cell of a batch, for passes over a part of that batch."""
+
+    parts: Mapping[Site, Float[Tensor, "row d"]]
+    """The embedding, every head, and the stream after each layer."""
+    rows: Int[Tensor, "cell"]
+    """The row of each cell of the part."""
+
+    def at(self, site: Site, rows: Rows) -> Float[Tensor, "seq pos d"]:
+        return F.embedding(self.rows[rows.cells], self.parts[site])
 
 
 class BySite(dict[Site, Tensor]):

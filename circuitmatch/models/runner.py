@@ -13,9 +13,9 @@ from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.errors import InputError
 from circuitmatch.models import shortcut
 from circuitmatch.models.frames import Edit, Frame, Patch, Stacked, frame, groups, stacked
-from circuitmatch.models.hooks import hooked_pass
+from circuitmatch.models.hooks import attention, hooked_pass
 from circuitmatch.models.network import Network
-from circuitmatch.models.passes import Request, Run
+from circuitmatch.models.passes import Recording, Request, Run
 from circuitmatch.sites import Site, Sites
 
 T = TypeVar("T")
@@ -54,7 +54,10 @@ class Runnable(Protocol):
 
 
 class Runner:
-    """Results are kept at the cells of `at`. With `resume`, a pass starts at its first edit."""
+    """Results are kept at the cells of `at`. With `resume`, a pass starts at its first edit.
+
+    It resumes from the `recording` if there is one, and else from an unedited pass of its own.
+    """
 
     def __init__(
         self,
@@ -62,8 +65,10 @@ class Runner:
         batch: Batch,
         at: Bool[np.ndarray, "cell"] | None,
         resume: bool = False,
+        recording: Recording | None = None,
     ) -> None:
         model.check(batch)
+        self._recording = recording
         self._model, self._batch, cfg = model, batch, model.cfg
         self._at = np.ones(len(batch.symbols), bool) if at is None else at
         width = max(4 * cfg.d_model, model.n_logits if model.network else cfg.d_vocab)
@@ -117,27 +122,57 @@ class Runner:
     def everywhere(
         self, read: Iterable[Site], edits: Patch | None = None
     ) -> dict[Site, Float[Tensor, "cell d"]]:
-        """The parts of the sites at every cell; zero at cells where they cannot reach `at`."""
-        return self._everywhere(self._request(read, edits, logits=False, everywhere=True))
+        """Return the parts of the sites at every cell; zero where they cannot reach `at`."""
+        return self._everywhere(
+            self._request(read, edits, logits=False, everywhere=True)
+        ).activations
+
+    def record(self, parts: Sites, function: Callable[[Tensor], Tensor]) -> Run:
+        """Return these parts as `everywhere` does, and a function of the logits, from one pass."""
+        return self._everywhere(Request(parts, logits=True, everywhere=True), function)
 
     def values(self, head: Site, edits: Patch | None = None) -> Float[Tensor, "cell d"]:
-        """What the head averages, which is no site where heads share their values."""
+        """Return what the head averages, which is no site where heads share their values."""
         site = self._model.values_of(head)
         assert site
-        return self._everywhere(Request((site,), edits or {}, False, True))[site]
+        return self._everywhere(Request((site,), edits or {}, False, True)).activations[site]
 
-    def _everywhere(self, request: Request) -> dict[Site, Float[Tensor, "cell d"]]:
+    def patterns(
+        self, heads: Sites
+    ) -> Iterator[tuple[Frame, dict[Site, Float[Tensor, "seq query key"]]]]:
+        """Yield the heads' attention a frame at a time, from the places of `frame.every`."""
+        model = self._model
+        longest = int(self._batch.lengths.max())
+        room = 4 * PASS_FLOATS[model.device.type] // (max(model.cfg.n_heads, len(heads)) * longest)
+        for some in groups(self._batch, self._at, min(room, self.tokens)):
+            one = frame(self._batch, self._at, some, model.device, model.ids)
+            with torch.no_grad():
+                if model.network:
+                    saved = None
+                    if self._recording:
+                        saved = shortcut.recalled(model.network, one, self._recording)
+                    found = shortcut.patterns(model.network, one, [*heads], saved)
+                else:
+                    found = attention(model.bridge, one, [*heads])
+            yield one, found
+
+    def _everywhere(
+        self, request: Request, function: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Run:
         model, size = self._model, len(self._at)
 
-        def fill() -> dict[Site, Tensor]:
+        def fill() -> Run:
             found = {
                 p: torch.zeros(size, model.width(p), device=model.device) for p in request.read
             }
+            cells, outputs = [], []
             for one, run in self._passes(request):
                 for part, values in run.activations.items():
                     rows = request.rows(one, part, model.cfg.n_layers)
                     found[part].index_copy_(0, rows.pick(rows.cells), values)
-            return found
+                cells.append(one.wanted.flat)
+                outputs.append(function(run.logits))
+            return Run(torch.cat(outputs)[self._order(cells)], found)
 
         return self._retrying(fill)
 
@@ -176,28 +211,40 @@ class Runner:
             if is_late:
                 room = min(self.tokens, self._wide_rows) // one.wanted.cells.numel()
             room, found = max(room, 1), []
+            saved = self._unedited(n, one)
             for some in (patches[k : k + room] for k in range(0, len(patches), room)):
                 request = self._request((), stacked(some), logits=True, everywhere=False)
-                logits = self._pass(n, one, request, len(some)).logits
+                logits = self._pass(one, saved, request, len(some)).logits
                 found.append(function(logits).unflatten(0, (len(some), -1)))
             cells.append(one.wanted.flat)
             results.append(_joined(found, 0))
         return _joined(results, 1).index_select(1, self._order(cells))
 
     def _passes(self, request: Request) -> Iterator[tuple[Frame, Run]]:
-        return ((one, self._pass(n, one, request)) for n, one in enumerate(self._cut()))
+        for n, one in enumerate(self._cut()):
+            yield one, self._pass(one, self._unedited(n, one), request)
 
-    def _pass(self, n: int, one: Frame, request: Request, times: int = 1) -> Run:
+    def _pass(
+        self, one: Frame, saved: shortcut.Saved | None, request: Request, times: int = 1
+    ) -> Run:
         model, network = self._model, self._model.network
-        if network and self._resumes and n not in self._saved:
-            with torch.no_grad():
-                self._saved[n] = shortcut.save(network, one)
         with torch.set_grad_enabled(any(edit.learns for edit in request.edits.values())):
             if network is None:
                 run = hooked_pass(model.bridge, one.repeated(times), request, model.columns)
             else:
-                run = shortcut.short_pass(network, one.repeated(times), request, self._saved.get(n))
+                run = shortcut.short_pass(network, one.repeated(times), request, saved)
             return Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
+
+    def _unedited(self, n: int, one: Frame) -> shortcut.Saved | None:
+        network = self._model.network
+        if network is None or not self._resumes:
+            return None
+        if n not in self._saved and self._recording:
+            self._saved[n] = shortcut.recalled(network, one, self._recording)
+        elif n not in self._saved:
+            with torch.no_grad():
+                self._saved[n] = shortcut.save(network, one)
+        return self._saved[n]
 
     def _cut(self) -> Iterable[Frame]:
         if not self._at.any():

@@ -15,7 +15,7 @@ from torch import Tensor
 from circuitmatch.models.frames import Frame, Rows, copies
 from circuitmatch.models.kernels import attend
 from circuitmatch.models.network import Block, Heads, Network
-from circuitmatch.models.passes import Request, Run
+from circuitmatch.models.passes import Recording, Request, Run
 from circuitmatch.sites import Site
 
 Stream = Float[Tensor, "seq pos d_model"]
@@ -40,11 +40,24 @@ def save(network: Network, frame: Frame) -> Saved:
     return _saved_to(network, frame, Site("post", len(network.blocks) - 1))
 
 
+def recalled(network: Network, frame: Frame, recording: Recording) -> Saved:
+    """Return what `save` would, from a recording and with no pass."""
+    dtype, last = network.output.weight.dtype, len(network.blocks) - 1
+    saved = Saved([recording.at(Site("embed"), frame.every).to(dtype)])
+    for layer, block in enumerate(network.blocks):
+        rows, x = frame.wanted if layer == last else frame.every, saved.inputs[-1]
+        heads = (Site("head", layer, k) for k in range(len(block.q.weight) // network.d_head))
+        outputs = torch.stack([recording.at(head, rows) for head in heads], 2).to(dtype)
+        saved.attended.append((x if rows is frame.every else rows.of(x), outputs))
+        saved.inputs.append(recording.at(Site("post", layer), rows).to(dtype))
+    return saved
+
+
 def patterns(
-    network: Network, frame: Frame, heads: list[Site]
+    network: Network, frame: Frame, heads: list[Site], saved: Saved | None = None
 ) -> dict[Site, Float[Tensor, "seq query key"]]:
-    """The heads' attention. Every cell of the frame must be wanted."""
-    saved, found = _saved_to(network, frame, max(heads)), {}
+    """Return the heads' attention from every place of the frame."""
+    saved, found = saved or _saved_to(network, frame, max(heads)), {}
     places = torch.arange(frame.ids.shape[1], device=frame.ids.device)
     for layer in {x.layer for x in heads}:
         block = network.blocks[layer]

@@ -7,10 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from circuitmatch.causal.metric import PASSES
 from circuitmatch.errors import InputError
+from circuitmatch.experiment.criteria import PASSES
 from circuitmatch.plots.style import COLOURS, caption, new_axes, plain, room, say
-from circuitmatch.report.records import Report, ScoreRecord
+from circuitmatch.records.report import Report
+from circuitmatch.records.scores import ScoreRecord
 from circuitmatch.sites import Site, joined
 
 _MAX_COLUMNS = 18
@@ -81,7 +82,7 @@ def size(report: Report) -> tuple[float, float]:
 
 
 def _only_answer(record: ScoreRecord) -> bool:
-    return record.strict < PASSES <= record.score
+    return record.strict < PASSES.level <= record.score
 
 
 def _label(ax: Axes, x: int, y: int, record: ScoreRecord, scale: float) -> None:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
 from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say
-from circuitmatch.report.records import Report
+from circuitmatch.records.report import Report
 from circuitmatch.sites import Site, joined
 
 _MOST_ACROSS = 6

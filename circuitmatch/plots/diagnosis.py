@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
-from circuitmatch.report.accounts import Accuracy
-from circuitmatch.report.records import Report
+from circuitmatch.records.diagnosis import Accuracy
+from circuitmatch.records.report import Report
 from circuitmatch.sites import joined
 
 SIZE = (8.0, 3.4)
@@ -63,8 +63,9 @@ def plot_repairs(report: Report, ax: Axes | None = None) -> Axes:
     for place, x in zip(places, repairs, strict=True):
         ax.text(place - 0.15, x.before + 0.02, f"{x.before:.2f}", ha="center", size=8, color=GREY)
     tidy(ax)
+    mark = "\n(blamed)" if any(x.confirmed for x in found.blamed) else "\n(not confirmed)"
     ticks = [
-        f"{joined(x.steps, 2, ', ')}\n{joined(x.sites, 2)}" + "\n(blamed)" * (x.steps in blamed)
+        f"{joined(x.steps, 2, ', ')}\n{joined(x.sites, 2)}{mark if x.steps in blamed else ''}"
         for x in repairs
     ]
     ax.set_xticks(places, ticks, fontsize=8 if len(repairs) < 7 else 6)

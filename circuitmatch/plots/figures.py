@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from circuitmatch.plots import alignment, circuit, diagnosis, heads, lengths, probes
 from circuitmatch.plots.style import say
-from circuitmatch.report.records import Report
+from circuitmatch.records.report import Report
 from circuitmatch.sites import Site
 
 Plot = Callable[[Report, Axes], Axes]

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from circuitmatch.errors import InputError
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say
-from circuitmatch.report.accounts import NOT_DESCRIBED
-from circuitmatch.report.records import Report
+from circuitmatch.records.heads import NOT_DESCRIBED
+from circuitmatch.records.report import Report
 
 
 def size(report: Report) -> tuple[float, float]:

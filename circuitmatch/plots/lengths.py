@@ -6,7 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, say, tidy
-from circuitmatch.report.records import Interval, Report, ScoreRecord
+from circuitmatch.records.base import Interval
+from circuitmatch.records.report import Report
+from circuitmatch.records.scores import ScoreRecord
 from circuitmatch.sites import joined
 
 SIZE = (8.0, 3.8)

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
-from circuitmatch.report.records import Report
+from circuitmatch.records.report import Report
 from circuitmatch.sites import Site
 
 _MAX_SITES = 16

@@ -16,11 +16,11 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.inputs import Sequences, read_inputs
 from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.experiment.views import Labels, View, views
 from circuitmatch.models import Model
-from circuitmatch.probes.layers import ProbeRecord, probe_all
-from circuitmatch.probes.linear import Labels
+from circuitmatch.probes.layers import probe_all
 from circuitmatch.probes.sample import Activations
-from circuitmatch.probes.views import View, views
+from circuitmatch.records.diagnostics import ProbeRecord
 from circuitmatch.sites import Site
 
 Wanted = Program | str | Path | Sequence[str] | None

@@ -16,8 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.errors import InputError, brief
+from circuitmatch.experiment.views import Labels
 from circuitmatch.probes import linear
-from circuitmatch.probes.linear import ALPHA, Labels, Target
+from circuitmatch.probes.linear import ALPHA, Target
 
 Rows = Float[np.ndarray, "n d"]
 

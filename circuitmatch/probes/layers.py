@@ -6,45 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from jaxtyping import Float
-from pydantic import BaseModel
 from torch import Tensor
 
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
+from circuitmatch.experiment.design import commonest, thin
+from circuitmatch.experiment.sizes import REGRESSION_ROWS
+from circuitmatch.experiment.views import View, views
 from circuitmatch.models import Model
 from circuitmatch.probes import linear
 from circuitmatch.probes.linear import METRICS, Probe, Target
-from circuitmatch.probes.sample import Activations, thin
-from circuitmatch.probes.views import View, views
+from circuitmatch.probes.sample import Activations
 from circuitmatch.progress import Progress, silent, track
+from circuitmatch.records.diagnostics import ProbeRecord
 from circuitmatch.sites import Site, Sites
 
-MAX_ROWS = 3_000
 _MIN_ROWS = 8
-_MAX_CLASSES = 256
-
-
-class ProbeRecord(BaseModel):
-    """One probe, fitted on one set of sequences and scored on others. None: not measurable."""
-
-    step: str
-    site: str
-    encoding: str
-    metric: str
-    score: float
-    control: float
-    """The same probe, refitted on the model with its weights shuffled."""
-    baseline: float
-    """A probe of the current token and the position alone."""
-    transfer: float | None
-    """On longer inputs, without refitting."""
-    transfer_control: float | None
-    elsewhere: float | None
-    """Fitted and scored at the positions where the step is not needed."""
-    rows: int
-    transfer_rows: int
-    sequences: int
 
 
 @dataclass(frozen=True)
@@ -163,10 +141,10 @@ def _plans(
             for name, sample in samples.items():
                 batch = sample.batch
                 points = sample.needed[step.name] if view.fixed else sample.points(step.name)
-                needed[name] = thin(view.anchored(points), batch, MAX_ROWS, seed)
+                needed[name] = thin(view.anchored(points), batch, REGRESSION_ROWS, seed)
                 if name != "longer" and len(step.indices) < 2:
                     others = np.flatnonzero(~batch.mask(points.cells))
-                    rest[name] = thin(Points.at(others), batch, MAX_ROWS, seed)
+                    rest[name] = thin(Points.at(others), batch, REGRESSION_ROWS, seed)
             for encoding in view.encodings:
                 if main := job(view, encoding, needed):
                     plans.append((view, encoding, main, job(view, encoding, rest)))
@@ -180,9 +158,3 @@ def _context(batch: Batch, rows: _Rows, fitted_on: Batch) -> Float[Tensor, "n d"
     indicators = [batch.symbols[rows.cells, None] == tokens, place == commonest(fitted_on.place)]
     matrix = np.hstack([*indicators, place, 1 / (place + 1)], dtype=np.float32)
     return torch.from_numpy(matrix).to(rows.target.values.device)
-
-
-def commonest(values: np.ndarray) -> np.ndarray:
-    """The distinct values, cut to a number that a regression can take as indicators."""
-    distinct, times = np.unique(values, return_counts=True)
-    return distinct[np.argsort(-times, kind="stable")[:_MAX_CLASSES]]

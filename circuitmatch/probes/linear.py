@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuitmatch.experiment.linear import Rows
+from circuitmatch.experiment.views import Labels
 from circuitmatch.models.devices import exact
-
-Labels = Shaped[np.ndarray, "n *member"]
-Rows = Float[Tensor, "n d"]
 
 ALPHA = 1e-4
 METRICS = {
@@ -119,13 +118,6 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
             Probe(centre, (weights / scale).to(X.dtype).to(X.device), bias.to(X.dtype).to(X.device))
         )
     return probes
-
-
-def least_squares(X: Rows, Y: Rows, penalty: float = 1e-9) -> Float[Tensor, "d column"]:
-    """With no intercept, and a ridge that is a share of the mean square of a column."""
-    gram = X.T @ X
-    gram.diagonal().add_(penalty * gram.diagonal().mean() + 1e-12)
-    return torch.linalg.solve(gram, X.T @ Y)
 
 
 def score(decisions: Float[Tensor, "n column"], target: Target) -> Float[Tensor, ""]:

@@ -1,11 +1,10 @@
-"""The rows that probes are fitted to."""
+"""The activations that probes are fitted to."""
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.crasp.points import Points
 from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.models import Model
 from circuitmatch.sites import Site, Sites
@@ -23,16 +22,3 @@ class Activations:
     def __call__(self, site: Site, cells: Cells) -> Float[Tensor, "n d"]:
         values = self._values[site]
         return values[torch.from_numpy(self._row[cells]).to(values.device)]
-
-
-def thin(points: Points, batch: Batch, limit: int, seed: int) -> Points:
-    """At most `limit` of the points, in their order. Equal points give equal choices.
-
-    They come from few enough sequences that half of what the model computes is used.
-    """
-    if len(points) <= limit:
-        return points
-    rng = np.random.default_rng(seed)
-    turn = rng.permutation(len(batch))[batch.sequence[points.cells]]
-    near = np.argsort(turn, kind="stable")[: 2 * limit]
-    return points.take(np.sort(rng.choice(near, limit, replace=False)))

@@ -1,17 +1,13 @@
 """The sentences on what heads do, on length, and on counterexamples."""
 
-from collections.abc import Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
-from circuitmatch.causal.metric import PASSES
-from circuitmatch.report.accounts import (
-    NOT_DESCRIBED,
-    Accuracy,
-    CauseKind,
-    HeadRecord,
-    RepairKind,
-)
-from circuitmatch.report.records import Mismatch, Report
+from circuitmatch.experiment.criteria import HOLDS, KEEPS
+from circuitmatch.records.base import Lengths
+from circuitmatch.records.behaviour import Mismatch
+from circuitmatch.records.diagnosis import Accuracy, Cause, Diagnosis, RepairKind
+from circuitmatch.records.heads import NOT_DESCRIBED, HeadRecord
+from circuitmatch.records.report import Report
 from circuitmatch.sites import joined
 
 REPAIRS: dict[RepairKind, str] = {
@@ -20,7 +16,8 @@ REPAIRS: dict[RepairKind, str] = {
     "copied": "its activation copied from a training length",
 }
 _SHOWN = 5
-_ALIKE = 0.75
+_ALIKE = 3 / 4
+"""Under this overlap, a head's own attention is said to be unlike its operation's."""
 _RUNS = {
     "implements": "Yes, on inputs of {}.",
     "partly": "In part.",
@@ -31,10 +28,10 @@ _RUNS = {
 
 
 def answers(report: Report) -> list[tuple[str, str]]:
-    """The three questions that a report opens with."""
+    """Return the three questions that a report opens with, each with its answer."""
     used = report.inputs
     runs = _RUNS[report.verdict].format(_span(used.unit, used.lengths))
-    heads = sorted(report.heads, key=lambda x: (x.reads == NOT_DESCRIBED, x.control >= PASSES))
+    heads = sorted(report.heads, key=lambda x: (x.reads == NOT_DESCRIBED, x.control >= KEEPS.level))
     if instead := [brief(x) for x in heads if report.verdict != "implements"]:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [
@@ -66,11 +63,12 @@ def head(x: HeadRecord) -> str:
     carries = "something that is not described" if x.carries == NOT_DESCRIBED else x.carries
     said = f"{x.site} reads {x.reads} and carries {carries}"
     said += f": {x.operation}." if x.operation != NOT_DESCRIBED else "."
-    said += f" It matters only {x.active}." * bool(x.active)
+    if x.active:
+        said += f" It matters only {x.active}."
     said += f" With the head replaced by that, {figures}"
     if x.overlap is not None and x.overlap < _ALIKE:
         said += f" Its own attention has only {x.overlap:.0%} in common with that pattern."
-    if x.control >= PASSES:
+    if x.control >= KEEPS.level:
         said += f" Other parts cover for it; the operation gives {x.restored:.0%} of its effect."
     if x.in_crasp is False:
         how = "depends on absolute position" if x.absolute else "lies outside C-RASP"
@@ -78,110 +76,118 @@ def head(x: HeadRecord) -> str:
     return said
 
 
-def _span(unit: str, lengths: tuple[int, int]) -> str:
+def _span(unit: str, lengths: Lengths) -> str:
     numbers = " to ".join(map(str, dict.fromkeys(lengths)))
     return f"{numbers} tokens" if unit == "tokens" else f"lengths {numbers}"
 
 
 def reach(report: Report) -> str:
+    """Say how far the model generalizes. That covers only the lengths that were run."""
     if (found := report.diagnosis) is None:
         if report.inputs.source != "task":
             return "This was not tested: give longer inputs with --longer."
-        return (
-            "This was not tested"
-            + " in a brief analysis" * bool(report.settings.get("brief"))
-            + "."
-        )
+        if report.settings.get("brief"):
+            return "This was not tested in a brief analysis."
+        return "This was not tested."
 
     def figure(x: Accuracy) -> str:
         return f"{x.exact_match:.2f} at {_span(found.unit, x.lengths)} ({x.sequences} inputs)"
 
-    trained, last = found.by_length[0].lengths[1], found.by_length[-1].lengths[1]
-    unit = "{} tokens" if found.unit == "tokens" else "length {}"
-    loss = "" if found.holds_to == last else ", with some loss"
-    opening = {
-        "generalizes": f"It generalizes as far as was tested, to {unit.format(last)}{loss}.",
-        "fails": f"It generalizes to {unit.format(found.holds_to)}, and then fails."
-        if found.holds_to
-        else f"It does not generalize beyond {unit.format(trained)}.",
-        "unsure": "We could not tell: the longer inputs do not settle whether it gets worse.",
-        "disagrees": "This program cannot show it, since they differ at the training lengths too.",
-    }
     listed = ", ".join(map(figure, found.by_length))
-    said = f"{opening[found.outcome]} Whole sequences that agree with the program: {listed}."
+    said = f"{_outcome(found)} Whole sequences that agree with the program: {listed}."
     if x := found.longest:
         longest = f"the {x.sequences} longest, from {x.lengths[0]} tokens"
         said += f" On {longest}, that falls to {x.exact_match:.2f}."
     return said
 
 
+def _outcome(found: Diagnosis) -> str:
+    unit = "{} tokens" if found.unit == "tokens" else "length {}"
+    last = found.by_length[-1].lengths[1]
+    if found.outcome == "disagrees":
+        return "This program cannot show it, since they differ at the training lengths too."
+    if found.outcome == "generalizes":
+        said = f"It generalizes as far as was tested, to {unit.format(last)}"
+        if any(x.exact_match < HOLDS.level for x in found.by_length[1:]):
+            said += ", with some loss"
+    elif found.fails_at is None:
+        return "We could not tell: the longer inputs do not settle whether it gets worse."
+    else:
+        said, last = f"It fails at {_span(found.unit, found.fails_at)}", found.fails_at[1]
+        if found.holds_to:
+            said = f"It generalizes to {unit.format(found.holds_to)}, and{said[2:]}"
+    ranges = [x.lengths for x in found.by_length if x.lengths[1] <= last]
+    gaps = [(a[1] + 1, b[0] - 1) for a, b in pairwise(ranges) if a[1] + 1 < b[0]]
+    if gaps:
+        said += f"; {' and '.join(_span(found.unit, x) for x in gaps)} were not tested"
+    return f"{said}."
+
+
 def fault(report: Report) -> str:
+    """Say which step fails at length, and why."""
     if (found := report.diagnosis) is None:
         return "No longer inputs were tested."
     if found.longest:
         return "No range fails as a whole. To diagnose the longest inputs, give them as --longer."
     if found.outcome != "fails":
         return "No step is blamed, since no failure that is due to length was shown."
-    causes = " ".join(x.evidence for x in found.causes)
-    unplaced = joined(found.unplaced, 4, ", ")
-    if not found.blamed:
-        best = max(found.repairs, key=lambda x: x.exact_match, default=None)
-        why = "no step has a site that could be repaired"
-        if best:
-            why = f"no repair is enough; that of {best.steps[-1]} gives {best.exact_match:.2f}"
-        why += f", and {unplaced} could not be repaired" * bool(best and unplaced)
-        if outside := [x.site for x in report.heads if x.in_crasp is False]:
-            causes += f" No C-RASP operation describes {joined(outside, 4, ', ')}."
-        return f"We could not tell which step: {why}. {causes.strip()}".strip()
-    repair = found.blamed[0].repair
+    said = _blame(report, found) if found.blamed else _no_blame(report, found)
+    if found.split == "none":
+        said.append(
+            "The inputs were so few that all this was chosen and measured on the same ones."
+        )
+    return " ".join(said)
+
+
+def _no_blame(report: Report, found: Diagnosis) -> list[str]:
+    why = "no step has a site that could be repaired"
+    if best := max(found.repairs, key=lambda x: x.exact_match, default=None):
+        why = f"no repair is enough; that of {best.steps[-1]} gives {best.exact_match:.2f}"
+        if found.unplaced:
+            why += f", and {joined(found.unplaced, 4, ', ')} could not be repaired"
+    said = [f"We could not tell which step: {why}.", *map(_cause, found.causes)]
+    if outside := [x.site for x in report.heads if x.in_crasp is False]:
+        said.append(f"No C-RASP operation describes {joined(outside, 4, ', ')}.")
+    return said
+
+
+def _blame(report: Report, found: Diagnosis) -> list[str]:
+    first, blamed = found.blamed[0], [x.step for x in found.blamed]
     steps = " and ".join(f"{x.step} at {joined(x.sites)}" for x in found.blamed)
+    if not first.confirmed:
+        steps = f"Half of the inputs suggest {steps}, and the rest do not confirm it"
+    repair = first.repair
     how = REPAIRS[repair.kinds[0]] if len(found.blamed) == 1 else "these repaired together"
-    said = (
+    said = [
         f"{steps}. With {how}, whole sequences at {_span(found.unit, repair.lengths)} go from "
         f"{repair.before:.2f} to {repair.exact_match:.2f} ({repair.sequences} inputs; "
-        f"{repair.control:.2f} with a scrambled repair). {causes or 'We could not tell why.'}"
-    )
-    blamed = [x.step for x in found.blamed]
-    earlier = [*takewhile(lambda x: {*x.steps}.isdisjoint(blamed), found.repairs)]
+        f"{repair.control:.2f} with a scrambled repair).",
+        *map(_cause, found.causes),
+    ]
+    if not found.confirmed_causes:
+        said.append("We could not tell why.")
+    earlier = takewhile(lambda x: {*x.steps}.isdisjoint(blamed), found.repairs)
     if best := max(earlier, key=lambda x: x.exact_match, default=None):
-        said += f" Repairing an earlier step gives at most {best.exact_match:.2f}."
+        said.append(f"Repairing an earlier step gives at most {best.exact_match:.2f}.")
     if twins := [y for x in report.steps if x.name in blamed for y in x.tested_with]:
-        said += f" The repair also sets {joined(twins, 4, ', ')}, which may be the step at fault."
-    return said + f" {unplaced} had no site to repair, and may be at fault." * bool(unplaced)
+        said.append(
+            f"The repair also sets {joined(twins, 4, ', ')}, which may be the step at fault."
+        )
+    if found.unplaced:
+        said.append(
+            f"{joined(found.unplaced, 4, ', ')} had no site to repair, and may be at fault."
+        )
+    return said
 
 
-def evidence(kind: CauseKind, step: str | None, sites: list[str], x: Mapping[str, float]) -> str:
-    if kind == "attention":
-        return (
-            f"The attention of {sites[0]} spreads as the input grows: {x['astray']:.1%} of it is "
-            f"off the pattern of {step}, against {x['astray_in_training']:.1%} at the training "
-            f"lengths. Merely sharpening it gives {x['sharpened']:.2f}."
-        )
-    if kind == "untrained positions":
-        return (
-            f"The position embeddings from id {x['first']:.0f} on look untrained: they are like "
-            f"random noise, with norm {x['norm']:.2g} against {x['norm_in_training']:.2g} before. "
-            f"Put into short inputs, they take whole sequences from {x['in_training']:.2f} to "
-            f"{x['harmed']:.2f} (earlier ones, reversed: {x['control']:.2f}). With a trained mean "
-            f"in their place, long inputs go from {x['before']:.2f} to {x['repaired']:.2f}."
-        )
-    if kind == "count out of range":
-        return (
-            f"{step} leaves the range that the model has seen, {x['low']:.0f} to {x['high']:.0f}. "
-            f"With it cut to that range in model and program, {x['clipped']:.2f} of whole "
-            f"sequences agree; with its true value set in the same way, {x['control']:.2f}."
-        )
-    fit = f"R² {x['fit']:.2f} at length"
-    return (
-        f"The heads hold {step} divided by the position ({fit}), so its distance from a threshold "
-        f"shrinks. Where that is less than ever in training, the model is wrong at "
-        f"{x['errors_outside']:.1%} of {x['outside']:,.0f} positions; elsewhere, at "
-        f"{x['errors_inside']:.1%} of {x['inside']:,.0f}."
-    )
+def _cause(cause: Cause) -> str:
+    if cause.confirmed:
+        return cause.evidence
+    return f'Half of the inputs suggest the cause "{cause.kind}", and the rest do not confirm it.'
 
 
 def counterexamples(report: Report) -> tuple[list[Mismatch], list[Mismatch]]:
-    """Inputs that the task allows, and made-up ones; each with the shortest first."""
+    """Return inputs that the task allows, and made-up ones; each with the shortest first."""
     found, real, made_up = report.counterexamples, list(report.behaviour.mismatches), []
     if found:
         real, made_up = real + found.given, list(found.shortest)

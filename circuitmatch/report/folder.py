@@ -1,30 +1,18 @@
 """The output folder of an analysis."""
 
 import io
-import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from pydantic_core import to_json
 
-from circuitmatch.data.files import check_format, read_text
 from circuitmatch.data.outputs import write_results
-from circuitmatch.errors import InputError, brief
+from circuitmatch.plots import draw_all
+from circuitmatch.records.report import Report
 from circuitmatch.report.page import render_page
-from circuitmatch.report.records import FORMAT, Report
 from circuitmatch.report.tables import tables, to_csv, to_latex
 
 _DPI = 110
-
-
-def read_report(path: Path) -> Report:
-    """From a `report.json`, or the folder that has it."""
-    path = path / "report.json" if path.is_dir() else path
-    try:
-        stored = json.loads(read_text(path, "report"))
-        check_format(path, stored["format"], FORMAT)
-        return Report.model_validate(stored)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a report, or is damaged: {brief(error)}") from None
 
 
 def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
@@ -32,8 +20,6 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
 
     Equal reports give equal bytes. A file that the user wrote or changed gets a numbered backup.
     """
-    from circuitmatch.plots import draw_all  # The plots import this package's records.
-
     figures = draw_all(report)
     for figure in figures.values():
         # Left to `savefig`, each file would be laid out, and drawn twice.
@@ -46,8 +32,7 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
         "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
         "report.html": render_page(report, pictures).encode(),
     }
-    if report.hypothesis:
-        files["hypothesis.json"] = (report.hypothesis.model_dump_json() + "\n").encode()
+    files["hypothesis.json"] = to_json(report.hypothesis) + b"\n"
     for name, figure in figures.items():
         files[f"figures/{name}.png"] = pictures[name]
         files[f"figures/{name}.pdf"] = _bytes(figure, "pdf")

@@ -5,8 +5,8 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from circuitmatch.records.report import Report
 from circuitmatch.report import explaining, text
-from circuitmatch.report.records import Report
 
 _MOST_ROWS = 600
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
-from circuitmatch.report.records import Report
+from circuitmatch.records.report import Report
 
 _JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", ", "context": ", "}
 _PAGE_ROWS = 40
@@ -68,8 +68,18 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
 
 
 def repairs(report: Report) -> pd.DataFrame:
-    """The blamed steps, with their repair together; then each other step's, alone."""
-    columns = ["step", "sites", "blamed", "repair", "before", "repaired", "control", "in_training"]
+    """Return the blamed steps, with their repair together; then each other step's, alone."""
+    columns = [
+        "step",
+        "sites",
+        "blamed",
+        "confirmed",
+        "repair",
+        "before",
+        "repaired",
+        "control",
+        "in_training",
+    ]
     columns += ["sequences", "lengths", "tested_with", "causes", "evidence"]
     if not (found := report.diagnosis):
         return pd.DataFrame(columns=columns)
@@ -78,12 +88,13 @@ def repairs(report: Report) -> pd.DataFrame:
     own += [(x.steps, x.sites, x, 0) for x in found.repairs if {*x.steps} not in blamed]
     rows = []
     for steps, sites, repair, k in own:
-        causes = found.causes if {*steps} in blamed else []
+        causes = found.confirmed_causes if {*steps} in blamed else []
         rows.append(
             dict(repair)
             | {"step": steps[-1], "tested_with": steps[:-1], "sites": sites}
             | {
                 "blamed": {*steps} in blamed,
+                "confirmed": {*steps} in blamed and found.blamed[0].confirmed,
                 "repair": repair.kinds[k],
                 "repaired": repair.exact_match,
             }

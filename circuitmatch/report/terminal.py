@@ -5,8 +5,11 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from circuitmatch.records.behaviour import Mismatch
+from circuitmatch.records.comparison import Comparison
+from circuitmatch.records.diagnostics import EdgeRecord
+from circuitmatch.records.report import Report
 from circuitmatch.report import explaining, text
-from circuitmatch.report.records import Comparison, Mismatch, Report
 
 _LONG_NAME = 14
 _LONG_INPUT = 400
@@ -20,7 +23,7 @@ _COLOURS = {
 
 
 def summary(report: Report) -> Group:
-    """Everything is a `Text`, so that names like `PRED[a]` are never read as markup."""
+    """Return the report for a terminal. All is `Text`, so that no name is read as markup."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     is_long = any(len(step.name) > _LONG_NAME for step in report.steps)
     folded = ("Step", "Sites") if is_long else ("Sites",)
@@ -40,22 +43,16 @@ def summary(report: Report) -> Group:
         )
         remarks.add_row(Text(step.name, "bold"), Text(text.remarks(step)))
     facts = [text.answers(report), text.faithfulness(report), text.completeness(report)]
-    facts += [
-        f"{x.source} -> {x.target}: {x.verdict}"
-        + (
-            f", through {x.through}" * (x.through != "all") + f" ({x.score:.2f})."
-            if x.score
-            else "."
-        )
-        for x in report.wiring
-        if x.verdict != "internal"
-    ]
+    facts += [_edge(x) for x in report.wiring if x.verdict != "internal"]
     real, made_up = explaining.counterexamples(report)
     facts += [f"Differs on: {_clipped(x)}" for x in real[:1]]
     facts += [f"Differs on a made-up input: {_clipped(x)}" for x in made_up[:1]]
     facts += filter(None, [explaining.every_string(report)])
     answers = [Text.assemble((f"{x} ", "bold"), y) for x, y in explaining.answers(report)[1:]]
     describe = explaining.head if len(report.heads) <= _MOST_HEADS else explaining.brief
+    heads = [Text(describe(x)) for x in report.heads]
+    if heads:
+        heads.append(Text())
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     return Group(
         verdict,
@@ -65,14 +62,20 @@ def summary(report: Report) -> Group:
         table,
         remarks,
         Text(),
-        *(Text(describe(x)) for x in report.heads),
-        *[Text()] * bool(report.heads),
+        *heads,
         *map(Text, [*facts, text.inputs(report)]),
     )
 
 
+def _edge(edge: EdgeRecord) -> str:
+    said = f"{edge.source} -> {edge.target}: {edge.verdict}"
+    if edge.score and edge.through != "all":
+        said += f", through {edge.through}"
+    return f"{said} ({edge.score:.2f})." if edge.score else f"{said}."
+
+
 def _clipped(x: Mismatch) -> str:
-    """`report.json` has the whole input."""
+    """Shorten a long input. `report.json` has the whole of it."""
     short = f"{x.input[: _LONG_INPUT // 2]} ... {x.input[-_LONG_INPUT // 2 :]}"
     return text.mismatch(x.model_copy(update={"input": min(x.input, short, key=len)}))
 

@@ -1,19 +1,10 @@
 """Wording that the terminal and the page share."""
 
-from circuitmatch.causal.metric import PASSES
-from circuitmatch.report.records import Interval, Mismatch, Report, StepRecord
+from circuitmatch.experiment.criteria import PASSES
+from circuitmatch.records.base import Interval
+from circuitmatch.records.behaviour import Mismatch
+from circuitmatch.records.report import Report, StepRecord
 from circuitmatch.sites import joined
-
-_METHOD = (
-    "Each intervention set a random subset of the steps at a random subset of positions, each "
-    "from its own source position. The hypothesis also had to be complete (other heads were "
-    "resampled), minimal, and to beat rival accounts where they predicted otherwise."
-)
-_FORMER_METHOD = (
-    "Each step was swapped at every position from one source sequence, and steps that share their "
-    "sites were swapped as a group."
-)
-"""That of a report which has no hypothesis."""
 
 
 def number(value: float | None) -> str:
@@ -35,19 +26,19 @@ def where(step: StepRecord, most: int = 8) -> str:
 
 
 def company(step: StepRecord) -> str:
-    """A step's score may be that of a variable of several steps."""
+    """Name the other steps that a step's score is for, if it is that of a variable of several."""
     return f", with {joined(step.tested_with, 2, ', ')}" if step.tested_with else ""
 
 
 def source(report: Report) -> list[tuple[str, StepRecord | None]]:
-    """The program's lines that are not blank, each with the step that it defines."""
+    """Return the program's lines that are not blank, each with the step that it defines."""
     steps = {report.program.lines[step.name]: step for step in report.steps}
     lines = enumerate(report.program.text.split("\n"), 1)
     return [(line, steps.get(number)) for number, line in lines if line.strip()]
 
 
 def featured(report: Report) -> str:
-    """The step whose intervention is shown at first."""
+    """Return the step whose intervention is shown at first."""
     return max(report.steps, key=lambda x: (x.is_evidence, x.score is not None)).name
 
 
@@ -62,7 +53,7 @@ def remarks(step: StepRecord) -> str:
         parts.append(f"Shares: {shares}.")
     if step.carriers:
         label = "Also carried by" if step.sites else "Passes, but is not credited, at"
-        more = f" and {len(step.carriers) - 8} more" * (len(step.carriers) > 8)
+        more = f" and {len(step.carriers) - 8} more" if len(step.carriers) > 8 else ""
         parts.append(f"{label} {', '.join(step.carriers[:8])}{more}.")
     return " ".join(parts)
 
@@ -81,12 +72,14 @@ def inputs(report: Report) -> str:
 
 def answers(report: Report) -> str:
     x = report.behaviour
-    left_out = f" {x.left_out:,} positions with no single prediction are left out."
+    left_out = ""
+    if x.left_out:
+        left_out = f" {x.left_out:,} positions with no single prediction are left out."
     whole = "" if x.exact_match is None else f" ({x.exact_match:.3f} of whole sequences)"
     return (
         f"Behaviour: the same answers at {x.agreement:.3f} [{x.interval[0]:.3f}, "
         f"{x.interval[1]:.3f}] of positions{whole}; shuffled "
-        f"weights {x.control:.3f}, commonest answer {x.constant:.3f}." + left_out * bool(x.left_out)
+        f"weights {x.control:.3f}, commonest answer {x.constant:.3f}.{left_out}"
     )
 
 
@@ -111,11 +104,15 @@ def completeness(report: Report) -> str:
     heads = ", ".join(x.heads) if len(x.heads) <= 8 else f"{len(x.heads)} heads"
     worst = sorted(x.alone, key=x.alone.__getitem__)[:4]
     alone = ", ".join(f"{head} {x.alone[head]:.3f}" for head in worst)
-    return (
-        f"Completeness: other heads ({heads}) are {'' if x.needed else 'not '}needed. Agreement is "
-        f"{x.ablated.agreement:.3f} without them and {x.control:.3f} without the credited ones, "
-        f"on {x.ablated.positions:,} positions." + (f" Without one: {alone}." if alone else "")
+    needed = {True: "are needed", False: "are not needed", None: "may or may not be needed"}
+    said = (
+        f"Completeness: other heads ({heads}) {needed[x.needed]}. Agreement is "
+        f"{x.ablated.agreement:.3f} {span(x.ablated.interval)} without them and {x.control:.3f} "
+        f"without the credited ones, on {x.ablated.positions:,} positions."
     )
+    if x.rare_failure:
+        said += f" Without them, {x.rare_failure}."
+    return f"{said} Without one: {alone}." if alone else said
 
 
 def mismatch(x: Mismatch) -> str:
@@ -123,7 +120,7 @@ def mismatch(x: Mismatch) -> str:
 
 
 def methods(report: Report) -> str:
-    """A paragraph for a paper."""
+    """Return a paragraph for a paper."""
     model, used, answers = report.model, report.inputs, report.behaviour
     pairs = max((x.pairs for x in (*report.steps, *report.parts)), default=0)
     parity = "" if model.parity is None else f", which reproduced its logits to {model.parity:.0e}"
@@ -132,7 +129,6 @@ def methods(report: Report) -> str:
         offsets = (
             f" Starting the position ids elsewhere kept {used.offset_agreement:.1%} of the answers."
         )
-    how = _FORMER_METHOD if report.hypothesis is None else _METHOD
     return (
         f"We compared a transformer (layers: {model.layers}; heads per layer: {model.heads}; "
         f"width {model.d_model}) with a C-RASP program (Huang et al., arXiv 2410.02140) using "
@@ -143,6 +139,7 @@ def methods(report: Report) -> str:
         f"interventions (Geiger et al., 2021) on up to {pairs} base sequences. Interchange "
         "intervention accuracy (IIA) is the lower of the agreement between patched model and "
         "patched program where the program's output changed and where it did not, with a 95% "
-        f"Bayesian bootstrap interval over sequences. A step passes from {PASSES}, if that is "
-        f"clearly above a model with shuffled weights. {how} The verdict was: {report.verdict}."
+        f"interval over sequences. A step passes from {PASSES.level}, if that is "
+        f"clearly above a model with shuffled weights. {report.method} The verdict was: "
+        f"{report.verdict}."
     )

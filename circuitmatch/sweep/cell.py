@@ -10,17 +10,20 @@ from typing import Any
 import pandas as pd
 
 from circuitmatch import tasks, theory
-from circuitmatch.alignment import Analysis
+from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
-from circuitmatch.explanation import read_longer
-from circuitmatch.explanation.unguided import describe_heads
+from circuitmatch.experiment.binding import bind
+from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.splits import split_inputs
+from circuitmatch.heads.api import describe_heads
 from circuitmatch.models import Checkpoint, load_model
 from circuitmatch.progress import silent
-from circuitmatch.report.accounts import NOT_DESCRIBED
-from circuitmatch.result import finished
+from circuitmatch.records.heads import NOT_DESCRIBED
+from circuitmatch.result import Alignment
+from circuitmatch.stages import full_report
 from circuitmatch.sweep.grid import FORMAT, Cell
 from circuitmatch.training import FITS, train
 
@@ -116,9 +119,8 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
     if not cell.settings or not program:
         return
     longer = read_longer(model, program, given, cell.longer, cell.settings)
-    analysis = Analysis(model, program, given, cell.inputs, cell.settings, silent)
-    result = finished(analysis, longer, diagnose=True, describe=True)
-    report = result.report
+    splits = split_inputs(bind(model, program, given, cell.inputs, cell.settings), cell.settings)
+    report, _ = full_report(Analysis(splits, silent), longer, with_heads=True, with_diagnosis=True)
     stem = Path(path).stem if Path(path).parent == folder else "model"
     target = folder / ("" if stem == "model" else stem) / "report.json"
     write_atomically({target: report.model_dump_json(indent=1).encode()})
@@ -132,7 +134,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             f"{x.name} {x.verdict} {'+'.join(x.sites)}".strip() for x in report.steps
         ),
         "faithfulness": report.faithfulness.score if report.faithfulness else None,
-        **_heads(result.heads),
+        **_heads(Alignment(report).heads),
     }
     if found := report.diagnosis:
         row |= {
@@ -141,7 +143,8 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             "longer_exact_match": found.exact_match,
             "blamed": "; ".join(f"{x.step} {'+'.join(x.sites)}" for x in found.blamed),
             "repaired": found.blamed[0].repaired if found.blamed else None,
-            "causes": "; ".join(x.kind for x in found.causes),
+            "confirmed": found.blamed[0].confirmed if found.blamed else None,
+            "causes": "; ".join(x.kind for x in found.confirmed_causes),
         }
 
 

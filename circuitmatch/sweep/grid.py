@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from circuitmatch import tasks
-from circuitmatch.alignment import Settings
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, read_text
 from circuitmatch.errors import InputError, suggest
+from circuitmatch.experiment.settings import Settings
 from circuitmatch.training import Recipe
 
 FORMAT = 1

@@ -6,44 +6,52 @@ import numpy as np
 import pytest
 
 import circuitmatch as cm
-from circuitmatch.alignment import Analysis
-from circuitmatch.causal import Location, Variable
-from circuitmatch.progress import silent
+from circuitmatch.alignment.search.racing import Race
+from circuitmatch.experiment.binding import bind
+from circuitmatch.experiment.hypothesis import Location, Variable
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.interventions import swapped, swapped_in_chunks
+from circuitmatch.experiment.splits import split_inputs
 
 
 @pytest.fixture(scope="module")
-def analysis(examples):
-    model = cm.load_model(examples / "unique_copy.pt")
-    program = cm.load_program(examples / "unique_copy.crasp")
+def splits(trained, example):
     settings = cm.Settings(pairs=96, sequences=200, lengths=(6, 12), brief=True)
-    return Analysis(model, program, None, None, settings, silent)
+    bound = bind(trained("unique_copy"), example("unique_copy"), None, None, settings)
+    return split_inputs(bound, settings)
 
 
-def test_a_hopeless_site_is_dropped_on_a_few_bases_and_a_good_one_is_not(analysis, monkeypatch):
-    experiment, patched = analysis.selection.resized(100), []
-    good, bad = (Variable(("NEXT",), Location((cm.Site.parse(x),))) for x in ("L1H0", "L0H0"))
+def at(step, site):
+    return Variable((step,), Location((cm.Site.parse(site),)))
+
+
+def test_a_hopeless_site_is_dropped_on_a_few_bases_and_a_good_one_is_not(splits, monkeypatch):
+    experiment, patched = Experiment(splits.selection), []
+    good, bad = at("NEXT", "L1H0"), at("NEXT", "L0H0")
     real = experiment.swapped
 
-    def swapped(trials, control):
+    def watched(trials, control):
         patched.extend(swaps[0][1] for _, swaps in trials)
         return real(trials, control)
 
-    monkeypatch.setattr(experiment, "swapped", swapped)
-    scores = experiment.raced([bad, good])
+    monkeypatch.setattr(experiment, "swapped", watched)
+    scores = Race(experiment).rough([bad, good])
     assert patched == [good.location]
     assert scores[bad] < 0.5 < 0.95 < scores[good] == experiment.iias([good])[good]
 
 
-def test_bases_in_chunks_give_the_answers_of_all_at_once(analysis):
-    test = analysis.test
-    data = [(test.data(x), x.location) for x in analysis.hypothesis.variables]
-    trials = [(x, [(x.interchanges[0], location)]) for x, location in data]
-    for whole, parts in zip(
-        test.runner.swapped(trials), test.runner.streamed(trials, 20), strict=True
-    ):
+def test_bases_in_chunks_give_the_answers_of_all_at_once(splits):
+    test = Experiment(splits.test)
+    variables = at("PRED", "L0H0"), at("EXISTS", "L1H0.kv"), at("NEXT", "L1H0")
+    trials = [(test.data(x), [(test.data(x).interchanges[0], x.location)]) for x in variables]
+    at_once, in_chunks = (
+        swapped(test.scorer(), trials),
+        swapped_in_chunks(test.scorer(), trials, 20),
+    )
+    for whole, parts in zip(at_once, in_chunks, strict=True):
         assert np.array_equal(whole.answers, parts.answers)
-        assert parts.effect == pytest.approx(whole.effect) and whole.effect > 0
-        assert parts.recovered == pytest.approx(whole.recovered, abs=0.05)
+        assert np.any(whole.answers != test.scorer().answers)
+        assert parts.effects.sum() == pytest.approx(whole.effects.sum(), abs=0.05)
 
 
 def test_many_pairs_are_all_scored(examples):

@@ -1,14 +1,12 @@
 """Models trained with a plain loop, against their programs and others with the same answers."""
 
 import json
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 import circuitmatch as cm
-from circuitmatch.alignment import analysis
 
 OWN = Path(__file__).parent.parent / "data" / "own"
 LEAD = "vocab a b c\n{}\nscore label where true"
@@ -73,21 +71,6 @@ def test_a_model_that_reads_only_its_token_implements_only_a_program_that_does(s
     parity = cm.parse_program(program.source.replace("OPEN := Q_1", "OPEN := i % 2 == 1"))
     assert cm.analyze(model, parity, settings=small).verdict == "differs"
     assert cm.analyze(cm.compile(parity, 40), program, settings=small).verdict == "differs"
-
-
-def test_the_hypothesis_does_not_depend_on_the_test_split(trained, example, small, monkeypatch):
-    model, program, prepare = trained("bin_majority"), example("bin_majority"), analysis.prepare
-    first = cm.analyze(model, program, settings=small).report
-
-    def with_another_test_split(*arguments):
-        inputs = prepare(*arguments)
-        other = cm.tasks.get("bin_majority").sample(150, (20, 30), seed=5)
-        return replace(inputs, report=inputs.report.of(other))
-
-    monkeypatch.setattr(analysis, "prepare", with_another_test_split)
-    second = cm.analyze(model, program, settings=small).report
-    assert second.behaviour != first.behaviour
-    assert second.hypothesis == first.hypothesis
 
 
 def test_a_saved_hypothesis_with_subspaces_gives_the_same_result(own, cli, tmp_path):

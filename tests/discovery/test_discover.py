@@ -7,7 +7,11 @@ import pytest
 import circuitmatch as cm
 from analyses.programs import OUTPUT, strings
 from circuitmatch.discovery import formulas, heads
-from circuitmatch.discovery.observed import Clock, Observed
+from circuitmatch.discovery.budget import Budget
+from circuitmatch.discovery.observed import Observed
+from circuitmatch.experiment.framing import framed
+from circuitmatch.experiment.splits import split_inputs
+from circuitmatch.heads.readings import Matching, Window
 from tests.conftest import ROOT
 from tests.models.tiny import tiny
 
@@ -24,7 +28,7 @@ def test_a_formula_is_found_among_thousands_of_tests():
     target = (tests[3] & ~tests[77]) | (tests[500] & (tests[9] | tests[1_200]))
     offer = list(formulas.pack(tests)), [2.0] * 2_000
     search = formulas.Search(offer, target, np.ones(1_500, bool), most=8)
-    assert sorted(formulas.tests_in(search.best(3, 1, Clock.of(600)))) == [3, 9, 77, 500, 1_200]
+    assert sorted(formulas.tests_in(search.best(3, 1, Budget(600)))) == [3, 9, 77, 500, 1_200]
 
 
 @pytest.mark.parametrize(
@@ -48,16 +52,17 @@ def test_constants_are_read_from_the_model(steps):
 
 
 def test_the_first_counts_are_the_checked_operations_of_the_heads(trained):
-    model, task = trained("unique_copy"), cm.tasks.get("unique_copy")
-    seen = Observed(model, task.program.with_vocab(task.vocab), task.sample(64, (6, 14)))
+    model, settings = trained("unique_copy"), cm.Settings(sequences=128, lengths=(6, 14))
+    bound = framed(model, (None, None), None, None, None, None, None, settings)
+    seen = Observed(split_inputs(bound, settings).selection)
     sites = model.sites_of("head")
-    checked = heads.needed_heads(seen, sites, np.random.default_rng(0), Clock.of(600))
+    checked = heads.needed_heads(seen, Budget(600))
     (previous,), (*_, induction) = checked.values()
-    assert previous.window == (1, 1) and induction.match == 1
+    assert (previous, induction) == (Window(1, 1), Matching(back=1))
     # It is a count even where attention alone would not propose it.
     first, second = heads.read_heads(seen, sites, checked)
-    assert not second.windows(0.5).get((1, 1))
-    assert replace(second, checked=first.checked).windows(0.5)[1, 1]
+    assert not second.windows(0.5).get(previous)
+    assert replace(second, checked=first.checked).windows(0.5)[previous]
 
 
 def test_a_shorter_program_loses_to_the_one_that_the_model_runs():

@@ -13,8 +13,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
-from circuitmatch.alignment import Report
 from circuitmatch.probes import StepProbe
+from circuitmatch.records.report import Report
 from circuitmatch.report.tables import tables, to_latex
 from circuitmatch.sweep import read_results
 

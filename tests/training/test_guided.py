@@ -8,8 +8,8 @@ import torch
 import circuitmatch as cm
 from analyses.planted_cases import paper_program, sample
 from analyses.programs import OUTPUT, random_program, strings
-from circuitmatch.causal import Sampler
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.experiment.sources import Sampler
 from circuitmatch.sites import Site
 from circuitmatch.training import GUIDED, loop, train
 from circuitmatch.training.data import GivenStrings, training_data

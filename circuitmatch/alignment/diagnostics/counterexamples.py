@@ -8,11 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from circuitmatch.alignment.validate.behaviour import SHOWN_MISMATCHES, mismatches, model_answers
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
-from circuitmatch.models import Model
-from circuitmatch.report.records import Counterexamples
+from circuitmatch.experiment.answers import SHOWN_MISMATCHES, mismatches
+from circuitmatch.experiment.scorer import Scorer
+from circuitmatch.experiment.split import Split
+from circuitmatch.records.behaviour import Counterexamples
 
 _ROUNDS = 12
 _MOST_RUNS = 4
@@ -21,7 +22,9 @@ _CUTS = 48
 Word = tuple[int, ...]
 
 
-def search(model: Model, real: Sample, tries: int, rng: np.random.Generator) -> Counterexamples:
+def made_up(test: Split, tries: int) -> Counterexamples:
+    """Overwrite real inputs with runs of one symbol, and shorten those that show a difference."""
+    model, real, rng = test.model, test.sample, test.settings.rng("counterexamples")
     vocab = real.batch.vocab
     # A token that no input has may be an output alone.
     sigma = vocab.sigma & (np.bincount(real.batch.symbols, minlength=len(vocab)) > 0)
@@ -30,12 +33,12 @@ def search(model: Model, real: Sample, tries: int, rng: np.random.Generator) -> 
         return real.of(Batch.from_symbols(vocab, words))
 
     def failing(words: list[Word]) -> list[Word]:
-        """Each word that shows a difference, cut after the first; the shortest first."""
+        """Return each word that shows a difference, cut after the first; the shortest first."""
         made = sample(list(dict.fromkeys(words)))
         if not len(made.answered):
             return []
         batch, cells = made.batch, made.answered
-        wrong = cells[model_answers(model, made) != made.answers[cells]]
+        wrong = cells[~Scorer(model, made).right]
         first = wrong[np.unique(batch.sequence[wrong], return_index=True)[1]]
         found = {tuple(batch.symbols[c - batch.place[c] : c + 1].tolist()) for c in first}
         return sorted(found, key=lambda word: (len(word), word))
@@ -50,12 +53,12 @@ def search(model: Model, real: Sample, tries: int, rng: np.random.Generator) -> 
         if merged[:SHOWN_MISMATCHES] == best:
             break
         best = merged[:SHOWN_MISMATCHES]
-    shortest = mismatches(model, sample(best)) if best else []
+    shortest = mismatches(Scorer(model, sample(best))) if best else []
     return Counterexamples(tried=len(words), failing=len(found), shortest=shortest)
 
 
 def _with_runs(row: np.ndarray, sigma: np.ndarray, rng: np.random.Generator) -> Word:
-    """A stretch of the row overwritten by a few runs of one symbol, which samplers seldom draw."""
+    """Overwrite a stretch of the row with a few runs of one symbol, which samplers seldom draw."""
     free = np.flatnonzero(sigma[row])
     if len(free) and rng.random() < 0.5:
         free = free[rng.integers(len(free)) :][: 1 + rng.integers(len(free))]
@@ -67,7 +70,7 @@ def _with_runs(row: np.ndarray, sigma: np.ndarray, rng: np.random.Generator) -> 
 
 
 def _shortened(word: Word, sigma: np.ndarray, rng: np.random.Generator) -> list[Word]:
-    """The word without one stretch of symbols, and without every occurrence of one symbol."""
+    """Return the word without one stretch, and without every occurrence of one symbol."""
     cuts = [(k, k + size) for size in (1, 2, 4, 8, 16) for k in range(len(word) - size + 1)]
     some = (cuts[k] for k in rng.permutation(len(cuts))[:_CUTS])
     options = [word[:a] + word[b:] for a, b in some if sigma[list(word[a:b])].all()]

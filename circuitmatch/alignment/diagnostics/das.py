@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.search.candidates import first_of_best
-from circuitmatch.causal import Location, Subspace, Variable
-from circuitmatch.causal.metric import is_testable
+from circuitmatch.alignment.search.racing import first_of_best
+from circuitmatch.experiment.hypothesis import Location, Subspace, Variable
+from circuitmatch.experiment.iia import score_record
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.interventions import patch
+from circuitmatch.experiment.split import Selection
 from circuitmatch.models.devices import solved
 from circuitmatch.models.outputs import aligned
-from circuitmatch.report.records import SubspaceRecord
+from circuitmatch.records.scores import SubspaceRecord
 
 Basis = Float[Tensor, "d rank"]
 
@@ -30,43 +32,34 @@ _TOKENS_PER_UPDATE = 768
 _RATE = 0.3
 
 
-def search(selection: Experiment, test: Experiment, variable: Variable) -> list[SubspaceRecord]:
-    """The basis is learned on parts of the selection split, and the rank chosen on all of it."""
-    model, pool, steps = selection.model, selection.sample, variable.steps
+def search(split: Selection, test: Experiment, variable: Variable) -> list[SubspaceRecord]:
+    """Learn a basis on parts of the selection split, choose its rank on all of it, and test it."""
+    model, pool, selection = split.model, split.sample, Experiment(split, test.pairs)
     # The last stream is the logits in all but name.
     streams = model.sites_of("mid", "post")[:-1] or model.sites_of("post")
-    options = [Variable(steps, Location((x,), variable.location.context)) for x in streams]
+    options = [Variable(variable.steps, Location((x,), variable.location.context)) for x in streams]
     size = max(int(_TOKENS_PER_UPDATE / pool.batch.lengths.mean()), 2)
-    parts = (
-        np.arange(k, k + 4 * size * _BATCHES, _BATCHES) % len(pool.batch) for k in range(_BATCHES)
-    )
-    samples = (pool.of(pool.batch.take(np.unique(x))) for x in parts)
-    batches = [selection.resized(size, x) for x in samples if len(x.answered)]
+    starts = np.arange(0, 4 * size * _BATCHES, _BATCHES)
+    parts = (pool.take(np.unique((starts + k) % len(pool.batch))) for k in range(_BATCHES))
+    batches = [Experiment(split.on(x), size) for x in parts if len(x.answered)]
     batches = [x for x in batches if x.data(options[0]).changed.any()]
-    if not batches or not all(is_testable(x.data(options[0])) for x in (selection, test)):
+    if not batches or not all(x.can_test(options[0]) for x in (selection, test)):
         return []
     moved = dict(zip(options, selection.outcomes(options), strict=True))
-    whole = max(options, key=lambda x: round(moved[x].recovered, 1))
+    whole = max(options, key=lambda x: round(float(moved[x].effects.sum()), 1))
     ranks = [rank for rank in RANKS if 2 * rank <= model.cfg.d_model] or [1]
-    generator = torch.Generator().manual_seed(selection.settings.seed)
+    generator = torch.Generator().manual_seed(split.settings.seed)
     random = torch.randn(model.cfg.d_model, max(ranks), generator=generator).to(model.device)
     scores = selection.iias(_learned(batches, whole, random[:, :rank], False) for rank in ranks)
     best = first_of_best(scores)
-    rank = ranks[list(scores).index(best)]
-    (real,), (untrained,) = (
-        test.outcomes([best]),
-        test.outcomes([_learned(batches, whole, random[:, :rank], True)], True),
-    )
+    rank, data = ranks[list(scores).index(best)], test.data(best)
+    (real,) = test.outcomes([best])
+    (untrained,) = test.outcomes([_learned(batches, whole, random[:, :rank], True)], control=True)
     record = SubspaceRecord(
-        **test.fields(test.data(best), steps, best.location.sites, real, untrained),
-        context=list(best.location.context),
-        in_subspace=True,
+        **dict(score_record(data, best.steps, best.location, real, untrained)),
         rank=rank,
-        by_rank=dict(zip(ranks, scores.values(), strict=True)),
         placebo=max(test.iias([_within(whole, random[:, :rank])]).values()),
-        is_answer=not np.any(
-            test.data(best).valid & (test.data(best).answers != test.data(best).moved_answers)
-        ),
+        is_answer=not np.any(data.valid & (data.answers != data.moved_answers)),
     )
     return [record]
 
@@ -89,14 +82,14 @@ def _learned(
     criterion = F.binary_cross_entropy_with_logits if readout.mode == "set" else F.cross_entropy
     for update in range(_UPDATES):
         batch = batches[update % len(batches)]
-        data, runner = batch.data(variable), batch.control if control else batch.runner
+        data, scorer = batch.data(variable), batch.scorer(control)
         # Each stratum weighs the same, as it does in the score.
         weights = np.sum([x / max(x.sum(), 1) for x in data.strata], axis=0)
         wanted, weight = (
-            runner.tensor(x.astype(np.float32)) for x in (data.predictions.toarray(), weights)
+            scorer.tensor(x.astype(np.float32)) for x in (data.predictions.toarray(), weights)
         )
-        edits = runner.patch((data.interchanges[0], _within(variable, free).location))
-        logits = aligned(readout, runner.passes.run(edits=edits).logits)
+        edits = patch(scorer, (data.interchanges[0], _within(variable, free).location))
+        logits = aligned(readout, scorer.passes.run(edits=edits).logits)
         losses = criterion(logits, wanted, reduction="none").view(len(logits), -1).sum(1)
         (free.grad,) = torch.autograd.grad(losses @ weight, free)
         optimizer.step()

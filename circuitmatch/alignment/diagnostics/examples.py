@@ -3,12 +3,14 @@
 import numpy as np
 
 from circuitmatch.alignment.diagnostics.attention import predicted
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.causal import Variable
 from circuitmatch.crasp.rewrite import own_count
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.experiment.hypothesis import Variable
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.interventions import patch
+from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models import Model
-from circuitmatch.report.records import AttentionPattern, Worked
+from circuitmatch.records.diagnostics import AttentionPattern, Worked
 from circuitmatch.sites import Site, names
 
 _READABLE = 10
@@ -16,8 +18,8 @@ _SHOWN_HEADS = 4
 
 
 def worked(test: Experiment, variable: Variable, is_credited: bool) -> list[Worked]:
-    """The same example for each step. It is chosen by its length alone, so the model may well not
-    follow the program."""
+    """Return the same example for each step. It is chosen by its length alone, so the model may
+    well not follow the program."""
     data = test.data(variable)
     (swap,), base = data.interchanges, data.base
     # To be shown, a base keeps only the source cells that lie in one sequence.
@@ -30,10 +32,11 @@ def worked(test: Experiment, variable: Variable, is_credited: bool) -> list[Work
     cell, number, source = base.answered[row], data.sequence[row], swap.source.batch
     at, own = int(base.batch.place[cell]), cells[base.batch.starts[number] : cell + 1]
     places = [(int(k), int(source.place[own[k]])) for k in np.flatnonzero(own >= 0)]
-    patch = test.runner.patch((data.interchanges[0], variable.location))
-    before, after = test.model.outputs(base.readout, base.batch, base.batch.mask(cell), [{}, patch])
     heads = sorted(variable.heads)[:_SHOWN_HEADS] if is_credited else []
-    one, describe = base.of(base.batch.take(np.array([number]))), base.readout.describe
+    one, describe = base.take(np.array([number])), base.readout.describe
+    scorer, shown = Scorer(test.model, one), data.on(one, np.array([number]))
+    (outcome,) = scorer.outcomes([patch(scorer, (shown.interchanges[0], variable.location))])
+    own_row = int(np.searchsorted(one.answered, at))
     return [
         Worked(
             step=name,
@@ -44,8 +47,8 @@ def worked(test: Experiment, variable: Variable, is_credited: bool) -> list[Work
             places=places,
             program_before=describe(base.answered_predictions, row),
             program_after=describe(data.predictions, row),
-            model_before=describe(before, 0),
-            model_after=describe(after, 0),
+            model_before=describe(scorer.predictions, own_row),
+            model_after=describe(base.readout.model_predictions(outcome.choices), own_row),
             attention=_attention(test.model, one, name, at, heads) if heads else None,
         )
         for name in variable.steps
@@ -55,20 +58,21 @@ def worked(test: Experiment, variable: Variable, is_credited: bool) -> list[Work
 def _attention(
     model: Model, base: Sample, name: str, at: int, heads: list[Site]
 ) -> AttentionPattern:
-    """From the last position up to `at` that needs the nearest count behind the step."""
+    """Return the attention from the last place up to `at` that needs the step's nearest count."""
     counts = [x.name for x in base.program.lineage(name) if own_count(x)]
-    patterns = {}
+    patterns: dict[str, np.ndarray] = {}
     if counts and len(base.needed[counts[-1]]):
-        cells, options = predicted(base, counts[-1])
-        if len(rows := np.flatnonzero(cells <= at)):
-            at, patterns = int(cells[rows[-1]]), {kind: x[rows[-1]] for kind, x in options.items()}
+        pairs, options = predicted(base, counts[-1])
+        if np.any(pairs.cells <= at):
+            at = int(pairs.cells[pairs.cells <= at][-1])
+            patterns = {kind: x[pairs.query == at] for kind, x in options.items()}
     found = {
         str(x): y[0, at, : at + 1].cpu().numpy()
         for x, y in model.attention(base.batch, heads).items()
     }
     mean = np.mean(list(found.values()), axis=0)
     best = max(
-        (x[: at + 1] for x in patterns.values()),
+        patterns.values(),
         key=lambda x: np.minimum(x, mean).sum(),
         default=None,
     )

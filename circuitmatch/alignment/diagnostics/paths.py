@@ -5,19 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from circuitmatch.alignment.experiment import Experiment
 from circuitmatch.alignment.verdict import grade
-from circuitmatch.causal import Variable
-from circuitmatch.causal.metric import is_testable
 from circuitmatch.crasp import Borrowed, Program
-from circuitmatch.report.records import EdgeRecord, ScoreRecord
+from circuitmatch.experiment.hypothesis import Location, Variable
+from circuitmatch.experiment.iia import is_testable, score_record
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.interventions import frozen, patch, patched
+from circuitmatch.records.diagnostics import EdgeRecord
 from circuitmatch.sites import Site, Sites, names, site_set
 
-_VERDICTS = {"passes": "confirmed", "unreliable": "partial", "fails": "absent"}
+_VERDICTS = {
+    "passes": "confirmed",
+    "borderline": "partial",
+    "unreliable": "partial",
+    "fails": "absent",
+}
 
 
 def edges(program: Program, placed: list[Variable]) -> list[tuple[Variable, Variable]]:
-    """Pairs of which the second reads the first, perhaps through steps that have no location."""
+    """Return pairs of which the second reads the first, perhaps through steps with no location."""
     nearest: dict[str, set[Variable]] = {}
     for step in program.steps:
         inputs = ({x for x in placed if y in x.steps} or nearest[y] for y in step.expr.steps)
@@ -30,7 +36,7 @@ def edges(program: Program, placed: list[Variable]) -> list[tuple[Variable, Vari
 def trace_edge(
     test: Experiment, sender: Variable, receiver: Variable, placed: list[Variable]
 ) -> EdgeRecord:
-    """The sender's change reaches the receiver alone: other heads and steps keep their values."""
+    """Let the sender's change reach the receiver alone: other heads and steps keep their values."""
     record = EdgeRecord(
         source=sender.steps[-1],
         target=receiver.steps[-1],
@@ -54,20 +60,21 @@ def trace_edge(
     if not is_testable(data):
         return record.model_copy(update={"verdict": "untestable"})
     others = {*test.model.sites_of("head"), *(y for x in between for y in _components(x))}
-    frozen = [
+    still = [
         x
         for x in others - receivers - senders
         if min(senders).depth < x.depth < max(receivers).depth
     ]
     inputs, found = dict(_inputs(site_set(receivers), test.model.sites)), []
-    for runner in (test.runner, test.control):
-        edits = (runner.kept(sorted(frozen)) if frozen else {}) | runner.patch(
-            (swap, sender.location)
-        )
-        arrived = runner.kept([site for sites in inputs.values() for site in sites], edits)
-        found.append(runner.outcomes([(data, {x: arrived[x] for x in y}) for y in inputs.values()]))
+    for scorer in (test.scorer(), test.scorer(control=True)):
+        edits = patch(scorer, (swap, sender.location))
+        if still:
+            edits = frozen(scorer, sorted(still)) | edits
+        arrived = frozen(scorer, [site for sites in inputs.values() for site in sites], edits)
+        patches = [{site: arrived[site] for site in sites} for sites in inputs.values()]
+        found.append(patched(scorer, [data for _ in patches], patches))
     scores = {
-        through: ScoreRecord(**test.fields(data, sender.steps, sites, *outcomes))
+        through: score_record(data, sender.steps, Location(sites), *outcomes)
         for (through, sites), *outcomes in zip(inputs.items(), *found, strict=True)
     }
     passing = (x for x in scores if grade(scores[x]) == "passes")
@@ -82,7 +89,7 @@ def _components(variable: Variable) -> set[Site]:
 
 
 def _inputs(receivers: Sites, available: Sites) -> Iterator[tuple[str, Sites]]:
-    """Each way in, the narrowest first. Swapping what an MLP writes is swapping what it reads."""
+    """Yield each way in, the narrowest first. To swap an MLP's output is to swap its input."""
     if all(site.kind == "head" for site in receivers):
         for kind in ("q", "k", "v"):
             reads = tuple(replace(site, kind=kind) for site in receivers)

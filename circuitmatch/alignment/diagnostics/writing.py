@@ -1,78 +1,77 @@
 """Writing: setting one step to a new value in the model, through a fitted encoder."""
 
-import numpy as np
-import torch
+from dataclasses import replace
 
-from circuitmatch.alignment.experiment import Experiment
+import numpy as np
+
 from circuitmatch.alignment.variables import unrelated
-from circuitmatch.causal import Variable
-from circuitmatch.causal.metric import Outcome, is_testable
-from circuitmatch.models import Edit
-from circuitmatch.probes.views import per_position
-from circuitmatch.report.records import EncoderRecord, Report, WritingRecord
+from circuitmatch.experiment.counterfactuals import Counterfactuals
+from circuitmatch.experiment.encoder import Encoder
+from circuitmatch.experiment.hypothesis import Variable
+from circuitmatch.experiment.iia import is_testable, score_record
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.interventions import patched
+from circuitmatch.experiment.scorer import Outcome, Scorer
+from circuitmatch.experiment.split import Selection
+from circuitmatch.experiment.views import per_position
+from circuitmatch.records.diagnostics import EncoderRecord
+from circuitmatch.records.report import Report
+from circuitmatch.records.scores import WritingRecord
 from circuitmatch.sites import names
 
 
-def add(report: Report, selection: Experiment, test: Experiment, variable: Variable) -> None:
-    """How much of its sites the variable explains, and the IIA of writing each of its steps."""
-    steps, location, program = variable.steps, variable.location, test.program
+def add(report: Report, selection: Selection, test: Experiment, variable: Variable) -> None:
+    """Add how much of its sites the variable explains, and the IIA of writing each of its steps."""
+    steps, location = variable.steps, variable.in_whole_sites().location
     # A table is spread over positions, and an encoder sees one at a time.
-    if location.sites[0].kind == "kv" or any(len(program.step(x).indices) > 1 for x in steps):
+    if location.sites[0].kind == "kv" or any(len(test.program.step(x).indices) > 1 for x in steps):
         return
-    fitted, design = selection.encoder(variable), test.design(steps)
-    encoding = max(design.encodings, key=lambda x: fitted.explained(fitted.design.known(), x))
-    encoder, known = test.encoder(variable), design.known(design.answers)
-    tells = design.says_more_than(design.answers)
-    report.encoders.append(
-        EncoderRecord(
-            steps=list(steps),
-            sites=names(location.sites),
-            encoding=encoding,
-            fit=encoder.explained(design.known(), encoding),
-            beyond_answer=encoder.explained(known, encoding) if tells else 0,
-            readable={
-                x: 1 - encoder.unread(known, design.values(x)) if tells else 0 for x in steps
-            },
-            control=test.encoder(variable, control=True).explained(design.known(), encoding),
-            rows=len(design.cells),
-        )
+    seen = selection.design(steps)
+    fitted, control = (
+        Encoder(Scorer(model, selection.sample), seen, location)
+        for model in (selection.model, selection.control)
     )
+    encoding = seen.encodings[0]
+    if len(seen.encodings) > 1:
+        encoding = max(seen.encodings, key=lambda x: fitted.explained(seen.known(), x))
+    report.encoders.append(_encoder_record(test, variable, encoding))
     for name in steps:
         if is_testable(data := test.counterfactuals((name,), location.context)):
-            outcomes = (
-                _written(selection, test, variable, name, encoding, x) for x in (False, True)
-            )
-            fields = test.fields(data, (name,), location.sites, *outcomes)
-            report.writing.append(WritingRecord(**fields, context=[*location.context], mode="add"))
+            real = _written(test.scorer(), fitted, encoding, variable, data)
+            shuffled = _written(test.scorer(control=True), control, encoding, variable, data)
+            score = score_record(data, (name,), location, real, shuffled)
+            report.writing.append(WritingRecord(**dict(score), mode="add"))
+
+
+def _encoder_record(test: Experiment, variable: Variable, encoding: str) -> EncoderRecord:
+    encoder, design = test.encoder(variable), test.split.design(variable.steps)
+    beyond_answer, readable = 0.0, dict.fromkeys(variable.steps, 0.0)
+    if design.says_more_than_answer:
+        known = design.known(design.answers)
+        beyond_answer = encoder.explained(known, encoding)
+        readable = {x: 1 - encoder.unread(known, design.values(x)).share.value for x in readable}
+    return EncoderRecord(
+        steps=list(variable.steps),
+        sites=names(variable.location.sites),
+        encoding=encoding,
+        fit=encoder.explained(design.known(), encoding),
+        beyond_answer=beyond_answer,
+        readable=readable,
+        control=test.encoder(variable, control=True).explained(design.known(), encoding),
+        rows=len(design.cells),
+    )
 
 
 def _written(
-    selection: Experiment,
-    test: Experiment,
-    variable: Variable,
-    name: str,
-    encoding: str,
-    control: bool,
+    base: Scorer, encoder: Encoder, encoding: str, variable: Variable, data: Counterfactuals
 ) -> Outcome:
-    """Adds E(new) - E(old), and so keeps whatever else the sites hold."""
-    data, runner = (
-        test.counterfactuals((name,), variable.location.context),
-        test.control if control else test.runner,
-    )
-    encoder, base = selection.encoder(variable, control), data.base
-    cells, design = np.flatnonzero(data.interchanges[0].cells >= 0), encoder.design
-    old, new = (
-        np.hstack([design.values_in(run, x, cells) for x in variable.steps])
-        for run in (base.trace, data.trace)
-    )
-    change = new - old if encoding == "raw" else per_position(new - old, base.batch, cells)
-    values = encoder.write(
-        change, base.batch.symbols[cells], unrelated(test.program, variable.steps), encoding
-    )
-    rows, parts = np.full(len(base.answers), -1), variable.location.parts
-    rows[cells] = np.arange(len(cells))
-    pieces = values.to(runner.model.device, torch.float32).split(
-        [*map(runner.model.width, parts)], 1
-    )
-    edits = {x: Edit(y, runner.tensor(rows), add=True) for x, y in zip(parts, pieces, strict=True)}
-    return runner.outcomes([(data, edits)])[0]
+    """Add the encoding of the new values less that of the old, so that all else stays."""
+    sample, design, parts = base.sample, encoder.design, variable.location.parts
+    cells = np.flatnonzero(data.interchanges[0].cells >= 0)
+    old, new = (design.values_in(x, variable.steps, cells) for x in (sample.trace, data.trace))
+    change = new - old if encoding == "raw" else per_position(new - old, sample.batch, cells)
+    others = unrelated(sample.program, variable.steps)
+    values = encoder.write(change, sample.batch.symbols[cells], others, encoding)
+    pieces = values.split([base.model.width(x) for x in parts], 1)
+    edits = {x: replace(base.edit(cells, y), add=True) for x, y in zip(parts, pieces, strict=True)}
+    return patched(base, [data], [edits])[0]

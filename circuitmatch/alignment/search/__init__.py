@@ -1,5 +1,1 @@
-"""From the selection split to a frozen hypothesis."""
-
-from circuitmatch.alignment.search.placing import search
-
-__all__ = ["search"]
+"""From the selection split to a frozen hypothesis, and the number of bases to test it on."""

@@ -1,101 +1,117 @@
-"""The locations to try for a variable, the simplest first."""
+"""The locations to try for a variable, the simplest first.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+Options are made only when they are asked for, so a search that stops early pays for no others.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from itertools import chain, tee
+from functools import partial
+from itertools import chain, islice, tee
 
 import numpy as np
 import torch
 
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.settings import MARGIN, TIE
-from circuitmatch.alignment.validate.completeness import contributes
-from circuitmatch.alignment.validate.specificity import contests
+from circuitmatch.alignment.completeness import effects_of
+from circuitmatch.alignment.search.racing import Race, first_of_best
+from circuitmatch.alignment.specificity import contests
 from circuitmatch.alignment.variables import unrelated
-from circuitmatch.causal import Location, Variable
-from circuitmatch.causal.hypothesis import Context, Steps
-from circuitmatch.causal.metric import PASSES, is_testable
 from circuitmatch.crasp import structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import body_of
+from circuitmatch.experiment.criteria import (
+    CLEAR_PASS,
+    MARGIN,
+    NO_LOSS,
+    PASSES,
+    READABLE,
+    TIE,
+    WRITES_EXACTLY,
+)
+from circuitmatch.experiment.hypothesis import Context, Location, Steps, Variable
+from circuitmatch.experiment.iia import is_testable
+from circuitmatch.experiment.interventions import attributions
 from circuitmatch.sites import Site, Sites, site_set
 
 Options = Iterator[Variable]
+Finder = Callable[[Steps, Context], Options]
 
 _LARGEST_SET = 8
 _LEADERS = (1, 4, 8, 16)
-_MOST_LEADERS = 1 / 8
-"""Larger sets are tried up to this share of a model's heads."""
-_EXACT = 0.05
-"""An MLP writes a step if a probe misses at most this share of it, or the least of any."""
-_UNREAD = 0.2
-"""A subspace is tried only where a probe misses less than this share of the steps."""
-
-
-def first_of_best(scores: Mapping[Variable, float]) -> Variable:
-    return next(x for x in scores if scores[x] >= max(scores.values()) - TIE)
+_MORE_LEADERS = (32, 64)
+"""These are tried only up to an eighth of a model's heads."""
 
 
 class Candidates:
-    """`placed` has the variables before, and whether each passed. It grows between calls."""
+    """`placed` has the variables before, and whether each passed; it grows between calls.
 
-    def __init__(self, experiment: Experiment, placed: Mapping[Variable, bool]) -> None:
-        self._experiment, self._placed, self._program = experiment, placed, experiment.program
+    `varying` are the steps that play a part on these inputs.
+    """
+
+    def __init__(
+        self, race: Race, placed: Mapping[Variable, bool], varying: Collection[str]
+    ) -> None:
+        self._race, self._placed, self._varying = race, placed, varying
+        self._experiment, self._program = race.usual, race.usual.program
         self._passes: dict[Variable, bool] = {}
         # A subspace that is fitted once is one location, and so is patched once.
-        self._part, self._shares = cache(self._fitted), cache(self._probed)
+        self._subspaces: dict[Variable, Variable] = {}
+        self._probes: dict[Variable, tuple[float, float]] = {}
 
     def passes(self, option: Variable) -> bool:
-        """Whether it is faithful and specific on the selection split."""
+        """Return whether it is faithful and specific on the selection split."""
         if option not in self._passes:
-            own = self._experiment
-            # A rival may show only in a few errors, so those are looked at on more bases.
-            self._passes[option] = own.refined([option])[option] >= PASSES and not any(
-                x.outcome == "lost" or (x.must_win and x.outcome != "won")
-                for x in contests(own.larger if own.is_unsure(option) else own, option)
-            )
+            is_faithful = self._race.fine([option])[option] >= PASSES.level
+            self._passes[option] = is_faithful and self._is_specific(option)
         return self._passes[option]
 
-    def free(self, steps: Steps, contexts: Sequence[Context]) -> Options:
-        """Earlier layers come first, since later sites carry what earlier ones computed."""
+    def anywhere(self, steps: Steps, contexts: Sequence[Context]) -> Options:
+        """Yield options at any site. Earlier layers come first, since later sites carry what
+        earlier ones computed."""
         step, inputs = self._program.step(steps[0]), self._inputs(steps)
         if self._experiment.model.is_large:
             yield from self._leaders(steps, contexts[0])
         elif inputs and not step.expr.has(s.Count):
-            yield from self._local(steps, contexts, inputs)
+            yield from self._after_inputs(steps, contexts, inputs)
         else:
-            yield from self._gathered(steps, contexts, inputs)
+            yield from self._at_heads(steps, contexts, inputs)
 
     def at(self, steps: Steps, contexts: Sequence[Context], sites: Sites, is_own: bool) -> Options:
-        """At the sites that a user gave. Those that compute a step may end in those that hold it;
-        a count inside a step may be at any of that step's heads."""
+        """Yield options at the sites that a user gave.
+
+        Sites that compute a step may end in those that hold it. If the sites are not the steps'
+        own, the steps are counts inside a larger one, and may be at any of its heads.
+        """
         if not is_own:
-            yield from self._gathered(steps, contexts, self._inputs(steps), sites)
+            yield from self._at_heads(steps, contexts, self._inputs(steps), sites)
             return
         for depth in sorted({x.depth for x in sites}):
-            held, upstream = (tuple(x for x in sites if (x.depth < depth) == y) for y in (0, 1))
+            held = tuple(x for x in sites if x.depth >= depth)
+            upstream = tuple(x for x in sites if x.depth < depth)
             options = self._in_contexts(steps, contexts, partial(self._whole_or_part, held))
             yield from (replace(x, upstream=upstream) for x in options)
 
-    def _gathered(
+    def _is_specific(self, option: Variable) -> bool:
+        # A rival may show only in a few errors, so those are looked at on more bases.
+        own = self._experiment.larger if self._race.is_unsettled(option) else self._experiment
+        results = ((x.outcome, x.must_win) for x in contests(own, option))
+        return not any(x == "lost" or (must_win and x != "won") for x, must_win in results)
+
+    def _at_heads(
         self, steps: Steps, contexts: Sequence[Context], inputs: list[Variable], among: Sites = ()
     ) -> Options:
-        """Only attention can count. A test of the position can also be made by an MLP."""
+        """Yield heads, since only attention can count. An MLP can also test the position."""
         step, model = self._program.step(steps[0]), self._experiment.model
-        counts = [x for x in inputs if self._program.step(x.steps[0]).expr.has(s.Count)]
-        first = max((x.location.depth[0] + step.expr.has(s.Count) for x in counts), default=0)
-        # What is counted must be there before the last attention reads it.
-        is_counted = step.name in structure.counted(self._program, self._experiment.sample.readout)
-        layers = range(first, model.cfg.n_layers - is_counted)
-        usable = [x for x in among or self._experiment.active if x.layer in layers]
+        layers = self._layers(step, inputs)
+        usable = [x for x in among or self._experiment.split.active if x.layer in layers]
         heads = [tuple(x for x in usable if x.depth == Site("head", n).depth) for n in layers]
         tries, passed = partial(self._in_contexts, steps), list[Variable]()
-        for layer, own in zip(layers, heads, strict=True):
-            mlp = tuple(x for x in usable if x == Site("mlp", layer) and not step.expr.has(s.Count))
-            stages = [tries(contexts, partial(self._sets, x)) for x in (own, mlp)]
+        for layer, layer_heads in zip(layers, heads, strict=True):
+            stages = [tries(contexts, partial(self._sets, layer_heads))]
+            if Site("mlp", layer) in usable and not step.expr.has(s.Count):
+                stages.append(tries(contexts, partial(self._sets, (Site("mlp", layer),))))
             if len(step.indices) > 1:
-                stages[:0] = tries([()], partial(self._sets, own)), self._looked_up(steps, own)
+                whole = tries([()], partial(self._sets, layer_heads))
+                stages = [whole, self._looked_up(steps, layer_heads), *stages]
             options, tried = tee(chain(*stages))
             yield from options
             if passed := [*filter(self.passes, tried)]:
@@ -103,152 +119,189 @@ class Candidates:
         # With enough layers swapped, anything passes: they only replace a narrow pass.
         if sum(map(bool, heads)) > 1 and not self._is_clear(passed):
             yield from tries(contexts, partial(self._sets, sum(heads, ()), subspaces=False))
-        for own in heads if len(step.indices) == 1 and not passed else ():
-            yield from self._looked_up(steps, own)
+        if len(step.indices) == 1 and not passed:
+            for layer_heads in heads:
+                yield from self._looked_up(steps, layer_heads)
         if step.expr.has(s.Periodic) and not (inputs or among or passed):
             yield from tries(contexts[:2], partial(self._sets, model.sites_of("pos")))
 
-    def _local(self, steps: Steps, contexts: Sequence[Context], inputs: list[Variable]) -> Options:
-        """An MLP that writes the step; the sites of its inputs; then other MLPs, and heads."""
-        earlier = {y for x in inputs for y in self._program.ancestors[x.steps[0]]}
-        held = [(x.steps[0], y.owner or y) for x in inputs for y in x.location.sites]
-        near, every = (site_set(y for x, y in held if x not in gone) for gone in (earlier, ()))
-        active, tries = self._experiment.active, partial(self._in_contexts, steps, contexts)
+    def _layers(self, step: s.Step, inputs: list[Variable]) -> range:
+        """Return the layers whose heads could hold a step."""
+        counts = [x for x in inputs if self._program.step(x.steps[0]).expr.has(s.Count)]
+        first = max((x.location.depth[0] for x in counts), default=0)
+        if step.expr.has(s.Count):
+            after_inputs = first + 1 if counts else 0
+            first = max(
+                after_inputs, structure.first_layer(self._program, step.name, self._varying)
+            )
+        end = self._experiment.model.cfg.n_layers
+        # What is counted must be there before the last attention reads it.
+        if step.name in structure.counted(self._program, self._experiment.sample.readout):
+            end -= 1
+        return range(first, end)
+
+    def _after_inputs(
+        self, steps: Steps, contexts: Sequence[Context], inputs: list[Variable]
+    ) -> Options:
+        """Yield an MLP that writes the step, then its inputs' sites, other MLPs, and heads."""
+        earlier = {name for x in inputs for name in self._program.ancestors[x.steps[0]]}
+        held = [(x.steps[0], site.owner or site) for x in inputs for site in x.location.sites]
+        every = site_set(site for _, site in held)
+        near = site_set(site for name, site in held if name not in earlier)
+        active, tries = self._experiment.split.active, partial(self._in_contexts, steps, contexts)
         mlps = [(x,) for x in active if x.kind == "mlp" and x.depth >= near[-1].depth]
-        shares = {x: self._shares(Variable(steps, Location(x))) for x in {near, *mlps}}
-        least = min(x[0] for x in shares.values())
-        exact = [x for x in mlps if shares[x][0] <= max(_EXACT, least)]
+        missed, explained = {}, {}
+        for sites in (near, *mlps):
+            missed[sites], explained[sites] = self._probed(Variable(steps, Location(sites)))
+        exact = [x for x in mlps if missed[x] <= max(WRITES_EXACTLY, min(missed.values()))]
         # A sum is as readable from its terms, so an MLP must be seen to hand it on as a number.
-        if is_number := not self._program.step(steps[-1]).is_boolean:
+        if not self._program.step(steps[-1]).is_boolean:
             parts = {x: tries(partial(self._parts, x)) for x in exact}
-            exact = [x for x in exact if shares[x][1] == 1 or any(map(self.passes, parts[x]))]
+            exact = [x for x in exact if explained[x] == 1 or any(map(self.passes, parts[x]))]
+            exact.sort(key=lambda x: -explained[x])
         # Swapping its ingredients moves a step too, so an MLP that holds none says more.
-        exact.sort(key=lambda x: (x[0] in every, -shares[x][1] * is_number))
+        exact.sort(key=lambda x: x[0] in every)
         for sites in dict.fromkeys([*exact, near, every, *mlps]):
             options, tried = tee(tries(partial(self._whole_or_part, sites)))
             yield from options
             # The ingredients' sites nearly always pass, so they only replace a narrow pass.
             if sites in exact and self._is_clear(filter(self.passes, tried)):
                 return
-        yield from self._gathered(steps, contexts, inputs)
+        yield from self._at_heads(steps, contexts, inputs)
 
     def _is_clear(self, passed: Iterable[Variable]) -> bool:
-        return any(x >= (1 + PASSES) / 2 for x in self._experiment.refined(passed).values())
+        return any(x >= CLEAR_PASS for x in self._race.fine(passed).values())
 
-    def _in_contexts(
-        self, steps: Steps, contexts: Sequence[Context], find: Callable[[Steps, Context], Options]
-    ) -> Options:
-        """Sites are sought with no context and with the largest, and then tried in the others."""
-        experiment = self._experiment
-        usable = [x for x in contexts if is_testable(experiment.counterfactuals(steps, x))]
-        found = []
-        for context in dict.fromkeys(usable[:1] + usable[-1:]):
+    def _in_contexts(self, steps: Steps, contexts: Sequence[Context], find: Finder) -> Options:
+        """Seek sites in the smallest context and in the largest, and try the best in the others."""
+        race, bests = self._race, []
+        testable = (x for x in contexts if is_testable(self._experiment.counterfactuals(steps, x)))
+        usable: list[Context] = []
+        # The larger contexts are drawn only once the options in the smallest have all failed.
+        for more in (islice(testable, 1), testable):
+            added = list(more)
+            usable += added
             options = []
-            for option in find(steps, context):
+            for option in find(steps, added[-1]) if added else ():
                 options.append(option)
-                if not context:
+                if not added[-1]:
                     yield option
-            found += [first_of_best(experiment.refined(options))] if options else []
-        for best in reversed(found):
-            make = self._part if best.location.subspace else self._whole
-            larger = usable if experiment.raced([best])[best] >= MARGIN else [best.location.context]
-            for context in filter(None, larger):
-                is_known = context == best.location.context
-                yield best if is_known else make(steps, context, best.location.sites)
+            if options:
+                bests.append(first_of_best(race.fine(options)))
+        for best in reversed(bests):
+            others = usable if race.rough([best])[best] >= MARGIN else [best.location.context]
+            for context in filter(None, others):
+                moved = best.given(context).in_whole_sites()
+                if context == best.location.context:
+                    yield best
+                else:
+                    yield self._in_subspace(moved) if best.location.subspace else moved
         # Given the token, a head that corrects for the current one adds no IIA, yet is a part.
-        for best in (x for x in found[-1:] if experiment.raced([x])[x] >= PASSES):
-            yield from [] if best.location.subspace else [self._widened(best)]
+        for best in bests[-1:]:
+            if not best.location.subspace and race.rough([best])[best] >= PASSES.level:
+                yield self._widened(best)
 
     def _widened(self, variable: Variable) -> Variable:
-        """With each head of its layer that contributes to it and does no harm."""
-        experiment, sites = self._experiment, variable.location.sites
-        make = partial(self._whole, variable.steps, variable.location.context)
-        beside = (x for x in experiment.active if x.depth == sites[-1].depth and x not in sites)
-        wider = {x: make(site_set([*sites, x])) for x in beside}
-        scores = experiment.raced([variable, *wider.values()])
-        harmless = (x for x in wider if scores[wider[x]] >= scores[variable] - TIE / 4)
-        return make(
-            site_set([*sites, *(x for x in harmless if contributes(experiment, wider[x], x))])
-        )
+        """Return it with each head of its layer that adds to it and does no harm."""
+        sites, active = variable.location.sites, self._experiment.split.active
+        beside = (x for x in active if x.depth == sites[-1].depth and x not in sites)
+        wider = {x: variable.at(site_set([*sites, x])) for x in beside}
+        scores, added = self._race.rough([variable, *wider.values()]), []
+        for site, option in wider.items():
+            effects = effects_of(self._experiment, option, site)
+            is_harmless = scores[option] >= scores[variable] - NO_LOSS
+            if is_harmless and any(abs(x.value) > limit for x, limit in effects):
+                added.append(site)
+        return variable.at(site_set([*sites, *added]))
 
     def _sets(
         self, sites: Sites, steps: Steps, context: Context, subspaces: bool = True
     ) -> Options:
-        """Single sites and sets of them, whole and then in a subspace."""
-        singles = [self._whole(steps, context, (x,)) for x in sites]
-        few = self._experiment.screen(singles[0]) if singles else self._experiment
-        moved = dict(zip(sites, few.outcomes(singles), strict=True))
-        yield from sorted(singles, key=self._experiment.raced(singles).__getitem__)[-1:]
-        most = site_set(sorted(sites, key=lambda x: -abs(moved[x].recovered))[:_LARGEST_SET])
-        best = self._dropping(partial(self._whole, steps, context), most) if most else None
-        if best:
-            yield best
-            # If whole sites nearly do, the other heads are not needed for a subspace either.
-            most = best.location.sites if self._experiment.raced([best])[best] >= PASSES else most
-            # A subspace could read a head that nothing uses, and write what it read into another.
-            least = TIE * max(moved[x].effect for x in most)
-            most = tuple(x for x in most if moved[x].effect >= least)
-            if subspaces and self._is_shared(self._whole(steps, context, most)):
-                yield self._dropping(partial(self._part, steps, context), most)
+        """Yield the best single site and the best set of them, whole and then in a subspace."""
+        if not sites:
+            return
+        race, every = self._race, Variable(steps, Location(sites, context))
+        singles = [every.at((x,)) for x in sites]
+        few = race.smallest_for(singles[0])
+        outcomes = dict(zip(sites, few.outcomes(singles), strict=True))
+        yield sorted(singles, key=race.rough(singles).__getitem__)[-1]
+        strongest = sorted(sites, key=lambda x: -abs(outcomes[x].effects.sum()))
+        most = site_set(strongest[:_LARGEST_SET])
+        yield (best := self._smallest(every.at, most))
+        # If whole sites nearly do, the other heads are not needed for a subspace either.
+        if race.rough([best])[best] >= PASSES.level:
+            most = best.location.sites
+        # A subspace could read a head that nothing uses, and write what it read into another.
+        changed = {x: np.mean(outcomes[x].answers != few.scorer().answers) for x in most}
+        most = tuple(x for x in most if changed[x] >= TIE * max(changed.values()))
+        if subspaces and self._is_shared(every.at(most)):
+            yield self._smallest(lambda some: self._in_subspace(every.at(some)), most)
 
-    def _dropping(self, make: Callable[[Sites], Variable], sites: Sites) -> Variable:
-        """Backward elimination, since some heads only work together: its smallest good set."""
+    def _smallest(self, make: Callable[[Sites], Variable], sites: Sites) -> Variable:
+        """Return the smallest good set, by dropping sites, since some heads only work together."""
         path = [make(sites)]
         while len(sites) > 1:
-            scores = self._experiment.raced(make(tuple(x for x in sites if x != y)) for y in sites)
+            scores = self._race.rough(make(tuple(x for x in sites if x != y)) for y in sites)
             path.append(max(scores, key=scores.__getitem__))
             sites = path[-1].location.sites
-        return first_of_best(self._experiment.refined(reversed(path)))
+        return first_of_best(self._race.fine(reversed(path)))
 
     def _looked_up(self, steps: Steps, heads: Sites) -> Options:
+        """Yield the keys and values of these heads, for a table."""
         stored = tuple(x for x in self._experiment.model.sites_of("kv") if x.owner in heads)
         body = body_of(self._program.step(steps[0]))
         if body and stored and is_testable(self._experiment.counterfactuals((body,))):
             yield from self._sets(stored, steps, (), subspaces=False)
 
     def _leaders(self, steps: Steps, context: Context) -> Options:
-        """For a large model: growing sets of the sites that attribution patching ranks first."""
+        """Yield growing sets of the sites that attribution patching ranks first."""
         experiment = self._experiment
         for kind in ("kv", "head") if body_of(self._program.step(steps[0])) else ("head",):
             sites = experiment.model.sites_of(kind)
-            if sites and is_testable(data := experiment.data(self._whole(steps, context, sites))):
-                effects = experiment.runner.attributions(data, sites)
+            every = Variable(steps, Location(sites, context))
+            if sites and experiment.can_test(every):
+                effects = attributions(experiment.scorer(), experiment.data(every), sites)
                 # Through saturated attention, a gradient can have either sign.
                 ranked = sorted((x for x in sites if effects[x]), key=lambda x: -effects[x])
-                sizes = [*_LEADERS, *(x for x in (32, 64) if x <= _MOST_LEADERS * len(sites))]
+                sizes = [*_LEADERS, *(x for x in _MORE_LEADERS if 8 * x <= len(sites))]
                 sets = dict.fromkeys(site_set(ranked[:size]) for size in sizes if ranked)
-                yield from (self._whole(steps, context, x) for x in sets)
+                yield from map(every.at, sets)
 
     def _whole_or_part(self, sites: Sites, steps: Steps, context: Context) -> Options:
-        yield (whole := self._whole(steps, context, sites))
-        yield from self._parts(sites, steps, context) if self._is_shared(whole) else ()
+        yield (whole := Variable(steps, Location(sites, context)))
+        if self._is_shared(whole):
+            yield from self._parts(sites, steps, context)
 
     def _parts(self, sites: Sites, steps: Steps, context: Context) -> Options:
-        yield (part := self._part(steps, context, sites))
+        yield (part := self._in_subspace(Variable(steps, Location(sites, context))))
         # The sites may hold things that the program does not name, which bias the encoder.
         if fitted := part.location.subspace:
             upright = replace(fitted, write=torch.linalg.pinv(fitted.read))
             yield Variable(steps, Location(sites, context, upright))
 
-    def _whole(self, steps: Steps, context: Context, sites: Sites) -> Variable:
-        return Variable(steps, Location(sites, context))
-
-    def _fitted(self, steps: Steps, context: Context, sites: Sites) -> Variable:
-        encoder = self._experiment.encoder(self._whole(steps, context, sites))
-        subspace = encoder.subspace(unrelated(self._program, steps))
-        return Variable(steps, Location(sites, context, subspace))
+    def _in_subspace(self, whole: Variable) -> Variable:
+        if whole not in self._subspaces:
+            others = unrelated(self._program, whole.steps)
+            subspace = self._experiment.encoder(whole).subspace(others)
+            self._subspaces[whole] = replace(
+                whole, location=replace(whole.location, subspace=subspace)
+            )
+        return self._subspaces[whole]
 
     def _is_shared(self, variable: Variable) -> bool:
-        """Whether the sites may hold the steps beside other things."""
-        return not variable.location.sites[0].is_read and self._shares(variable)[0] < _UNREAD
+        """Return whether the sites may hold the steps beside other things."""
+        return not variable.location.sites[0].is_read and self._probed(variable)[0] < READABLE
 
     def _probed(self, variable: Variable) -> tuple[float, float]:
-        """What a probe misses of the steps, and roughly what they explain of the sites."""
+        """Return what a probe misses of the steps, and roughly what they explain of the sites."""
         if any(len(self._program.step(x).indices) > 1 for x in variable.steps):
             return 1, 0
-        encoder = self._experiment.encoder(variable)
-        constant = np.ones((len(encoder.design.cells), 1))
-        return encoder.unread(constant), round(encoder.explained(constant, "raw"), 1)
+        if variable not in self._probes:
+            encoder = self._experiment.encoder(variable)
+            constant = np.ones((len(encoder.design.cells), 1))
+            missed = encoder.unread(constant).share.value
+            self._probes[variable] = missed, round(encoder.explained(constant, "raw"), 1)
+        return self._probes[variable]
 
     def _inputs(self, steps: Steps) -> list[Variable]:
         earlier = structure.before(self._program, steps)

@@ -1,94 +1,140 @@
-"""Choosing a location for each variable, in the program's order."""
+"""Choosing a location for each variable, in order, and how many bases to test it on."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.search.candidates import Candidates, first_of_best
-from circuitmatch.alignment.settings import MARGIN, TIE
-from circuitmatch.alignment.validate.completeness import completeness
-from circuitmatch.alignment.variables import given_context, idle, vacuous, variables
-from circuitmatch.causal import Hypothesis, Variable
-from circuitmatch.causal.hypothesis import CONTEXTS, Steps
+from circuitmatch.alignment.completeness import completeness
+from circuitmatch.alignment.search.candidates import Candidates
+from circuitmatch.alignment.search.racing import Race, first_of_best
+from circuitmatch.alignment.variables import given_context, idle, separated, vacuous, variables
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import whole_of
-from circuitmatch.progress import Progress, silent, track
+from circuitmatch.experiment.criteria import CLOSE_CALL, MARGIN, NO_LOSS, PASSES, TIE
+from circuitmatch.experiment.estimate import Estimate
+from circuitmatch.experiment.hypothesis import CONTEXTS, Hypothesis, Steps, Variable
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.experiment.split import Selection
+from circuitmatch.progress import Progress, track
 from circuitmatch.sites import Site, Sites, site_set
 
+Claimed = Hypothesis | Mapping[str, Sites]
+"""A saved hypothesis, or the sites that a user gives for some steps."""
 
-def search(
-    experiment: Experiment, given: Mapping[str, Sites] | None = None, progress: Progress = silent
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the selection split decides. The test split is then looked at only once."""
+
+    hypothesis: Hypothesis
+    pilots: Mapping[Variable, Estimate]
+    """The IIA of each variable that could be tested on the selection split."""
+
+    def is_close_call(self, together: Sequence[Variable]) -> bool:
+        """Return whether these variables, set together, may fall on either side of the mark.
+
+        At worst their errors add up, and at best they are those of the weakest.
+        """
+        if any(x not in self.pilots for x in together):
+            return True
+        low = 1 - sum(1 - self.pilots[x].low for x in together)
+        high = min(self.pilots[x].high for x in together)
+        return low < PASSES.level + CLOSE_CALL and high > PASSES.level - CLOSE_CALL
+
+
+def plan(selection: Selection, claimed: Claimed | None, progress: Progress) -> Plan:
+    """Search for a hypothesis, or complete the one that is claimed, and size its tests."""
+    used = [x for x in variables(selection.sample) if not vacuous(selection.sample, x)]
+    experiment = Experiment.of_usual_size(selection, lambda x: map(x.counterfactuals, used))
+    if isinstance(claimed, Hypothesis):
+        hypothesis = separated(claimed, selection.sample)
+    else:
+        hypothesis = _search(experiment, claimed, progress)
+    testable = filter(experiment.can_test, hypothesis.variables)
+    return Plan(hypothesis, {x: experiment.estimate(x) for x in testable})
+
+
+def _search(
+    experiment: Experiment, given: Mapping[str, Sites] | None, progress: Progress
 ) -> Hypothesis:
-    """The simplest location of each variable that passes, or else the closest miss.
+    """Return the simplest location of each variable that passes, or else the closest miss.
 
     With `given`, only those steps are placed, and only at those sites: what is left to choose is
     the context, and a subspace where steps share their sites.
     """
-    every = variables(experiment.sample)
-    used = [x for x in every if not vacuous(experiment.sample, x)]
-    experiment = experiment.usual(lambda own: map(own.counterfactuals, used))
-    groups = [x for x in every if not idle(experiment, x)]
-    found: dict[Variable, bool] = {}
-    candidates = Candidates(experiment, found)
+    groups = [x for x in variables(experiment.sample) if not idle(experiment, x)]
+    race, found = Race(experiment), dict[Variable, bool]()
+    candidates = Candidates(race, found, {name for x in groups for name in x})
+
+    def options(steps: Steps, joined: Steps) -> Iterator[Variable]:
+        # At one position, a count that another fixes would pass at the other's sites.
+        tries = (
+            [(joined, CONTEXTS)] if joined == steps else [(steps, CONTEXTS[:2]), (joined, CONTEXTS)]
+        )
+        for own, contexts in tries:
+            if given is None:
+                yield from candidates.anywhere(own, contexts)
+            elif claim := _claimed(own, given):
+                yield from candidates.at(own, contexts, *claim)
+
     for steps in track(groups, "Placing steps", progress):
         done = {name for x in found for name in x.steps}
         if steps[0] in done:
             continue
         joined = given_context(experiment.sample, steps, [x for x in groups if x[0] not in done])
-        # At one position, a count that another fixes would pass at the other's sites.
-        tries = [(steps, CONTEXTS[:2]), (joined, CONTEXTS)][joined == steps :]
-        if given is None:
-            options = (x for own, contexts in tries for x in candidates.free(own, contexts))
-        else:
-            options = (
-                x for y in tries for z in _claimed(y[0], given) for x in candidates.at(*y, *z)
-            )
-        if best := _best(experiment, candidates, options):
+        if best := _best(race, candidates, options(steps, joined)):
             found[best] = candidates.passes(best)
-    if given is None and not experiment.model.is_large:
-        found = _completed(experiment, found)
-    passed = {name for x in found if found[x] for name in x.steps}
-    missed = (name for x in groups for name in x if name not in passed and given is None)
-    return Hypothesis(tuple(found), tuple(missed))
+    if given is None:
+        found = found if experiment.model.is_large else _completed(experiment, found)
+        located = {name for x in found if found[x] for name in x.steps}
+    else:
+        groups = [x for x in groups if _claimed(x, given)]
+        located = {name for x in found for name in x.steps}
+    return Hypothesis(
+        tuple(found), tuple(name for x in groups for name in x if name not in located)
+    )
 
 
-def _best(
-    experiment: Experiment, candidates: Candidates, options: Iterator[Variable]
-) -> Variable | None:
-    """The first option that is about as good as any that passes; if none does, as any other."""
+def _best(race: Race, candidates: Candidates, options: Iterator[Variable]) -> Variable | None:
+    """Return the first option that is about as good as any that passes, or else as any other."""
     scores: dict[Variable, float] = {}
     for option in options:
-        scores |= experiment.refined([option])
+        scores |= race.fine([option])
         if scores[option] >= 1 - TIE and candidates.passes(option):
             break
     if passing := {x: scores[x] for x in scores if candidates.passes(x)}:
         return first_of_best(passing)
-    scores = experiment.iias(x for x in scores if scores[x] >= max(scores.values()) - MARGIN)
+    if not scores:
+        return None
+    scores = race.usual.iias(x for x in scores if scores[x] >= max(scores.values()) - MARGIN)
     # Misses were measured on few bases, so any within the best one's interval is as good.
-    for best in experiment.records(sorted(scores, key=scores.__getitem__)[-1:]):
-        return next(x for x in scores if scores[x] >= min(best.interval[0], max(scores.values())))
-    return None
+    best = race.usual.estimate(max(scores, key=scores.__getitem__))
+    return next(x for x in scores if scores[x] >= min(best.low, max(scores.values())))
 
 
-def _claimed(steps: Steps, given: Mapping[str, Sites]) -> Iterator[tuple[Sites, bool]]:
-    """The sites given for the steps, if those agree; and whether they are the steps' own, or
-    those of the larger step that they are counts inside."""
+def _claimed(steps: Steps, given: Mapping[str, Sites]) -> tuple[Sites, bool] | None:
+    """Return the sites given for the steps, if those agree; and whether they are the steps' own,
+    or those of the larger step that they are counts inside."""
     own = {given[x] for x in steps if x in given}
     outer = {given[whole_of(x)] for x in steps if whole_of(x) in given}
-    if len(own or outer) == 1:
-        yield min(own or outer), bool(own)
+    return (min(own or outer), bool(own)) if len(own or outer) == 1 else None
 
 
 def _completed(experiment: Experiment, found: dict[Variable, bool]) -> dict[Variable, bool]:
-    """A head that the model needs may do too small a share of a count to have been kept."""
-    others = completeness(experiment, [x for x in found if found[x]])
-    for head in map(Site.parse, sorted(others.alone, key=others.alone.__getitem__)):
+    """Add to the counts each head that the model needs, and that does them no harm.
+
+    Such a head may do too small a share of a count to have been kept.
+    """
+    passed = [x for x in found if found[x]]
+    if {head for x in passed for head in x.heads} >= {*experiment.model.sites_of("head")}:
+        return found
+    alone = completeness(experiment, passed).alone
+    needed = sorted((x for x in alone if alone[x] < 1 - NO_LOSS), key=alone.__getitem__)
+    for head in map(Site.parse, needed):
         for old in [x for x in found if found[x] and not x.location.subspace]:
             counts = experiment.program.step(old.steps[0]).expr.has(s.Count)
             if counts and old.location.sites[0].kind == "head" and head.depth <= old.location.depth:
-                sites = site_set([*old.location.sites, head])
-                new = replace(old, location=replace(old.location, sites=sites))
+                new = old.at(site_set([*old.location.sites, head]))
                 scores = experiment.iias([old, new])
-                if scores[new] >= scores[old] and others.alone[str(head)] < 1 - TIE / 4:
+                if scores[new] >= scores[old]:
                     found = {new if x == old else x: passes for x, passes in found.items()}
     return found

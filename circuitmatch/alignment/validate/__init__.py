@@ -1,1 +1,1 @@
-"""The five tests of a frozen hypothesis. Nothing here changes it."""
+"""The tests of a frozen hypothesis, on the test split. Nothing here changes it."""

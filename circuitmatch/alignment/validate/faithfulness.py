@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.verdict import is_close
-from circuitmatch.causal import Variable
-from circuitmatch.report.records import ScoreRecord
+from circuitmatch.experiment.hypothesis import Location, Variable
+from circuitmatch.experiment.iia import score_record
+from circuitmatch.experiment.interchanges import Experiment
+from circuitmatch.records.scores import ScoreRecord
 from circuitmatch.sites import site_set
 
 
 def faithfulness(experiment: Experiment, variables: Sequence[Variable]) -> ScoreRecord:
-    """On each base, a random subset of the variables is set, each from its own source cells."""
-    score = _jointly(experiment, variables)
-    is_open = is_close(score) and not experiment.model.is_large
-    return _jointly(experiment.larger, variables) if is_open else score
-
-
-def _jointly(experiment: Experiment, variables: Sequence[Variable]) -> ScoreRecord:
+    """Return the IIA when a random subset of the variables is set, each from its own sources."""
     if len(variables) == 1:
         return experiment.records(variables)[0]
     settings = [(x.overridden(experiment.program), x.location.context) for x in variables]
@@ -25,4 +19,4 @@ def _jointly(experiment: Experiment, variables: Sequence[Variable]) -> ScoreReco
     (real,), (control,) = (experiment.swapped([(data, swaps)], x) for x in (False, True))
     steps = tuple(name for x in variables for name in x.steps)
     sites = site_set(site for x in variables for site in x.location.sites)
-    return ScoreRecord(**experiment.fields(data, steps, sites, real, control))
+    return score_record(data, steps, Location(sites), real, control)

@@ -1,91 +1,127 @@
 """Running the tests that concern one variable, for each variable of a program."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from circuitmatch.alignment import variables, verdict
-from circuitmatch.alignment.experiment import Experiment
-from circuitmatch.alignment.validate import specificity
-from circuitmatch.alignment.validate.completeness import spare_sites
+from circuitmatch.alignment import near_miss, specificity, variables, verdict
+from circuitmatch.alignment.completeness import spare_sites
+from circuitmatch.alignment.search.placing import Plan
 from circuitmatch.alignment.verdict import Finding, Level
-from circuitmatch.causal import Hypothesis, Variable
-from circuitmatch.causal.hypothesis import Steps
-from circuitmatch.causal.metric import PASSES, is_testable
-from circuitmatch.crasp import structure
+from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
+from circuitmatch.experiment.hypothesis import Hypothesis, Steps, Variable
+from circuitmatch.experiment.iia import is_testable
+from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.progress import Progress, track
-from circuitmatch.report.records import Contest
+from circuitmatch.records.report import Contest
 from circuitmatch.sites import names
 
 
+def sized_for(test: Experiment, plan: Plan, together: Sequence[Variable]) -> Experiment:
+    """Return the experiment to test these variables on: a larger one for a close call.
+
+    That is decided before the model is run on it, so there is no second look to bias an interval.
+    """
+    is_enough = not plan.is_close_call(together) and all(map(test.can_test, together))
+    return test if is_enough else test.larger
+
+
 def validate_variables(
-    experiment: Experiment, hypothesis: Hypothesis, progress: Progress
+    test: Experiment, plan: Plan, near_misses: Sequence[Contest], progress: Progress
 ) -> tuple[dict[str, Finding], list[Contest]]:
-    """A finding for each step, and the contests on edited inputs, which need no location."""
-    groups = [x.steps for x in hypothesis.variables]
-    for steps in variables.variables(experiment.sample):
-        groups += filter(None, [tuple(x for x in steps if not hypothesis.of(x))])
-    order = [x.name for x in experiment.program.steps]
+    """Return a finding for each step, and the contests on edited inputs, which need no location."""
+    groups = [x.steps for x in plan.hypothesis.variables]
+    for steps in variables.variables(test.sample):
+        if unplaced := tuple(x for x in steps if not plan.hypothesis.of(x)):
+            groups.append(unplaced)
+    order = [x.name for x in test.program.steps]
     groups.sort(key=lambda steps: order.index(steps[0]))
-    idle = {steps: variables.idle(experiment, steps) for steps in groups}
+    idle = {steps: variables.idle(test, steps) for steps in groups}
     live = [steps for steps in groups if not idle[steps]]
-    edits, findings = list(specificity.against_look_alikes(experiment, live)), dict[str, Finding]()
+    varying = {name for steps in live for name in steps}
+    edits = [*specificity.against_look_alikes(test, live), *near_misses]
+    found: dict[Steps, Finding] = {}
     for steps in track(groups, "Testing the hypothesis", progress):
-        found = idle[steps] or _test(
-            experiment, steps, hypothesis, _against(experiment, steps, edits)
-        )
-        found = replace(found, is_evidence=_is_evidence(experiment, found, findings))
-        findings |= dict.fromkeys(steps, found)
+        if outcome := idle[steps]:
+            value = (
+                variables.constant_value(test.sample, steps[-1]) if outcome == "constant" else None
+            )
+            found[steps] = Finding(outcome, detail=value or "")
+        else:
+            found[steps] = _test(test, steps, plan, varying, _concerning(test, steps, edits))
+    findings: dict[str, Finding] = {}
+    for steps, finding in (found | _terms_of_sums(test.program, found)).items():
+        is_evidence = _is_evidence(test, finding, findings)
+        findings |= dict.fromkeys(steps, replace(finding, is_evidence=is_evidence))
     return {name: findings[name] for name in order}, edits
 
 
 def _test(
-    experiment: Experiment, steps: Steps, hypothesis: Hypothesis, contests: list[Contest]
+    test: Experiment, steps: Steps, plan: Plan, varying: Collection[str], contests: list[Contest]
 ) -> Finding:
+    hypothesis, program = plan.hypothesis, test.program
     variable, score, spare = hypothesis.of(steps[0]), None, ""
-    is_missed, is_large = steps[0] in hypothesis.missed, experiment.model.is_large
+    first, is_missed = program.step(steps[0]), steps[0] in hypothesis.missed
     if variable:
-        experiment = experiment.larger if _is_open(experiment, variable) else experiment
-    if variable and is_testable(experiment.data(variable)):
-        (score,) = experiment.records([variable])
-        if (graded := verdict.grade(score)) in ("passes", "unreliable"):
-            contests = [*contests, *specificity.contests(experiment, variable)]
-            spare = " and ".join(names(spare_sites(experiment, variable)))
+        test = sized_for(test, plan, [variable])
+    if variable and test.can_test(variable):
+        (score,) = test.records([variable])
+        graded = verdict.grade(score)
+        earliest = structure.first_layer(program, first.name, varying)
+        if first.expr.has(s.Count) and variable.location.depth[0] < earliest:
+            graded = "too early"
+        if graded in verdict.PROMISING:
+            contests = [*contests, *specificity.contests(test, variable)]
+            spare = " and ".join(names(spare_sites(test, variable)))
     elif variable or is_missed:
-        is_rare = variable or not is_testable(experiment.counterfactuals(steps))
+        is_rare = variable or not is_testable(test.counterfactuals(steps))
         graded = "rare" if is_rare else "no site"
     else:
         graded = "not given"
-    if graded in ("fails", "no site") and is_large and is_missed:
+    if graded in ("fails", "no site") and test.model.is_large and is_missed:
         graded = "screened"
-    outcome = verdict.outcome(
-        graded, contests, bool(spare), _is_inside(experiment, steps, hypothesis)
-    )
-    first = experiment.program.step(steps[0])
-    if score and outcome != "passes" and first.expr.has(s.Count):
-        outcome = outcome if structure.counts_tokens(experiment.program, first) else "position"
-    return Finding(outcome, variable, score, contests, spare)
+    outcome = verdict.outcome(graded, contests, bool(spare), _is_inside(test, steps, hypothesis))
+    counts_positions = first.expr.has(s.Count) and not structure.counts_tokens(program, first)
+    if score and outcome != "passes" and counts_positions:
+        outcome = "position"
+    only_exists = outcome == "passes" and variables.only_exists(test.sample, steps[-1])
+    return Finding(outcome, variable, score, contests, spare, only_exists)
 
 
-def _is_open(experiment: Experiment, variable: Variable) -> bool:
-    """Whether it needs more bases. Where the interval alone says so, no control is run on these."""
-    if not is_testable(experiment.data(variable)):
-        return True
-    low, high = experiment.interval(variable)
-    return low < PASSES <= high or verdict.is_close(*experiment.records([variable]))
+def _terms_of_sums(program: Program, found: dict[Steps, Finding]) -> dict[Steps, Finding]:
+    """Return new findings for the unnamed terms of each sum that attention computes at once.
+
+    A term with no name claims nothing apart from its sum, so it need not be found by itself.
+    """
+    sums: dict[str, str] = {}
+    for finding in found.values():
+        variable = finding.credited
+        if (
+            variable
+            and finding.level == Level.IMPLEMENTED
+            and all(x.owner for x in variable.location.sites)
+        ):
+            for name in variable.steps:
+                sums |= dict.fromkeys(variables.unnamed_terms(program.step(name)), name)
+    return {
+        steps: Finding("term", detail=sums[steps[0]])
+        for steps, finding in found.items()
+        if Level.IDLE < finding.level < Level.IMPLEMENTED and all(x in sums for x in steps)
+    }
 
 
-def _against(experiment: Experiment, steps: Steps, edits: Sequence[Contest]) -> list[Contest]:
-    """The steps' own contests, and lost ones that cut them off from the output."""
-    lost = [x for x in edits if x.outcome == "lost"]
+def _concerning(test: Experiment, steps: Steps, edits: Sequence[Contest]) -> list[Contest]:
+    """Return the steps' own contests, and those lost to a table that bypasses them."""
+    lost = [x for x in edits if x.outcome == "lost" and x.kind != near_miss.KIND]
     cut = {name for x in lost for name in x.steps}
-    live = structure.reaching_output(experiment.program, experiment.sample.readout, cut)
     own = [x for x in edits if not {*x.steps}.isdisjoint(steps)]
-    return own + [x for x in lost if x not in own and steps[-1] not in live]
+    if steps[-1] in structure.reaching_output(test.program, test.sample.readout, cut):
+        return own
+    return own + [x for x in lost if x not in own]
 
 
 def _is_inside(experiment: Experiment, steps: Steps, hypothesis: Hypothesis) -> bool:
-    """Whether any model of this shape must compute the step within the MLP that gives the answer.
+    """Return whether any model of this shape must compute the step in the MLP that answers.
 
     That is not said of an `and` or `or` of several tests, which a model may group another way.
     """
@@ -97,7 +133,8 @@ def _is_inside(experiment: Experiment, steps: Steps, hypothesis: Hypothesis) -> 
 
 
 def _is_evidence(experiment: Experiment, found: Finding, earlier: dict[str, Finding]) -> bool:
-    """A step that is the answer shows the mechanism only if all that it is made from is found."""
+    """Return whether finding the steps shows the mechanism. A step that is the answer does so only
+    if all that it is made from is found."""
     if not found.credited:
         return False
     steps, program = found.credited.steps, experiment.program
@@ -105,5 +142,4 @@ def _is_evidence(experiment: Experiment, found: Finding, earlier: dict[str, Find
     is_table = len(program.step(steps[0]).indices) > 1
     if is_table or all(x in (Level.IDLE, Level.IMPLEMENTED) for x in inputs):
         return True
-    design = experiment.design(steps)
-    return design.says_more_than(design.answers)
+    return experiment.split.design(steps).says_more_than_answer

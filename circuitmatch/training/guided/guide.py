@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.causal import Counterfactuals, Sampler, iia
-from circuitmatch.causal.metric import is_testable
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
+from circuitmatch.experiment.counterfactuals import Counterfactuals
+from circuitmatch.experiment.iia import iia, is_testable
+from circuitmatch.experiment.sources import Sampler
 from circuitmatch.models.outputs import choices
 from circuitmatch.sites import Site
 from circuitmatch.training.guided import patterns

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from circuitmatch.causal import Counterfactuals, Interchange, Sampler
-from circuitmatch.causal.hypothesis import Context
-from circuitmatch.causal.sources import CellMask
 from circuitmatch.data.batch import Batch
+from circuitmatch.experiment.counterfactuals import Counterfactuals, Interchange
+from circuitmatch.experiment.hypothesis import Context
+from circuitmatch.experiment.sources import CellMask, Sampler
 from circuitmatch.sites import Site
 from circuitmatch.training.guided.layout import GuidedChannel
 from circuitmatch.training.guided.network import GuidedNetwork, Swap

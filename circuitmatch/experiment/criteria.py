@@ -1,0 +1,155 @@
+"""Every threshold that a verdict, a description, a blame or a discovered program rests on.
+
+What a report states is decided on the test split, by an interval: see `Mark`. What is only chosen
+is chosen on the selection split, where the measured value will do, since the choice is then tested.
+All of these are conventions, and `docs/validation.md` has the error rates that they give.
+
+Sample sizes are in `sizes.py`. The costs and cut-offs by which discovery proposes programs are in
+`discovery/tuning.py`; whatever it proposes is judged here.
+"""
+
+from circuitmatch.experiment.estimate import Mark
+
+# ----- Any share
+
+FEWEST_CASES = 20
+"""A share is judged only on this many positions, since one slip among fewer is 5% or more."""
+FEWEST_SEQUENCES = 5
+"""They must come from this many sequences, since those of one sequence fail together."""
+SMALL_LANGUAGE = 64
+"""Fewer different inputs are not split, since half of them would lack most of their cases."""
+
+# ----- Behaviour
+
+AGREES = Mark(0.98, floor=0.9)
+"""The share of scored positions at which model and program agree. Trained models slip now and
+then, so it is under 1. The same share of answers must survive without the other heads."""
+ON_EACH_ANSWER = Mark(0.8, floor=0.0)
+"""Agreement on any one answer, so that a rare answer cannot be wholly wrong unnoticed."""
+MOSTLY_RIGHT = 0.8
+"""A pretrained model never agrees nearly everywhere. From this share on, it is tested on the
+sequences that it gets right ..."""
+FEWEST_RIGHT = 12
+"""... if there are this many, which is about the least on which a step can pass."""
+
+# ----- Steps
+
+PASSES = Mark(0.9, floor=0.8)
+"""The IIA of a step. An intervention adds slips to the model's own, so it is under `AGREES`."""
+MARGIN = 0.2
+"""An IIA must clear chance and the control by this, since both vary with the cases drawn."""
+LARGEST_MOVE = 0.25
+"""The most weight that one change of output has in an IIA. Any noise breaks an equality, so a site
+must also be seen to bring one about."""
+CLOSE_CALL = 0.02
+"""If an interval on the selection split comes this near `PASSES`, the test gets more bases."""
+NO_LOSS = 0.0025
+"""A site is spare if dropping it clearly changes the IIA by less than this ..."""
+NO_SHIFT = 0.01
+"""... and it clearly moves the logits less than this share of the way to the new output."""
+UNSEEN_SETS = 0.001
+"""The inputs show all the sets that can be answers if at most this share of answers is unique."""
+
+# ----- Rivals
+
+DECIDED = 0.25
+"""The winner of a contest must be followed on this share of its cases. A model that follows
+neither side on nearly all of them has settled nothing."""
+HOLDS_MORE = Mark(0.5, floor=0.25)
+"""The share that a probe must read of what a rival leaves unexplained. The rival wins if it is
+clearly under the floor."""
+READ_BETTER = Mark(1.5, floor=1.0)
+"""Of two forms of a step, a location holds the one whose probe misses this many times less."""
+READ_EXACTLY = 1e-4
+"""A probe that misses less than this share is as good as any other that does."""
+SAYS_MORE = 0.01
+"""Steps say more than some values if a regression on those leaves this share of their variance."""
+
+# ----- Choosing a location
+
+TIE = 0.01
+"""The simplest location whose IIA is this close to the best is taken."""
+HOPELESS = 0.86
+"""A location is dropped if its interval on a few bases ends below this: four ties under a pass."""
+SETTLED = 0.015
+"""An interval this narrow can tell apart locations that are not tied, and needs no more bases."""
+CLEAR_PASS = 0.95
+"""Larger locations pass more easily, so they are tried only if no simple one reaches this."""
+WRITES_EXACTLY = 0.05
+"""An MLP may write a step if a probe misses at most this share of it, or the least of any."""
+READABLE = 0.2
+"""A subspace is tried only where a probe misses less than this share of the steps."""
+STILL = 1e-6
+"""A head or an MLP is ignored if its output varies less than this share of the liveliest's."""
+
+# ----- Describing heads
+
+KEEPS = Mark(0.9, floor=0.75)
+"""The share of whole sequences that keep their answers with a head replaced by its operation."""
+RESTORES = Mark(0.5, floor=0.25)
+"""The share of the mean's effect on the log-odds that an operation undoes. Where other heads cover
+for a head, any operation would keep the answers."""
+SPARED = 0.98
+"""Heads are not needed if this share of sequences keeps its answers with them at their means."""
+IDLE_ROLE = 0.05
+"""A head does nothing at a token if its mean there has under this share of its largest effect."""
+KEPT_TIE, RESTORED_TIE = 0.03, 0.05
+"""The simplest operation that is this close to the best, on both counts, is taken."""
+WORTH_ITS_COST = 0.9
+"""A costlier operation is tried only if its error is at most this share of the cheaper ones', and
+a period only if it is at most this share of the placebo's."""
+EXACT_PATTERN = 0.01
+"""Added to the attention that a reading misses, since gains among all but exact fits are noise."""
+ASTRAY = 0.3
+"""A reading is dropped if it misses this much more of the attention than the best."""
+UNEXPLAINED = 0.25
+"""Where passes are too dear to choose by, an operation may miss this share of a head's output."""
+SEEN_DISTANCE = 0.05
+"""A distance is judged only if this share of the queries can see that far."""
+FLAT = 0.9
+"""Attention is even over a window if its least height is this share of its greatest."""
+PERIODIC = 0.5
+"""A period is proposed if it explains this share of how attention or a vector varies."""
+PERIOD_TIE = 0.1
+"""The least period that explains this nearly as much as any is taken, since multiples do too."""
+
+# ----- Longer inputs
+
+GENERALIZES = Mark(0.75, floor=0.6)
+"""The share of whole sequences that are right in a range. Long ones have many chances to slip."""
+HOLDS = Mark(0.9, floor=0.75)
+"""The same share, for a range in which the model has lost next to nothing."""
+FEWEST_TO_SPLIT = 16
+"""Fewer longer inputs are not split, since no repair can be confirmed on under eight."""
+ENOUGH = Mark(0.75, floor=0.5)
+"""The share of the sequences lost to length that a repair wins back. The selection split blames
+by the level, and the test split confirms by the floor."""
+REPAIR_TIE = 0.02
+"""The mildest repair that is this close to the best is taken."""
+CARRIES = 0.95
+"""A site outside the hypothesis is repaired with a variable that explains this share of it."""
+ACCOUNTS_FOR = Mark(0.5, floor=0.25)
+"""The share of the errors that a cause accounts for. Level and floor are used as in `ENOUGH`."""
+LIKELIER = 3
+"""Errors must be this many times likelier where a cause says that they will be."""
+STILL_HELD = Mark(0.9, floor=0.8)
+"""The R² at length of a probe from the training lengths, for a count that the heads still hold."""
+HARMS = 0.1
+"""Position embeddings do harm if they cost short inputs this share of their sequences."""
+UNLIKE = 1.25
+"""Two norms differ if one is this many times the other. Noise stays well inside that."""
+
+# ----- Discovery
+
+COVERS = 0.8
+"""A program fits only if it has an answer at this share of the scored positions."""
+LEAST_COVERAGE = 0.1
+"""A program with an answer at fewer of them is no nearest miss, since it cannot be tested."""
+GOOD_ENOUGH = 0.998
+"""The search may stop at this agreement, since what is left may be the model's own slips."""
+CONFIDENT = 0.9
+"""A model whose median probability for its own answers is under this may be untrained."""
+FAR_BEHIND = 0.1
+"""A program whose agreement is this far under the winner's is not listed."""
+AS_ALIGNED = 0.1
+"""Programs whose alignment is this close are ranked by their size."""

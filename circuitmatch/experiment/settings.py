@@ -1,0 +1,54 @@
+"""The seed and the sample sizes that a user can set."""
+
+import zlib
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from circuitmatch.errors import InputError
+from circuitmatch.experiment.sizes import usual_pairs, usual_sequences
+from circuitmatch.models import Model
+
+_MOST_PAIRS = 65_536
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The seed and the sample sizes of an analysis."""
+
+    seed: int = 0
+    pairs: int = 0
+    """Base sequences that each score is measured on, each with its own source cells.
+    0 means 256, or 48 for a large model."""
+    sequences: int = 0
+    """At most this many inputs are used, and about 32 times as many tokens.
+    0 means 2,048, or 160 for a large model."""
+    lengths: tuple[int, int] | None = None
+    """Lengths to draw from a task. By default, those that the model was trained on."""
+    brief: bool = False
+    """Give the verdict and stop: no probes, wiring, subspaces, other lengths or counterexamples."""
+    add_bos: bool = True
+    """Put `<bos>` before inputs that lack it, if the vocabulary has one."""
+    column: str | None = None
+    """The column of the inputs that is the sequence: a name, a number, `FIRST..LAST` or `all`."""
+    keep_empty: bool = False
+    """Read an empty line of the inputs as the empty string, which is `<bos>` alone."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):
+            if asdict(self)[name] and asdict(self)[name] < least:
+                raise InputError(f"{name} must be at least {least}, not {asdict(self)[name]}")
+        if self.pairs > _MOST_PAIRS:
+            raise InputError(f"pairs must be at most {_MOST_PAIRS:,}, not {self.pairs:,}")
+
+    def sized(self, model: Model) -> "Settings":
+        pairs, sequences = usual_pairs(model), usual_sequences(model)
+        return replace(self, pairs=self.pairs or pairs, sequences=self.sequences or sequences)
+
+    def effort(self, model: Model) -> float:
+        # The sizes of the other samples follow `pairs`, as a share of its default.
+        return self.sized(model).pairs / usual_pairs(model)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Each purpose has its own stream, so that one stage's draws never shift another's."""
+        return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])

@@ -1,0 +1,207 @@
+"""Choosing the heads that a model needs, and a description of each, on the selection split."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from circuitmatch.experiment.criteria import (
+    IDLE_ROLE,
+    KEEPS,
+    KEPT_TIE,
+    RESTORED_TIE,
+    RESTORES,
+    SPARED,
+)
+from circuitmatch.experiment.sizes import HEADS, Allowance
+from circuitmatch.experiment.split import Selection
+from circuitmatch.heads.description import SIDES, Description, Means, Piece
+from circuitmatch.heads.fitting import Fitter, pooled
+from circuitmatch.heads.pairs import Roles, is_after_separator, roles
+from circuitmatch.heads.replacing import Replaced, Replacer
+from circuitmatch.models import Edit
+from circuitmatch.sites import Site, Sites, joined, site_set
+
+_MOST_ROLES = 12
+_MOST_HEADS = 12
+"""Of a large model, only this many heads of the hypothesis are described."""
+
+Pieces = tuple[Piece, ...]
+
+
+class HeadChooser:
+    """`heads` are those to describe: the `credited` ones, and the others that the model needs.
+
+    `agrees` says whether the model gives the program's answers.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        agrees: bool,
+        credited: Sites = (),
+        allowance: Allowance | None = None,
+    ) -> None:
+        model = selection.model
+        self._replacer = replacer = Replacer(selection, agrees, allowance)
+        tried = credited if model.is_large else model.sites_of("head")
+        self._means = {head: Means.fit(replacer, head) for head in tried}
+        edits = {head: x.everywhere(replacer) for head, x in self._means.items()}
+        alone = replacer.run([{head: edit} for head, edit in edits.items()])
+        self._controls = dict(zip(tried, alone, strict=True))
+        weakest_first = sorted(tried, key=lambda head: self._controls[head].moved.sum())
+        if model.is_large:
+            self.heads = site_set(weakest_first[-_MOST_HEADS:])
+            # No more passes are patched, so the fits can have more inputs.
+            self._replacer = Replacer(
+                selection, agrees, replace(HEADS, least=selection.settings.pairs)
+            )
+        else:
+            self.heads = site_set([*credited, *self._needed(weakest_first, edits)])
+        self._replacer.watch(self.heads)
+
+    def describe(self, head: Site) -> tuple[Description, bool]:
+        """Return a head's description, and whether it holds on the selection split."""
+        return _Describer(self._replacer, self._means[head], self._controls[head]).best()
+
+    def _needed(self, weakest_first: list[Site], means: dict[Site, Edit]) -> Iterator[Site]:
+        """Yield the heads that are left when all that can be spared together are at their means."""
+        spared: dict[Site, Edit] = {}
+        for head in weakest_first:
+            more, result = spared | {head: means[head]}, self._controls[head]
+            if spared and result.kept.mean() >= SPARED:
+                (result,) = self._replacer.run([more])
+            if result.kept.mean() >= SPARED:
+                spared = more
+            else:
+                yield head
+
+
+class _Describer:
+    def __init__(self, replacer: Replacer, means: Means, control: Replaced) -> None:
+        self._replacer, self._means, self._control = replacer, means, control
+        self._head, self._results = means.head, dict[Pieces, Replaced]()
+
+    def best(self) -> tuple[Description, bool]:
+        """Return the simplest description that holds, or else the one that restores most.
+
+        Real inputs alone may not tell a look-up from a copy by position. So one that leaves much of
+        the head's effect, which edited inputs show, yields to one that leaves half as much.
+        """
+        if self._replacer.model.is_large:
+            pieces = self._fitter.pieces(tables=False) or self._fitter.with_own_values()[:1]
+            return self._description(tuple(pieces)), False
+        best: Pieces | None = None
+        tried = []
+        for option in self._plain():
+            tried.append(option)
+            if self._holds(option) and (best is None or 2 * self._left(option) <= self._left(best)):
+                best = option
+            if best and self._left(best) <= 1 - KEEPS.level:
+                break
+        for option in () if best else self._last_resorts():
+            tried.append(option)
+            if self._holds(option):
+                best = option
+                break
+        return self._description(best or min(tried, key=self._left)), best is not None
+
+    def _plain(self) -> Iterator[Pieces]:
+        """Yield the best single operation, and then the best for each side of `<sep>`."""
+        yield (self._simplest(self._fitter.pieces(tables=False)),)
+        sample = self._replacer.sample
+        is_after = np.isin(self._active, roles(sample)[0][is_after_separator(sample)])
+        if is_after.any() and not is_after.all():
+            sides = (
+                Fitter(self._replacer, self._head, self._active[x]) for x in (~is_after, is_after)
+            )
+            pieces = [self._simplest(x.pieces(tables=False)) for x in sides]
+            yield pooled(pieces, self._replacer, self._head)
+
+    def _last_resorts(self) -> Iterator[Pieces]:
+        """Yield the best pattern with the head's own values, and then the best table.
+
+        A table can imitate most heads, so it is tried only if the answers depend on this one.
+        """
+        if self._head.layer and (own := self._fitter.with_own_values()):
+            yield (self._simplest(own),)
+        if self._control.kept.mean() < KEEPS.level:
+            yield (self._simplest(self._fitter.pieces(tables=True)),)
+
+    def _simplest(self, options: list[Piece]) -> Piece:
+        """Return the first that keeps as many answers as any, and leaves at most twice as much of
+        the head's effect unexplained."""
+        if len(options) == 1:
+            return options[0]
+        results = self._run([(x,) for x in options])
+        kept = np.array([x.kept.mean() for x in results])
+        restored = np.array([x.restored(self._control).value for x in results])
+        # Among few sequences, one more or less says nothing.
+        is_close = kept >= kept.max() - max(KEPT_TIE, 1.5 / self._replacer.size)
+        if kept.max() >= KEEPS.level:
+            is_close &= kept >= KEEPS.level
+        best = restored[is_close].max()
+        least = min(max(1 - 2 * (1 - best) - RESTORED_TIE, RESTORES.level), best)
+        return options[int(np.argmax(is_close & (restored >= least)))]
+
+    def _holds(self, pieces: Pieces) -> bool:
+        keeps = self._run([pieces])[0].kept.mean() >= KEEPS.level
+        return bool(keeps) and 1 - self._left(pieces) >= RESTORES.level
+
+    def _left(self, pieces: Pieces) -> float:
+        """Return the share of the head's effect that the pieces do not restore."""
+        return 1 - self._run([pieces])[0].restored(self._control).value
+
+    def _run(self, options: Sequence[Pieces]) -> list[Replaced]:
+        new = [x for x in options if x not in self._results]
+        patches = [{self._head: self._description(x).edit(self._replacer)} for x in new]
+        self._results |= zip(new, self._replacer.run(patches), strict=True)
+        return [self._results[x] for x in options]
+
+    def _description(self, pieces: Pieces) -> Description:
+        return Description(self._means, self._active, self._where, pieces)
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self._replacer, self._head, self._active)
+
+    @cached_property
+    def _active(self) -> Roles:
+        """The roles at which the head's output matters."""
+        replacer, cells = self._replacer, self._replacer.scorer.reaching(self._head)
+        role = roles(replacer.sample)[0][cells]
+        every = np.unique(role)
+        groups = [every[k : k + 1] for k in range(len(every))]
+        if len(every) > _MOST_ROLES:
+            groups = [every[every % 2 == side] for side in np.unique(every % 2)]
+        if replacer.model.is_large or len(groups) == 1:
+            return every
+        places = (cells[np.isin(role, x)] for x in groups)
+        edits = [replacer.scorer.edit(x, self._means.at(replacer, x)) for x in places]
+        results = replacer.run([{self._head: x} for x in edits])
+        most = max(x.moved.sum() for x in results)
+        if most < IDLE_ROLE * self._control.moved.sum():
+            return every
+        matter = (x.moved.sum() >= IDLE_ROLE * most or x.kept.mean() < SPARED for x in results)
+        return np.concatenate([x for x, matters in zip(groups, matter, strict=True) if matters])
+
+    @cached_property
+    def _where(self) -> str:
+        """The active roles in words, unless they are all."""
+        sample, cells = self._replacer.sample, self._replacer.scorer.reaching(self._head)
+        cells = cells[sample.batch.place[cells] > 0]
+        is_used = np.isin(roles(sample)[0][cells], self._active)
+        if is_used.all():
+            return ""
+        is_after, symbols, parts = (
+            is_after_separator(sample)[cells],
+            sample.batch.symbols[cells],
+            [],
+        )
+        for words, side in zip(SIDES, (~is_after, is_after), strict=True):
+            tokens = [sample.batch.vocab.tokens[k] for k in np.unique(symbols[side & is_used])]
+            at = "" if is_used[side].all() else f"at {joined(tokens, 6, ', ')}"
+            if tokens:
+                parts.append(at if side.all() else f"{at} {words}".strip())
+        return ", and ".join(parts)

@@ -1,0 +1,27 @@
+"""The contents of `discovery.json`."""
+
+from circuitmatch.records.base import FORMAT, Record, Verdict
+from circuitmatch.records.behaviour import Mismatch
+
+
+class CandidateRecord(Record):
+    """The figures are those by which it was chosen. The report has the winner's on fresh inputs."""
+
+    program: str
+    agreement: float
+    coverage: float
+    size: int
+    verdict: Verdict | None = None
+    alignment: float | None = None
+
+
+class Summary(Record):
+    format: int = FORMAT
+    fits: bool
+    summary: str
+    out_of_time: bool
+    candidates: list[CandidateRecord]
+    """Best first."""
+    wrong_on: list[Mismatch]
+    outside_crasp: dict[str, str] = {}
+    """The operation of each needed head that C-RASP cannot express, by its site."""

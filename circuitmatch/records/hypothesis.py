@@ -1,0 +1,30 @@
+"""The contents of `hypothesis.json`."""
+
+from typing import Literal
+
+from circuitmatch.records.base import FORMAT, Record
+
+
+class SubspaceMaps(Record):
+    """`x @ read[k] @ write[k]` projects at `tokens[k]`, and the last map at any other token."""
+
+    tokens: list[str] = []
+    read: list[list[list[float]]]
+    write: list[list[list[float]]]
+
+
+class VariableRecord(Record):
+    steps: list[str]
+    sites: list[str]
+    context: list[Literal["token", "position"]] = []
+    subspace: SubspaceMaps | None = None
+    upstream: list[str] = []
+
+
+class HypothesisRecord(Record):
+    """All that was tested, the closest misses included. It is also `hypothesis.json`."""
+
+    format: int = FORMAT
+    variables: list[VariableRecord]
+    missed: list[str] = []
+    """Steps that the search looked for in vain."""

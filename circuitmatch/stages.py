@@ -1,0 +1,88 @@
+"""The order of the work after a verdict: diagnostics, heads, and the diagnosis.
+
+Each pass is kept until the last stage that reads it is done.
+"""
+
+from circuitmatch.alignment import gathering, sentences
+from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.provenance import with_longer
+from circuitmatch.alignment.verdict import Level
+from circuitmatch.crasp import structure
+from circuitmatch.diagnosis.api import diagnose
+from circuitmatch.diagnosis.repair import Repairer, Repairs
+from circuitmatch.diagnosis.running import Mechanism
+from circuitmatch.experiment.binding import Binding
+from circuitmatch.experiment.longer import drawn_longer, given_longer
+from circuitmatch.heads.api import described
+from circuitmatch.heads.pictures import pictures
+from circuitmatch.heads.prescribed import Prescription
+from circuitmatch.progress import Progress, silent
+from circuitmatch.records.diagnosis import Diagnosis
+from circuitmatch.records.heads import NOT_DESCRIBED
+from circuitmatch.records.report import Report
+from circuitmatch.sites import Site, Sites, site_set
+
+
+def full_report(
+    analysis: Analysis,
+    given: Binding | None,
+    progress: Progress = silent,
+    with_heads: bool = False,
+    with_diagnosis: bool = False,
+) -> tuple[Report, Mechanism]:
+    """Return the report, and the means to run the model with its steps repaired.
+
+    `given` has the user's longer inputs. A brief analysis gets a diagnosis only on those, unless
+    it is asked for `with_diagnosis`, and its heads only if it is asked for `with_heads`.
+    """
+    splits, report = analysis.splits, analysis.report()
+    is_full = not splits.settings.brief
+    if is_full:
+        gathering.add_interventions(report, analysis, progress)
+    analysis.test.release()
+    repairer = Repairer(splits.selection, analysis.credited)
+    heads = site_set(head for x in analysis.credited for head in x.heads)
+    if is_full or with_heads:
+        heads = _add_heads(report, analysis, repairer, heads, progress)
+    longer = drawn_longer(splits) if is_full or with_diagnosis else None
+    if is_full:
+        gathering.add_lengths(report, analysis, longer, progress)
+    report.notes += sentences.notes(report)
+    splits.release()
+    if given:
+        longer, notes = given_longer(splits, given)
+        report.notes += notes
+        report.command = with_longer(report.command, given.name)
+    blamed: Repairs = ()
+    if longer:
+        progress("Diagnosing longer inputs", 0, 1)
+        agrees = report.verdict != "disagrees"
+        report.diagnosis, blamed = diagnose(splits, longer, repairer, heads, agrees)
+        report.diagnosis.unplaced = _unplaced(analysis, report.diagnosis)
+        progress("Diagnosing longer inputs", 1, 1)
+    if is_full:
+        report.counterexamples = gathering.counterexamples(splits, longer, progress)
+    return report, Mechanism(splits, analysis.credited, blamed)
+
+
+def _add_heads(
+    report: Report, analysis: Analysis, repairer: Repairer, credited: Sites, progress: Progress
+) -> Sites:
+    """Describe the heads of the hypothesis and the others that the model needs, and return them."""
+    found = described(analysis.splits, report.verdict != "disagrees", credited, progress)
+    report.heads = [record for _, record in found]
+    pieces = {x.head: () if record.reads == NOT_DESCRIBED else x.pieces for x, record in found}
+    prescribed: dict[Site, Prescription] = {}
+    for variable in repairer.variables:
+        for head, own in repairer.prescribed(variable).items():
+            if head not in prescribed or own.overlap > prescribed[head].overlap:
+                prescribed[head] = own
+    report.attention_pictures = pictures(analysis.splits.test, pieces, prescribed)
+    return site_set(pieces)
+
+
+def _unplaced(analysis: Analysis, diagnosis: Diagnosis) -> list[str]:
+    """Return the steps that have no site to repair. With blame, only those before it."""
+    lacking = [x for x, y in analysis.findings.items() if Level.IDLE < y.level < Level.PARTIAL]
+    before = structure.before(analysis.program, [x.step for x in diagnosis.blamed])
+    return [x for x in lacking if x in before or not diagnosis.blamed]

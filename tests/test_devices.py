@@ -77,8 +77,9 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     # Answers and figures go to the host, and a few sequences' attention for the report.
     # The weights go too, once, to be hashed.
     weights = {x.shape for x in model.bridge.parameters()}
-    # Operations and repairs are fitted on the host, after the last diagnostic.
-    early = copies[: counts["Seeking counterexamples"][1]]
+    # Operations and repairs are fitted on the host.
+    early = copies[: max(counts["Writing steps"].values())]
+    early += copies[counts["Scoring by length"][0] : max(counts["Probing"].values())]
     tables = [x for x in early if x.is_floating_point() and x.ndim == 2 and x.shape not in weights]
     assert found.heads.operation.equals(wanted.heads.operation) and found.report.diagnosis
     assert tables and max(map(len, tables)) < 20

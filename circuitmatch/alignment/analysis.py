@@ -54,7 +54,9 @@ class Analysis:
         if self.credited:
             self._faithfulness = faithfulness(sized_for(test, chosen, self.credited), self.credited)
         if self.credited or verdict.only_token(self.findings):
-            self.others = completeness(test, self.credited)
+            # A step that is too rare to test keeps the heads that it was given.
+            rare = (x.place for x in self.findings.values() if x.place and x.outcome == "rare")
+            self.others = completeness(test, [*self.credited, *dict.fromkeys(rare)])
         self.verdict, self._row = verdict.decide_on_answers(
             splits.test, self.behaviour, tally
         ) or verdict.decide(self.findings, self._edits, self._faithfulness, self.others)

@@ -39,7 +39,8 @@ _REASONS = {
     "any model is given.",
     "inside": "Its inputs are found, but no site lies between them and the answer to hold it.",
     "term": "It is a term of {detail} with no name of its own, and attention computes that sum.",
-    "too early": "Its sites come before the layer by which the counts inside it can be ready.",
+    "too early": "Only whether it is zero could be tested, and its sites come before the layer "
+    "by which what it counts can be ready.",
     "not given": "The hypothesis gives it no sites.",
     "rare": "Setting it gives a new, defined output too seldom to score; give more pairs, or more "
     "varied inputs.",

@@ -1,6 +1,6 @@
 """Which steps make one variable, and which have nothing to test."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -112,6 +112,24 @@ def only_exists(sample: Sample, name: str) -> bool:
         return False
     run = sample.trace.override({name: sample.trace[name].clip(max=1)})
     return np.array_equal(sample.readout.answers_at(run, sample.answered), sample.wanted)
+
+
+def first_layer(sample: Sample, name: str, varying: Collection[str]) -> int:
+    """Return the first layer at which a step can be credited.
+
+    Interventions on a count's value show where it is held, however the model comes by it. But if
+    only its being zero is asked, a site may hold a far simpler test. So what it counts must then be
+    there first, and each count of tokens inside it that is among `varying` takes a layer.
+    """
+    program, ready = sample.program, dict[str, int]()
+    for step in program.lineage(name):
+        ready[step.name] = max((ready[x] for x in step.expr.steps), default=0)
+        looks_back = any(isinstance(x, s.Count) and x.far != 0 for x in step.expr.walk())
+        if step.name not in varying:
+            ready[step.name] = 0
+        elif step.name != name and looks_back and structure.counts_tokens(program, step):
+            ready[step.name] += 1
+    return ready[name] if ready[name] and only_exists(sample, name) else 0
 
 
 def unnamed_terms(step: s.Step) -> list[str]:

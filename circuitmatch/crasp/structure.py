@@ -25,23 +25,6 @@ def counts_tokens(program: Program, step: s.Step) -> bool:
     return step.expr.has(s.Count) and uses(program, step.name, s.IsToken)
 
 
-def first_layer(program: Program, name: str, varying: Collection[str]) -> int:
-    """Return the first layer whose attention could compute a step's count.
-
-    What is counted must be there first, so each count of tokens inside it takes a layer. Only the
-    steps in `varying` need any work.
-    """
-    ready: dict[str, int] = {}
-    for step in program.lineage(name):
-        ready[step.name] = max((ready[x] for x in step.expr.steps), default=0)
-        looks_back = any(isinstance(x, s.Count) and x.far != 0 for x in step.expr.walk())
-        if step.name not in varying:
-            ready[step.name] = 0
-        elif step.name != name and looks_back and counts_tokens(program, step):
-            ready[step.name] += 1
-    return ready[name]
-
-
 def reaching_output(program: Program, readout: Readout, cut: Collection[str] = ()) -> list[str]:
     """The steps that an output depends on, other than through the steps in `cut`."""
     live = set(readout.steps)

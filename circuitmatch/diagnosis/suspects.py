@@ -13,7 +13,7 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.diagnosis.blame import Accusation
 from circuitmatch.diagnosis.repair import Repair, Repairs
 from circuitmatch.diagnosis.trials import Half, Trials
-from circuitmatch.experiment.criteria import ACCOUNTS_FOR, HARMS, LIKELIER, STILL_HELD, UNLIKE
+from circuitmatch.experiment.criteria import ACCOUNTS_FOR, LIKELIER, STILL_HELD, UNLIKE
 from circuitmatch.experiment.encoder import Encoder
 from circuitmatch.experiment.estimate import Estimate, Mark, ratio, share
 from circuitmatch.records.diagnosis import CauseKind
@@ -142,7 +142,7 @@ class UntrainedPositions(Suspect):
             f"mean in their place, long inputs go from {figures['before']:.2f} to "
             f"{repaired.value:.2f}."
         )
-        return Evidence(figures, text, [(harmed.complement(), Mark(usual + HARMS, usual))])
+        return Evidence(figures, text, [(harmed.complement(), Mark(usual + usual))])
 
     def _accuracy(self, trials: Trials, start: int, rows: Table) -> Estimate:
         """Return the accuracy with these embeddings, over and over, from a place on."""

@@ -134,8 +134,6 @@ LIKELIER = 3
 """Errors must be this many times likelier where a cause says that they will be."""
 STILL_HELD = Mark(0.9, floor=0.8)
 """The R² at length of a probe from the training lengths, for a count that the heads still hold."""
-HARMS = 0.1
-"""Position embeddings do harm if they cost short inputs this share of their sequences."""
 UNLIKE = 1.25
 """Two norms differ if one is this many times the other. Noise stays well inside that."""
 

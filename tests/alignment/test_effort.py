@@ -42,7 +42,7 @@ def test_a_hopeless_site_is_dropped_on_a_few_bases_and_a_good_one_is_not(splits,
 
 def test_bases_in_chunks_give_the_answers_of_all_at_once(splits):
     test = Experiment(splits.test)
-    variables = at("PRED", "L0H0"), at("EXISTS", "L1H0.kv"), at("NEXT", "L1H0")
+    variables = at("PRED", "L0H0"), at("CBIGRAM", "L1H0.kv"), at("NEXT", "L1H0")
     trials = [(test.data(x), [(test.data(x).interchanges[0], x.location)]) for x in variables]
     at_once, in_chunks = (
         swapped(test.scorer(), trials),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import binom
 
 from circuitmatch.experiment.contests import Tally
 from circuitmatch.experiment.estimate import Mark, lowest_share, ratio, share, share_of
@@ -20,9 +21,16 @@ def test_intervals_cover_when_positions_of_a_sequence_fail_together():
     )
 
 
-@pytest.mark.parametrize(("n", "truth"), [(8, 0.5), (16, 0.9), (40, 0.97), (500, 0.99)])
-def test_intervals_cover_for_few_sequences_and_near_the_edge(n, truth):
-    assert coverage(lambda rng: share(rng.random(n) < truth), truth) > 0.93
+@pytest.mark.parametrize("n", [8, 16, 40, 500])
+def test_intervals_cover_for_few_sequences_and_near_the_edge(n):
+    """Counts are whole, so coverage swings with the true share; it is summed here exactly."""
+    intervals, truths = (
+        [share_of(k, n).interval for k in range(n + 1)],
+        np.linspace(0.5, 0.995, 100),
+    )
+    low, high = np.array(intervals).T[..., None]
+    covered = binom.pmf(np.arange(n + 1)[:, None], n, truths) * ((low <= truths) & (truths <= high))
+    assert covered.sum(0).mean() > 0.945 and covered.sum(0).min() > 0.91
 
 
 def test_the_interval_of_a_lowest_share_covers_when_the_strata_are_tied():

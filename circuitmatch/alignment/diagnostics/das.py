@@ -91,7 +91,8 @@ def _learned(
         edits = patch(scorer, (data.interchanges[0], _within(variable, free).location))
         logits = aligned(readout, scorer.passes.run(edits=edits).logits)
         losses = criterion(logits, wanted, reduction="none").view(len(logits), -1).sum(1)
-        (free.grad,) = torch.autograd.grad(losses @ weight, free)
+        # The cells that are set may be unable to reach an answer from a late stream.
+        (free.grad,) = torch.autograd.grad(losses @ weight + 0 * free.sum(), free)
         optimizer.step()
         schedule.step()
     return _within(variable, free.detach())

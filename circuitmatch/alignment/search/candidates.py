@@ -14,7 +14,7 @@ import torch
 from circuitmatch.alignment.completeness import effects_of
 from circuitmatch.alignment.search.racing import Race, first_of_best
 from circuitmatch.alignment.specificity import contests
-from circuitmatch.alignment.variables import unrelated
+from circuitmatch.alignment.variables import first_layer, unrelated
 from circuitmatch.crasp import structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import body_of
@@ -50,7 +50,7 @@ class Candidates:
     def __init__(
         self, race: Race, placed: Mapping[Variable, bool], varying: Collection[str]
     ) -> None:
-        self._race, self._placed, self._varying = race, placed, varying
+        self.race, self._placed, self._varying = race, placed, varying
         self._experiment, self._program = race.usual, race.usual.program
         self._passes: dict[Variable, bool] = {}
         # A subspace that is fitted once is one location, and so is patched once.
@@ -60,7 +60,7 @@ class Candidates:
     def passes(self, option: Variable) -> bool:
         """Return whether it is faithful and specific on the selection split."""
         if option not in self._passes:
-            is_faithful = self._race.fine([option])[option] >= PASSES.level
+            is_faithful = self.race.fine([option])[option] >= PASSES.level
             self._passes[option] = is_faithful and self._is_specific(option)
         return self._passes[option]
 
@@ -92,7 +92,7 @@ class Candidates:
 
     def _is_specific(self, option: Variable) -> bool:
         # A rival may show only in a few errors, so those are looked at on more bases.
-        own = self._experiment.larger if self._race.is_unsettled(option) else self._experiment
+        own = self._experiment.larger if self.race.is_unsettled(option) else self._experiment
         results = ((x.outcome, x.must_win) for x in contests(own, option))
         return not any(x == "lost" or (must_win and x != "won") for x, must_win in results)
 
@@ -132,7 +132,7 @@ class Candidates:
         if step.expr.has(s.Count):
             after_inputs = first + 1 if counts else 0
             first = max(
-                after_inputs, structure.first_layer(self._program, step.name, self._varying)
+                after_inputs, first_layer(self._experiment.sample, step.name, self._varying)
             )
         end = self._experiment.model.cfg.n_layers
         # What is counted must be there before the last attention reads it.
@@ -170,11 +170,11 @@ class Candidates:
         yield from self._at_heads(steps, contexts, inputs)
 
     def _is_clear(self, passed: Iterable[Variable]) -> bool:
-        return any(x >= CLEAR_PASS for x in self._race.fine(passed).values())
+        return any(x >= CLEAR_PASS for x in self.race.fine(passed).values())
 
     def _in_contexts(self, steps: Steps, contexts: Sequence[Context], find: Finder) -> Options:
         """Seek sites in the smallest context and in the largest, and try the best in the others."""
-        race, bests = self._race, []
+        race, bests = self.race, []
         testable = (x for x in contexts if is_testable(self._experiment.counterfactuals(steps, x)))
         usable: list[Context] = []
         # The larger contexts are drawn only once the options in the smallest have all failed.
@@ -206,7 +206,7 @@ class Candidates:
         sites, active = variable.location.sites, self._experiment.split.active
         beside = (x for x in active if x.depth == sites[-1].depth and x not in sites)
         wider = {x: variable.at(site_set([*sites, x])) for x in beside}
-        scores, added = self._race.rough([variable, *wider.values()]), []
+        scores, added = self.race.rough([variable, *wider.values()]), []
         for site, option in wider.items():
             effects = effects_of(self._experiment, option, site)
             is_harmless = scores[option] >= scores[variable] - NO_LOSS
@@ -220,7 +220,7 @@ class Candidates:
         """Yield the best single site and the best set of them, whole and then in a subspace."""
         if not sites:
             return
-        race, every = self._race, Variable(steps, Location(sites, context))
+        race, every = self.race, Variable(steps, Location(sites, context))
         singles = [every.at((x,)) for x in sites]
         few = race.smallest_for(singles[0])
         outcomes = dict(zip(sites, few.outcomes(singles), strict=True))
@@ -241,10 +241,10 @@ class Candidates:
         """Return the smallest good set, by dropping sites, since some heads only work together."""
         path = [make(sites)]
         while len(sites) > 1:
-            scores = self._race.rough(make(tuple(x for x in sites if x != y)) for y in sites)
+            scores = self.race.rough(make(tuple(x for x in sites if x != y)) for y in sites)
             path.append(max(scores, key=scores.__getitem__))
             sites = path[-1].location.sites
-        return first_of_best(self._race.fine(reversed(path)))
+        return first_of_best(self.race.fine(reversed(path)))
 
     def _looked_up(self, steps: Steps, heads: Sites) -> Options:
         """Yield the keys and values of these heads, for a table."""

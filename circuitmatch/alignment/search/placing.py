@@ -11,7 +11,8 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.experiment.criteria import CLOSE_CALL, MARGIN, NO_LOSS, PASSES, TIE
 from circuitmatch.experiment.estimate import Estimate
-from circuitmatch.experiment.hypothesis import CONTEXTS, Hypothesis, Steps, Variable
+from circuitmatch.experiment.hypothesis import CONTEXTS, Hypothesis, Location, Steps, Variable
+from circuitmatch.experiment.iia import is_testable
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.split import Selection
 from circuitmatch.progress import Progress, track
@@ -62,10 +63,14 @@ def _search(
     the context, and a subspace where steps share their sites.
     """
     groups = [x for x in variables(experiment.sample) if not idle(experiment, x)]
-    race, found = Race(experiment), dict[Variable, bool]()
-    candidates = Candidates(race, found, {name for x in groups for name in x})
+    varying, found, all_testable = (
+        {name for x in groups for name in x},
+        dict[Variable, bool](),
+        True,
+    )
+    searches: dict[Experiment, Candidates] = {}
 
-    def options(steps: Steps, joined: Steps) -> Iterator[Variable]:
+    def options(candidates: Candidates, steps: Steps, joined: Steps) -> Iterator[Variable]:
         # At one position, a count that another fixes would pass at the other's sites.
         tries = (
             [(joined, CONTEXTS)] if joined == steps else [(steps, CONTEXTS[:2]), (joined, CONTEXTS)]
@@ -81,10 +86,19 @@ def _search(
         if steps[0] in done:
             continue
         joined = given_context(experiment.sample, steps, [x for x in groups if x[0] not in done])
-        if best := _best(race, candidates, options(steps, joined)):
+        sizes = (experiment, experiment.larger)
+        enough = next((x for x in sizes if _can_test(x, steps) or _can_test(x, joined)), None)
+        all_testable &= enough is not None
+        own = enough or experiment
+        candidates = searches.setdefault(own, Candidates(Race(own), found, varying))
+        if best := _best(candidates, options(candidates, steps, joined)):
             found[best] = candidates.passes(best)
+        elif given and not enough and (claim := _claimed(steps, given)):
+            found[Variable(steps, Location(claim[0]))] = False
     if given is None:
-        found = found if experiment.model.is_large else _completed(experiment, found)
+        # A head that the model needs may be that of a step which cannot be tested.
+        if all_testable and not experiment.model.is_large:
+            found = _completed(experiment, found)
         located = {name for x in found if found[x] for name in x.steps}
     else:
         groups = [x for x in groups if _claimed(x, given)]
@@ -94,9 +108,13 @@ def _search(
     )
 
 
-def _best(race: Race, candidates: Candidates, options: Iterator[Variable]) -> Variable | None:
+def _can_test(experiment: Experiment, steps: Steps) -> bool:
+    return any(is_testable(experiment.counterfactuals(steps, x)) for x in CONTEXTS)
+
+
+def _best(candidates: Candidates, options: Iterator[Variable]) -> Variable | None:
     """Return the first option that is about as good as any that passes, or else as any other."""
-    scores: dict[Variable, float] = {}
+    race, scores = candidates.race, dict[Variable, float]()
     for option in options:
         scores |= race.fine([option])
         if scores[option] >= 1 - TIE and candidates.passes(option):

@@ -67,8 +67,8 @@ def _test(
     if variable and test.can_test(variable):
         (score,) = test.records([variable])
         graded = verdict.grade(score)
-        earliest = structure.first_layer(program, first.name, varying)
-        if first.expr.has(s.Count) and variable.location.depth[0] < earliest:
+        earliest = variables.first_layer(test.sample, first.name, varying)
+        if variable.location.depth[0] < earliest:
             graded = "too early"
         if graded in verdict.PROMISING:
             contests = [*contests, *specificity.contests(test, variable)]

@@ -42,8 +42,11 @@ class Analysis:
         self.selection = _where_right(splits.selection)
         chosen = plan(self.selection, claimed, progress)
         self.hypothesis = chosen.hypothesis
+        self.selection.release()
+        splits.selection.release()
         # The model first meets the test split here, when the hypothesis is frozen.
         self.test = test = Experiment(_where_right(splits.test))
+        test.split.source_kinds.update(self.selection.source_kinds)
         self.behaviour = behaviour(splits.test)
         if test.split is not splits.test:
             self.behaviour.tested_on = len(test.sample.batch)

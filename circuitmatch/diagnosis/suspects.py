@@ -142,7 +142,9 @@ class UntrainedPositions(Suspect):
             f"mean in their place, long inputs go from {figures['before']:.2f} to "
             f"{repaired.value:.2f}."
         )
-        return Evidence(figures, text, [(harmed.complement(), Mark(usual + usual))])
+        # Harm of any size counts, so it must be beyond its interval on the selection split too.
+        errors = harmed.complement()
+        return Evidence(figures, text, [(errors, Mark(usual + errors.value - errors.low, usual))])
 
     def _accuracy(self, trials: Trials, start: int, rows: Table) -> Estimate:
         """Return the accuracy with these embeddings, over and over, from a place on."""

@@ -27,13 +27,20 @@ class Recovery:
     """
 
     def __init__(self, base: Scorer, data: Counterfactuals) -> None:
-        change = (data.predictions - data.base.answered_predictions).multiply(data.changed[:, None])
-        way = base.tensor(change.astype(np.float32).toarray())
-        self.direction: Logits = way / (2 * (way * base.logits).sum().abs()).clamp(min=1e-9)
-        self._before = (self.direction * base.logits).sum(1)
+        change = (data.predictions - data.base.answered_predictions).tocoo()
+        own = data.changed[change.row]
+        self._rows, self._columns = (base.tensor(x[own].astype(np.int64)) for x in change.coords)
+        signs = base.tensor(change.data[own].astype(np.float32))
+        self._before = base.logits[self._rows, self._columns]
+        self._weights = signs / (2 * (signs * self._before).sum().abs()).clamp(min=1e-9)
 
     def __call__(self, logits: Logits) -> Float[Tensor, "answered"]:
-        return (self.direction * logits).sum(1) - self._before
+        moves = self._weights * (logits[self._rows, self._columns] - self._before)
+        return logits.new_zeros(len(logits)).index_add_(0, self._rows, moves)
+
+    def gradient(self, like: Logits) -> Logits:
+        """Return the gradient of its sum with respect to the logits."""
+        return torch.zeros_like(like).index_put_((self._rows, self._columns), self._weights)
 
 
 def patch(base: Scorer, *swaps: Swap) -> dict[Site, Edit]:
@@ -95,7 +102,7 @@ def attributions(base: Scorer, data: Counterfactuals, sites: Sites) -> dict[Site
         for site, share in zip(sites, shares.unbind(), strict=True)
         for part, edit in patch(base, (data.interchanges[0], Location((site,)))).items()
     }
-    way, total = Recovery(base, data).direction, torch.zeros_like(shares)
+    way, total = Recovery(base, data).gradient(base.logits), torch.zeros_like(shares)
     for frame, run in base.passes.edited(edits):
         rows = base.tensor(np.searchsorted(base.sample.answered, frame.wanted.flat))
         logits = aligned(base.sample.readout, run.logits)

@@ -113,10 +113,12 @@ class Sampler:
         context: Context,
         rng: np.random.Generator,
         labels: Int[np.ndarray, "cell"] | int = 0,
+        only: CellMask | bool = True,
     ) -> Sources:
         """Draw for each base cell another allowed cell near its position id, in its context.
 
         `source` is the pool or a shifted copy. The two cells must also have equal `labels`.
+        Base cells that `only` leaves out get no source.
         """
         batch, place = source.batch, self.base.batch.place
         tokens = batch.symbols if "token" in context else np.zeros_like(batch.symbols)
@@ -124,11 +126,12 @@ class Sampler:
         shared = shared * (int(batch.lengths.max()) + 3 * REACH) + REACH
         keys = shared + batch.place + batch.offsets[batch.sequence]
         cells = np.flatnonzero(allowed)
-        cells = cells[np.argsort(keys[cells], kind="stable")]
-        keys, found = keys[cells], np.full(len(place), -1)
+        # Sorting numbers that have the cell as their last digit is far faster than a stable sort.
+        keys, cells = np.divmod(np.sort(keys[cells] * len(keys) + cells), len(keys))
+        found = np.full(len(place), -1)
         reach = np.minimum(1 + place // 6, 0 if "position" in context else REACH)
         for _ in range(_TRIES if len(cells) else 0):
-            rows = np.flatnonzero(found < 0)
+            rows = np.flatnonzero((found < 0) & only)
             wanted = shared[self.own[rows]] + place[rows]
             wanted += rng.integers(-reach[rows], reach[rows] + 1)
             first, last = (np.searchsorted(keys, wanted, side) for side in ("left", "right"))
@@ -163,7 +166,9 @@ class Sampler:
             return self._some(steps, twins, np.where(usable, np.arange(len(usable)), -1), rng)
         source = self._shifted() if kind == "shifted" else self.pool
         assert source
-        cells = self.match(source, self.pool.needs(steps), context, rng)
+        cells = self.match(
+            source, self.pool.needs(steps), context, rng, only=self.base.needs(steps)
+        )
         return self._some(steps, source, cells, rng)
 
     def _some(

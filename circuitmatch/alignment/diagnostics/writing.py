@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circuitmatch.alignment.variables import unrelated
+from circuitmatch.alignment.variables import are_copies, unrelated
 from circuitmatch.experiment.counterfactuals import Counterfactuals
 from circuitmatch.experiment.encoder import Encoder
 from circuitmatch.experiment.hypothesis import Variable
@@ -35,12 +35,13 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
     if len(seen.encodings) > 1:
         encoding = max(seen.encodings, key=lambda x: fitted.explained(seen.known(), x))
     report.encoders.append(_encoder_record(test, variable, encoding))
-    for name in steps:
-        if is_testable(data := test.counterfactuals((name,), location.context)):
+    is_one = are_copies(test.sample, steps)
+    for own in [steps] if is_one else [(name,) for name in steps]:
+        if is_testable(data := test.counterfactuals(own, location.context)):
             real = _written(test.scorer(), fitted, encoding, variable, data)
             shuffled = _written(test.scorer(control=True), control, encoding, variable, data)
-            score = score_record(data, (name,), location, real, shuffled)
-            report.writing.append(WritingRecord(**dict(score), mode="add"))
+            score = dict(score_record(data, own, location, real, shuffled))
+            report.writing += [WritingRecord(**score | {"steps": [x]}, mode="add") for x in own]
 
 
 def _encoder_record(test: Experiment, variable: Variable, encoding: str) -> EncoderRecord:

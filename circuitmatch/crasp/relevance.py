@@ -97,8 +97,14 @@ class _Walk:
         witnesses = self.trace.solve(deciding, points, {name: domain})
         self.visit(expr.body, witnesses)
         rest = points.take(np.bincount(witnesses.origin, minlength=len(points)) == 0)
+        # Symbols that a test of the token rules out need no step, and they are nearly all.
+        tests = deciding.operands if isinstance(deciding, s.Logic) and deciding.op == "and" else ()
+        guard = s.Logic("and", tuple(x for x in tests if not x.steps and self._is_given(x)))
         for part in rest.chunks(1_000_000 // len(domain)):
-            self.visit(expr.body, part.expand(name, domain))
+            if guard.operands:
+                self.visit(expr.body, self.trace.solve(guard, part, {name: domain}))
+            else:
+                self.visit(expr.body, part.expand(name, domain))
 
     def _naming(self, body: s.Expr) -> s.Expr:
         """The body without the conditions that are the same for all members."""

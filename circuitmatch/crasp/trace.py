@@ -20,7 +20,7 @@ _SHOWN_SEQUENCES = 3
 
 # Families this small are cheaper to enumerate than to solve, and tables this small are cached.
 SMALL_FAMILY = 16
-MAX_TABLE = 4_000_000
+MAX_TABLE = 500_000
 MAX_DENSE, _MOST_SYMBOLS = 16_000_000, 512
 """Up to these sizes, a crowded family is computed as a whole table."""
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 import circuitmatch as cm
 from analyses.step_values import live_cells, values
-from circuitmatch.crasp import Borrowed
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.relevance import needed
+from circuitmatch.crasp.trace import Borrowed
 from circuitmatch.data.batch import Cells
-from circuitmatch.models import Edit, Runner
+from circuitmatch.models.frames import Edit
+from circuitmatch.models.runner import Runner
 from circuitmatch.sites import Sites
 
 Logits = Float[Tensor, "scored logit"]

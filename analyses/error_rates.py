@@ -175,7 +175,8 @@ def main(name: str) -> None:
         ENGINE: partial(run_seed, name, coverage=options.coverage),
         "baselines": partial(run_baselines, name),
     }
-    for part in [] if options.summary else ["models"] * (name == "trained") + options.methods:
+    parts = ["models", *options.methods] if name == "trained" else options.methods
+    for part in [] if options.summary else parts:
         seeds = range(first, first + (options.seeds or len(usual)))
         run_all(work[part], seeds, table(part), options.jobs)
     if table("models").exists():

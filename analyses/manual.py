@@ -35,7 +35,8 @@ def public() -> Iterator[tuple[str, str, Any]]:
 def page() -> str:
     parts, last = [_START], None
     for package, name, value in public():
-        parts += [f"## {package}\n"] * (package != last)
+        if package != last:
+            parts.append(f"## {package}\n")
         is_class, last = inspect.isclass(value), package
         parts += [f"### {name}\n", *([] if is_class else [f"`{name}{_signature(value)}`\n"])]
         parts += _sections(inspect.getdoc(value) or "")
@@ -72,7 +73,7 @@ def _fields(kind: type) -> Iterator[str]:
         if isinstance(x, ast.AnnAssign) and not (name := ast.unparse(x.target)).startswith("_"):
             default = f"={x.value.value!r}" if isinstance(x.value, ast.Constant) else ""
             text = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
-            yield f"- `{name}{default}`" + f": {_line(text)}" * bool(text)
+            yield f"- `{name}{default}`: {_line(text)}" if text else f"- `{name}{default}`"
 
 
 def _members(kind: type) -> Iterator[str]:

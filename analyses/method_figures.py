@@ -55,11 +55,12 @@ def tutorial() -> Figure:
 def inference() -> Figure:
     table = pd.read_csv(RESULTS / "inference.csv")
     never = ", ".join(sorted(set(table.task) - set(table[table.chosen].task)))
+    unfitted = f" None fitted {never}." if never else ""
     figure = headed(
         "The fitting model of least R is right on more unseen lengths as n grows",
         2.6,
         "Two small models are fitted to lengths up to n/2. Lines are the mean, and bands the "
-        "range, of the seeds (of 3) on which one fitted." + f" None fitted {never}." * bool(never),
+        "range, of the seeds (of 3) on which one fitted.{unfitted}",
     )
     ax = figure.subplots()
     for k, (task, own) in enumerate(table[table.chosen].groupby("task")):

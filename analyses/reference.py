@@ -105,7 +105,8 @@ def main() -> None:
         is_own = (OWN / name).is_dir()
         model = (OWN if is_own else options.models) / name
         runs += [Run(model, program, seed, False) for seed in range(options.seeds)]
-        runs += [Run(model, program, 0, True)] * (not is_own)
+        if not is_own:
+            runs.append(Run(model, program, 0, True))
     run_all(partial(analyse, runs), range(len(runs)), options.out, options.jobs)
     print(describe(pd.read_csv(options.out).round(3)))
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import circuitmatch as cm
-from circuitmatch.crasp import neighbours
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.rewrite import with_children
+from circuitmatch.crasp.rewrite import neighbours, with_children
 
 CLAUSES = 60
 

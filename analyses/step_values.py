@@ -8,10 +8,10 @@ import pandas as pd
 from jaxtyping import Float
 
 import circuitmatch as cm
-from circuitmatch.crasp import Borrowed
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.trace import Borrowed
 from circuitmatch.data.batch import Cells
 
 Table = Float[np.ndarray, "cell member"]

@@ -9,7 +9,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from pydantic import BaseModel
 
-from circuitmatch import plots
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.claims import Claim
 from circuitmatch.crasp import Program, load_program
@@ -22,6 +21,12 @@ from circuitmatch.experiment.longer import read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
+from circuitmatch.plots.alignment import plot_alignment
+from circuitmatch.plots.circuit import plot_circuit
+from circuitmatch.plots.diagnosis import plot_diagnosis, plot_repairs
+from circuitmatch.plots.heads import plot_attention, plot_heads
+from circuitmatch.plots.lengths import plot_lengths
+from circuitmatch.plots.probes import plot_probes
 from circuitmatch.progress import Progress, silent
 from circuitmatch.records.diagnostics import EdgeRecord, ProbeRecord
 from circuitmatch.records.heads import HeadRecord
@@ -51,7 +56,7 @@ class Alignment:
 
     @classmethod
     def load(cls, path: str | Path) -> "Alignment":
-        """From a `report.json`, or the folder that has it."""
+        """Read a `report.json`, or the folder that has it."""
         return cls(read_report(Path(path)))
 
     @property
@@ -139,39 +144,39 @@ class Alignment:
         return self._live.run(inputs, [repair] if isinstance(repair, str) else repair, values or {})
 
     def plot_heads(self, ax: Axes | None = None) -> Axes:
-        """The answers that are kept when each head is replaced by its operation."""
-        return plots.plot_heads(self.report, ax)
+        """Plot the answers that are kept when each head is replaced by its operation."""
+        return plot_heads(self.report, ax)
 
     def plot_attention(self, head: str, ax: Axes | None = None, prescribed: bool = False) -> Axes:
-        """A head's attention on one real input, or the pattern that its step prescribes there."""
-        return plots.plot_attention(self.report, head, ax, prescribed)
+        """Plot a head's attention on one input, or the pattern that its step prescribes there."""
+        return plot_attention(self.report, head, ax, prescribed)
 
     def plot_diagnosis(self, ax: Axes | None = None) -> Axes:
-        """Whole sequences by length, before and after the repair of the blamed steps."""
-        return plots.plot_diagnosis(self.report, ax)
+        """Plot accuracy by length, before and after the repair of the blamed steps."""
+        return plot_diagnosis(self.report, ax)
 
     def plot_repairs(self, ax: Axes | None = None) -> Axes:
-        """What each repair wins back on longer inputs."""
-        return plots.plot_repairs(self.report, ax)
+        """Plot what each repair wins back on longer inputs."""
+        return plot_repairs(self.report, ax)
 
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
-        """The steps at their sites, and the paths between them."""
-        return plots.plot_circuit(self.report, ax)
+        """Plot the steps at their sites, and the paths between them."""
+        return plot_circuit(self.report, ax)
 
     def plot_alignment(self, ax: Axes | None = None, sites: Sequence[str] | None = None) -> Axes:
-        """`sites` are names from `scores.site`. By default, the best that there is room for."""
-        return plots.plot_alignment(self.report, ax, sites)
+        """Plot each step's IIA at `sites`, from `scores.site`. By default, the best that fit."""
+        return plot_alignment(self.report, ax, sites)
 
     def plot_probes(
         self, step: str | None = None, encoding: str | None = None, ax: Axes | None = None
     ) -> Axes:
-        """By default the first step, in its first encoding."""
+        """Plot a step's probes by site. By default it is the first step, in its first encoding."""
         step = step or next((x.step for x in self.report.probes), "any step")
-        return plots.plot_probes(self.report, step, encoding, ax)
+        return plot_probes(self.report, step, encoding, ax)
 
     def plot_lengths(self, ax: Axes | None = None) -> Axes:
-        """Agreement, and each step's IIA, by length."""
-        return plots.plot_lengths(self.report, ax)
+        """Plot agreement, and each step's IIA, by length."""
+        return plot_lengths(self.report, ax)
 
     def save(self, folder: str | Path) -> None:
         """Write `report.json`, `report.html`, `hypothesis.json`, `figures/` and `tables/`."""

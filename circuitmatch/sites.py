@@ -85,5 +85,7 @@ def names(sites: Iterable[Site]) -> list[str]:
 
 
 def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
-    rest = len(names) - most
-    return by.join([*names[:most], *[f"{rest} more"] * (rest > 0)])
+    """Join the first few names, and say how many more there are."""
+    if len(names) <= most:
+        return by.join(names)
+    return by.join([*names[:most], f"{len(names) - most} more"])

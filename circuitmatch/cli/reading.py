@@ -11,7 +11,8 @@ from rich.console import Console
 
 from circuitmatch import tasks as known
 from circuitmatch.cli.shared import Column, InputsPath, KeepEmpty, ProgramPath
-from circuitmatch.crasp import display, fragment, load_program
+from circuitmatch.crasp import display, load_program
+from circuitmatch.crasp.fragment import fragment
 from circuitmatch.data.batch import encode
 from circuitmatch.data.inputs import read_lines
 from circuitmatch.data.outputs import write_keeping

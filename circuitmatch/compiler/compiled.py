@@ -16,7 +16,8 @@ from circuitmatch.crasp.readout import Readout
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, ProgramError, suggest
-from circuitmatch.models import Checkpoint, Model, load_model
+from circuitmatch.models import Model, load_model
+from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.sites import Site, names, site_set
 
 CONTEXT = 320

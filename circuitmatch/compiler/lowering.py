@@ -239,7 +239,9 @@ class _Lowering:
             return Form.of(0)
         windows = [(near, far, 1)]
         if far is None or far >= size - 1:
-            windows = [(0, None, 1), *[(0, near - 1, -1)] * (near > 0)]
+            windows = [(0, None, 1)]
+            if near > 0:
+                windows.append((0, near - 1, -1))
         most = size if windows[0][1] is None or far is None else far - near + 1
         dim, error = Dim(f"{self._step}: a count", most), most * body.error
 

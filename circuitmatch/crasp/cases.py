@@ -22,7 +22,8 @@ class Cases:
         for cells, values in _outcomes(sample, reach):
             order = np.argsort(values, kind="stable")
             _, starts, sizes = np.unique(values[order], return_index=True, return_counts=True)
-            self._groups += [(cells[order], starts, sizes)] * bool(len(cells))
+            if len(cells):
+                self._groups.append((cells[order], starts, sizes))
 
     def draw(
         self, n: int, rng: np.random.Generator, rarity: float = 0.0, answers: float = 0.0

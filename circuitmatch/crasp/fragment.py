@@ -34,7 +34,8 @@ class Fragment:
             ("Local", self.local),
             ("Unused", self.unused),
         ):
-            lines += [f"{label}: {', '.join(steps)}"] * bool(steps)
+            if steps:
+                lines.append(f"{label}: {', '.join(steps)}")
         without = "not predicted by this program" if self.needs_positions else "predicted"
         lines.append("Length generalization with learned positions (APE): predicted")
         return "\n".join([*lines, f"Length generalization with no positions (NoPE): {without}"])

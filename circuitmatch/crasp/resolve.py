@@ -376,9 +376,8 @@ def _plain(name: str) -> str:
 
 def _split(name: str, first: bool = False) -> tuple[str, str]:
     """A name and its subscript: what is in braces, or else follows the last or first `_`."""
-    found = re.fullmatch(r"(\w+)_\{(.*)\}", name) or re.fullmatch(
-        rf"(\w+{'?' * first})_(\w+)", name
-    )
+    plain = r"(\w+?)_(\w+)" if first else r"(\w+)_(\w+)"
+    found = re.fullmatch(r"(\w+)_\{(.*)\}", name) or re.fullmatch(plain, name)
     return (found[1], found[2].strip()) if found else (name, "")
 
 

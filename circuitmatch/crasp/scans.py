@@ -47,4 +47,6 @@ def _all_of(parts: list[s.Expr]) -> s.Expr:
 
 
 def _free(side: s.Expr | s.Symbol) -> frozenset[str]:
-    return side.free if isinstance(side, s.Expr) else frozenset([side.name] * side.is_index)
+    if isinstance(side, s.Expr):
+        return side.free
+    return frozenset([side.name] if side.is_index else [])

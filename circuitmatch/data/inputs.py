@@ -106,7 +106,8 @@ def read_chunks(
     chunks: Iterable[Lines] = next(iter((fitting or readings).values()), [])
     if not (first := _first(chunks))[0]:
         raise InputError(f"{what} has no sequences")
-    notes += [*table.notes, "The first input ({}) was read as {}".format(*first)] * is_file
+    if is_file:
+        notes += [*table.notes, "The first input ({}) was read as {}".format(*first)]
     empty: list[str] = []
     for lines in chunks:
         empty += (x for x in lines if not lines[x])
@@ -191,4 +192,5 @@ def _choices(
 def _first(chunks: Iterable[Lines]) -> tuple[str, str]:
     filled = ((x, own) for lines in chunks for x, own in lines.items() if own)
     origin, words = next(filled, ("", ["nothing"]))
-    return origin, " ".join(words[:_SHOWN]) + " ..." * (len(words) > _SHOWN)
+    shown = " ".join(words[:_SHOWN])
+    return origin, f"{shown} ..." if len(words) > _SHOWN else shown

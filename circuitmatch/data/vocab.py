@@ -131,7 +131,7 @@ def _check_slips(text: str) -> None:
     """Habits from other languages, which would silently add tokens and so shift every id."""
     words = re.sub(QUOTED, '""', text).split()
     slips = {
-        r"[=:]|:=": ("takes no =", words[:1] * (len(words) > 1)),
+        r"[=:]|:=": ("takes no =", words[:1] if len(words) > 1 else []),
         r"#.*": ("has a comment only after //", _comment(words)),
         r"[^,]+,|\w+(,\w+)+": ("separates tokens by spaces, not commas", words),
         r"\.\.+|…": ("writes a range with no spaces, as a..z", words[1:-1]),

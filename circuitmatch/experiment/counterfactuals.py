@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
-from circuitmatch.crasp import Borrowed, Trace
+from circuitmatch.crasp import Trace
 from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.crasp.trace import Borrowed
 from circuitmatch.experiment.criteria import LARGEST_MOVE
 from circuitmatch.experiment.hypothesis import Steps
 from circuitmatch.experiment.ranges import Ranges

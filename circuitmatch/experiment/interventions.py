@@ -11,7 +11,7 @@ from torch import Tensor
 from circuitmatch.experiment.counterfactuals import Counterfactuals, Interchange
 from circuitmatch.experiment.hypothesis import Location
 from circuitmatch.experiment.scorer import Logits, Outcome, Scorer
-from circuitmatch.models import Edit, Patch
+from circuitmatch.models.frames import Edit, Patch
 from circuitmatch.models.outputs import aligned
 from circuitmatch.sites import Site, Sites
 

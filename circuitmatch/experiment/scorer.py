@@ -20,9 +20,11 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Cells
 from circuitmatch.experiment.estimate import Estimate, share
 from circuitmatch.experiment.sizes import RECORDED_FLOATS
-from circuitmatch.models import Edit, Model, Patch, Runner
+from circuitmatch.models import Model
+from circuitmatch.models.frames import Edit, Patch
 from circuitmatch.models.outputs import aligned, choices
 from circuitmatch.models.passes import Recording
+from circuitmatch.models.runner import Runner
 from circuitmatch.sites import Site, Sites
 
 Logits = Float[Tensor, "answered logit"]

@@ -20,7 +20,7 @@ from circuitmatch.heads.description import SIDES, Description, Means, Piece
 from circuitmatch.heads.fitting import Fitter, pooled
 from circuitmatch.heads.pairs import Roles, is_after_separator, roles
 from circuitmatch.heads.replacing import Replaced, Replacer
-from circuitmatch.models import Edit
+from circuitmatch.models.frames import Edit
 from circuitmatch.sites import Site, Sites, joined, site_set
 
 _MOST_ROLES = 12

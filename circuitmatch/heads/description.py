@@ -13,7 +13,7 @@ from circuitmatch.heads.operation import Operation
 from circuitmatch.heads.pairs import Pairs, Roles, Weights, roles
 from circuitmatch.heads.patterns import Pattern
 from circuitmatch.heads.replacing import Replacer
-from circuitmatch.models import Edit
+from circuitmatch.models.frames import Edit
 from circuitmatch.sites import Site
 
 SIDES = (f"up to {SEP}", f"after {SEP}")

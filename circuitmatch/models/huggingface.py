@@ -94,7 +94,7 @@ def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -
 def from_live(hf: Any, name: str) -> Model:
     """The model is taken over, so give a copy of one that is to be kept."""
     check_architecture(hf.config.model_type, name)
-    notes = [NO_POSITIONS] * _fill_positions(hf)
+    notes = [NO_POSITIONS] if _fill_positions(hf) else []
     if hf.get_output_embeddings() is not None:
         return replace(_bridged(hf, name), notes=tuple(notes))
     head = getattr(hf, "score", None) or getattr(hf, "classifier", None)

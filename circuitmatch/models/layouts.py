@@ -60,7 +60,7 @@ def _from_bridge(weights: Weights, options: Options) -> Weights:
         elif name == "unembed":
             found[f"{path}.{letter}_U"] = x.t()
         elif re.fullmatch("[qkvo]", name):
-            shared = "_" * (name in "kv" and len(x) < queries)
+            shared = "_" if name in "kv" and len(x) < queries else ""
             if name != "o":
                 x = x.unflatten(0, (-1, d_head))
                 x = x.mT if kind == "weight" else x

@@ -13,13 +13,16 @@ from transformers import PretrainedConfig, PreTrainedModel
 from circuitmatch.data.files import MODEL_SUFFIXES
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, suggest
-from circuitmatch.models import files, huggingface, modules
+from circuitmatch.models import files, huggingface
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.checks import check_finite
 from circuitmatch.models.devices import pick_device, precision_notes
 from circuitmatch.models.foreign import from_foreign
 from circuitmatch.models.hints import Hints
 from circuitmatch.models.model import Model
+from circuitmatch.models.modules.building import build
+from circuitmatch.models.modules.mapping import from_module
+from circuitmatch.models.modules.running import private_copy
 from circuitmatch.models.native import MODEL_TYPE, native_model
 from circuitmatch.models.options import ACTIVATION, HEADS, Config, Options, read_config
 from circuitmatch.models.stored import weights_in
@@ -79,7 +82,9 @@ def load_model(
         "--config": config,
         "--module": module,
     }
-    words = [source, *(x for flag in flags.items() if flag[1] for x in flag), *["--bf16"] * bf16]
+    words = [source, *(x for flag in flags.items() if flag[1] for x in flag)]
+    if bf16:
+        words.append("--bf16")
     typed = all(isinstance(x, str | Path | int) for x in words)
     # On the CPU, where no setting of a GPU's precision blurs the comparison.
     model.bridge.to("cpu", print_details=False)
@@ -99,7 +104,7 @@ def _built(source: Source, reference: str) -> Model:
         raise ModelError(f"with --module, the model is a file of its weights, and {source} is none")
     options = Options(str(source), {})
     weights = weights_in(files.read(Path(source).expanduser()), options)
-    model = _from_live(modules.build(reference, weights, str(source)), str(source))
+    model = _from_live(build(reference, weights, str(source)), str(source))
     return replace(model, notes=(*options.notes, *model.notes))
 
 
@@ -110,14 +115,14 @@ def _from_live(source: nn.Module, name: str) -> Model:
         return Model(copy.deepcopy(source).float().eval(), name, token_id=lookup)
     if isinstance(source, PreTrainedModel):
         try:
-            return huggingface.from_live(modules.private_copy(source, name), name)
+            return huggingface.from_live(private_copy(source, name), name)
         except huggingface.Unbridged as error:
             # A class or an option of the user's own may still compute a plain transformer.
             try:
-                return modules.from_module(source, name)
+                return from_module(source, name)
             except ModelError as other:
                 raise ModelError(f"{error}. As a plain module: {other}") from None
-    return modules.from_module(source, name)
+    return from_module(source, name)
 
 
 def _loaded(source: Source, hints: Hints) -> Model:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from circuitmatch.data.batch import Batch
 from circuitmatch.errors import InputError
-from circuitmatch.models import Edit, Model, Runner
-from circuitmatch.models.frames import groups
+from circuitmatch.models import Model
+from circuitmatch.models.frames import Edit, groups
+from circuitmatch.models.runner import Runner
 from circuitmatch.sites import Site
 
 Metric = Callable[[Float[Tensor, "n logit"]], Float[Tensor, "n"]]

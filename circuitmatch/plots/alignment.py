@@ -90,7 +90,7 @@ def _label(ax: Axes, x: int, y: int, record: ScoreRecord, scale: float) -> None:
         ink = "white" if record.score > 0.6 else "black"
         ax.text(x, y + drop, text, ha="center", va="center", color=ink, size=size)
 
-    mark = "†" * _only_answer(record)
+    mark = "†" if _only_answer(record) else ""
     if scale:
         write(-0.12, f"{record.score:.2f}{mark}", 9 * scale)
         write(0.24, f"{record.chance:.2f} {record.control:.2f}".replace("0.", "."), 6.5 * scale)
@@ -116,13 +116,14 @@ def _caption(table: _Table, is_dense: bool) -> str:
     ]
     low, high = min(x.pairs for x in shown), max(x.pairs for x in shown)
     controls = "the table has its controls" if is_dense else "under it, chance and shuffled weights"
-    return (
-        f"IIA on {low}{f' to {high}' * (high > low)} held-out bases; {controls}. "
-        "Steps in one row are one variable. "
+    bases = f"{low} to {high}" if high > low else str(low)
+    caption = (
+        f"IIA on {bases} held-out bases; {controls}. Steps in one row are one variable. "
         "Outline: implemented; dashed: partial; dotted: only a subspace of the site."
-        + " † Fails where the output should not be the source's own."
-        * any(map(_only_answer, shown))
     )
+    if any(map(_only_answer, shown)):
+        caption += " † Fails where the output should not be the source's own."
+    return caption
 
 
 def _table(report: Report, sites: Sequence[str] | None = None, most: int = _MAX_COLUMNS) -> _Table:

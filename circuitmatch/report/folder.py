@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from pydantic_core import to_json
 
 from circuitmatch.data.outputs import write_results
-from circuitmatch.plots import draw_all
+from circuitmatch.plots.figures import draw_all
 from circuitmatch.records.report import Report
 from circuitmatch.report.page import render_page
 from circuitmatch.report.tables import tables, to_csv, to_latex

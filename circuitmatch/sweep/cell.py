@@ -19,13 +19,15 @@ from circuitmatch.experiment.binding import bind
 from circuitmatch.experiment.longer import read_longer
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.api import describe_heads
-from circuitmatch.models import Checkpoint, load_model
+from circuitmatch.models import load_model
+from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.progress import silent
 from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.result import Alignment
 from circuitmatch.stages import full_report
 from circuitmatch.sweep.grid import FORMAT, Cell
-from circuitmatch.training import FITS, train
+from circuitmatch.training import train
+from circuitmatch.training.recipe import FITS
 
 Row = dict[str, Any]
 

@@ -145,7 +145,9 @@ def _distinct_bigrams(rng: np.random.Generator, n: int) -> Word:
 
 def _summands(rng: np.random.Generator, n: int) -> Word:
     def number(digits: int) -> Word:
-        return ["1"] * (digits > 1) + _uniform(_BITS, rng, max(digits - 1, 1))
+        if digits > 1:
+            return ["1", *_uniform(_BITS, rng, digits - 1)]
+        return _uniform(_BITS, rng, 1)
 
     first = int(rng.integers(1, n - 1))
     return [*number(first), "+", *number(n - 1 - first)]

@@ -60,7 +60,7 @@ def language_task(
     >>> task.sample(1, (2, 2)).tokens(0)
     ['<bos>', '1', '1', '<eos>']
     """
-    follows = [(*row, *[EOS] * (state in accepting)) for state, row in enumerate(moves)]
+    follows = [(*row, EOS) if state in accepting else (*row,) for state, row in enumerate(moves)]
 
     def draw(rng: Rng, n: int) -> list[str]:
         return [BOS, *word(rng, n), EOS]

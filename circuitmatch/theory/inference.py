@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from circuitmatch.models import Checkpoint, load_model
+from circuitmatch.models import load_model
+from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.tasks import Task
 from circuitmatch.theory.regularizer import Regularizer, regularizer
-from circuitmatch.training import FITS, Recipe, train
+from circuitmatch.training import Recipe, train
+from circuitmatch.training.recipe import FITS
 
 
 @dataclass(frozen=True)

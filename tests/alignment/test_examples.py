@@ -53,8 +53,7 @@ def test_a_detour_that_the_model_does_not_take_is_not_credited(trained, small):
     program = cm.parse_program(HEADER + steps + OUTPUT)
     result = cm.analyze(trained("bin_majority"), program, settings=small)
     assert result.report.behaviour.agreement >= 0.99
-    assert result.verdict != "implements"
-    assert "implemented" not in result.steps.verdict[["ODD", "EVEN"]].tolist()
+    assert (result.verdict, result.steps.verdict.tolist()) == ("?", [])
 
 
 def test_other_answers_disagree_and_show_where(trained, small):
@@ -76,7 +75,7 @@ def test_swapped_outputs_are_not_blamed_on_a_step(trained, example, small):
 def test_untrained_weights_implement_nothing(example, small):
     result = cm.analyze(tiny(), example("bin_majority"), settings=small)
     assert result.verdict == "disagrees"
-    assert "implemented" not in result.steps.verdict.tolist()
+    assert result.steps.verdict.tolist() == ["not-found"] * 3
 
 
 def test_the_seed_decides_the_report(analysed, trained, example, small):

@@ -61,7 +61,7 @@ def test_a_count_without_the_current_token_is_not_credited_to_one_with_it():
     rival = "C := #[j < i] Q_a\nB := C + (Q_a ? 1 : 0) >= 5"
     _, result = analyse("C := #[j <= i] Q_a\nB := C >= 5", rival)
     assert result.report.behaviour.agreement == 1
-    assert result.steps.verdict["C"] != "implemented"
+    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
 
 
 def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_is_held():
@@ -69,7 +69,7 @@ def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_i
     padded = plain.replace("Q_a", "(Q_a or RARE)").replace("Q_b", "(Q_b or RARE)")
     padded = padded.replace("RARE", "(Q_c and j % 23 == 0)")
     _, wrong = analyse(plain, padded, Disguise(share_heads=True))
-    assert wrong.report.behaviour.agreement == 1 and wrong.verdict != "implements"
+    assert wrong.report.behaviour.agreement == 1 and wrong.verdict == "differs"
     assert "a term that cancels" in wrong.steps.reason["X"]
     assert analyse(padded, padded, Disguise(share_heads=True))[1].verdict == "implements"
 
@@ -88,7 +88,7 @@ AT_ONCE = "P := #[j = i - 2] Q_a >= 1\nR := #[j = i - 1] Q_b >= 1\nB := P and R 
 def test_a_step_is_not_credited_to_sites_that_pass_without_holding_it(planted, tested):
     _, result = analyse(planted, tested)
     assert result.report.behaviour.agreement == 1
-    assert result.verdict != "implements" and result.steps.verdict["P"] != "implemented"
+    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
 
 
 def test_a_rare_clause_that_the_model_never_follows_is_caught():

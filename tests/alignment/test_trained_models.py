@@ -43,7 +43,7 @@ def test_two_counts_in_one_head_are_found_with_any_seed(own):
 def test_the_same_answers_by_other_steps_are_not_implemented(own, steps):
     result = own("lead", LEAD.format(steps))
     assert result.report.behaviour.agreement == own("lead").report.behaviour.agreement
-    assert result.verdict != "implements"
+    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
 
 
 def test_a_language_of_ten_strings_gets_a_verdict_and_says_that_all_were_used(own):

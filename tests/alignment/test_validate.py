@@ -15,11 +15,14 @@ def copying(trained, example):
     )
 
 
-@pytest.mark.parametrize("site", ["L0H0", "L0H0.v", "L1H0"])
-def test_pred_is_implemented_only_where_it_is_computed(copying, site):
+@pytest.mark.parametrize(
+    ("site", "verdict"), [("L0H0", "implemented"), ("L0H0.v", "not-found"), ("L1H0", "not-found")]
+)
+def test_pred_is_implemented_only_where_it_is_computed(copying, site, verdict):
     result = copying({"PRED": [site]})
-    assert (result.steps.verdict["PRED"] == "implemented") == (site == "L0H0")
-    assert result.steps.verdict["NEXT"] == "untestable" and result.verdict != "implements"
+    assert result.steps.verdict["PRED"] == verdict
+    # The claim leaves out the other steps, so nothing is known of the program.
+    assert result.steps.verdict["NEXT"] == "untestable" and result.verdict == "inconclusive"
 
 
 def test_a_whole_claim_as_people_type_it(copying):

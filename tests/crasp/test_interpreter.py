@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuitmatch as cm
-from circuitmatch.crasp import Borrowed, trace
+from circuitmatch.crasp import trace
 from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.relevance import needed
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.crasp.trace import Borrowed
 from tests.crasp.reference import interpret, random_steps
 
 VOCAB = cm.Vocab.parse("a b c <bos>")

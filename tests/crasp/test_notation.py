@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuitmatch as cm
-from circuitmatch.crasp import fragment
+from circuitmatch.crasp.fragment import fragment
 from circuitmatch.errors import ProgramError
 
 PAPER = """

@@ -9,6 +9,7 @@ import pytest
 
 import circuitmatch as cm
 from analyses.fault_cases import planted
+from circuitmatch.report import explaining
 from circuitmatch.training import Recipe, train
 from tests.conftest import ROOT
 
@@ -149,6 +150,14 @@ def test_longer_inputs_never_change_the_verdict(cli, tmp_path):
     (tmp_path / "bad.txt").write_text("a b " * 60)
     status, _, error = cli(*command, "--longer", tmp_path / "bad.txt")
     assert status == 2 and "the longer inputs" in error and "context" in error
+
+
+def test_lengths_that_were_not_run_are_not_spoken_of():
+    given = {x: LEAD / f"{x}.txt" for x in ("inputs", "longer")}
+    report = cm.analyze(LEAD, LEAD / "program.crasp", settings=BRIEF, **given).report
+    assert explaining.reach(report).startswith(
+        "It fails at 64 tokens; 17 to 63 tokens were not tested."
+    )
 
 
 def test_a_sweep_has_the_diagnosis_in_its_table(cli, tmp_path):

@@ -1,5 +1,7 @@
 import json
+import time
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -85,6 +87,27 @@ def test_a_language_of_a_few_strings_is_not_refused(examples):
     inputs = ["<bos>" + " a" * n for n in range(2, 14, 2)]
     found = cm.discover(examples / "aastar.pt", inputs=inputs, settings=BRIEF)
     assert found.summary.fits and "i % 2" in str(found.program)
+    assert "6 different inputs, and the search saw them all" in found.summary.summary
+    assert "held-out" not in found.result.report.summary
+
+
+def test_the_clock_has_no_part_in_a_search(trained, monkeypatch):
+    def search():
+        settings = replace(BRIEF, lengths=(1, 12))
+        return cm.discover(trained("d2"), settings=settings, budget=3).summary
+
+    idle, hours = search(), count(step=3_600)
+    for clock in ("time", "monotonic", "perf_counter", "process_time"):
+        monkeypatch.setattr(time, clock, lambda: next(hours))
+    assert search() == idle
+
+
+def test_a_budget_that_is_too_small_gives_the_nearest_miss(cli, examples, tmp_path):
+    flags = "--budget", 0.01, "--lengths", "6..14", "--sequences", 100, "--out", tmp_path
+    status, _, _ = cli("discover", examples / "unique_copy.pt", *flags)
+    summary = json.loads((tmp_path / "discovery.json").read_text())
+    assert status == 0 and summary["out_of_time"] and not summary["fits"]
+    assert "before the budget ran out. The nearest miss" in summary["summary"]
 
 
 @pytest.mark.parametrize("task", ["tomita2", "tomita5"])
@@ -158,7 +181,7 @@ def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
 def test_when_nothing_fits_it_says_so_and_shows_where():
     settings = replace(BRIEF, lengths=(1, 20))
     found = cm.discover(tiny(), task=blind("tomita5"), settings=settings, budget=4)
-    assert not found.summary.fits and found.verdict != "implements"
+    assert not found.summary.fits and found.verdict == "disagrees"
     assert "No program was found" in found.program.source and found.summary.wrong_on
 
 
@@ -166,5 +189,5 @@ def test_a_head_outside_crasp_is_named():
     folder = ROOT / "tests/data/own/flipflop"
     given = {"vocab": "w r i 0 1 <bos>", "inputs": folder / "inputs.txt", "where": "Q_r"}
     found = cm.discover(folder, **given, settings=replace(BRIEF, sequences=300), budget=10)
-    assert list(found.summary.outside_crasp) == ["L1H0"] and found.verdict != "implements"
+    assert list(found.summary.outside_crasp) == ["L1H0"] and found.verdict == "disagrees"
     assert "The operation of L1H0 lies outside C-RASP" in found.summary.summary

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import circuitmatch as cm
+from analyses.programs import strings
 from circuitmatch.compiler import Disguise
 from circuitmatch.report import explaining
 from tests.conftest import ROOT
@@ -163,6 +164,19 @@ def test_a_compiled_head_is_read_and_a_decoy_is_left_out(count, reads):
     (head,) = cm.analyze(model, program, settings=SETTINGS).report.heads
     assert (head.reads, head.in_crasp, head.kept) == (reads, True, 1)
     assert head.site in model.truth["C"] and head.control < 0.5
+
+
+@pytest.mark.parametrize("modulus", [5, 7, 11])
+def test_a_head_that_reads_by_any_period_is_described(modulus):
+    count = f"#[j <= i] (Q_a and j % {modulus} == 2)"
+    lines = "predict a when C >= 1\npredict b when C < 1\nscore token where not Q[<bos>]"
+    program = cm.parse_program(f"vocab a b c <bos>\nC := {count}\n{lines}")
+    inputs = strings(program.vocab, 300, 0, 46)
+    (head,) = cm.describe_heads(
+        cm.compile(program, 48), inputs=inputs, where="not Q[<bos>]", settings=SETTINGS
+    ).itertuples()
+    assert f"j % {modulus} == " in head.operation and head.in_crasp
+    assert head.kept == 1 and head.control < 0.5
 
 
 def test_a_head_that_no_operation_fits_is_not_described(example):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
-from circuitmatch.models import Edit
+from circuitmatch.models.frames import Edit
 from tests.models import styles
 from tests.models.styles import SIZE, AttentionOnly, Decoder, Encoder, Fused, Looped, Rotary, made
 from tests.models.tiny import VOCAB, plain_logits, strings, tiny

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.models import Edit, Runner, kernels, shortcut
-from circuitmatch.models.frames import Rows
+from circuitmatch.models import kernels, shortcut
+from circuitmatch.models.frames import Edit, Rows
+from circuitmatch.models.runner import Runner
 from circuitmatch.patching import sweep_sites
 from tests.models.tiny import native, strings, tiny
 

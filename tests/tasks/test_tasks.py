@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import circuitmatch as cm
-from circuitmatch.crasp import fragment
+from circuitmatch.crasp.fragment import fragment
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
 

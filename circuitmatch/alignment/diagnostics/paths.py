@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from circuitmatch.alignment.verdict import grade
-from circuitmatch.crasp import Borrowed, Program
+from circuitmatch.crasp import Program
+from circuitmatch.crasp.trace import Borrowed
 from circuitmatch.experiment.hypothesis import Location, Variable
 from circuitmatch.experiment.iia import is_testable, score_record
 from circuitmatch.experiment.interchanges import Experiment

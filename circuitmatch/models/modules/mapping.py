@@ -47,5 +47,5 @@ def from_module(module: nn.Module, name: str) -> Model:
             f"tokens, but on inputs of up to {subject.n_ctx} the logits differ by "
             f"{max(gaps, default=[torch.nan])[0]:.2g}; does it have a sliding window?"
         )
-    notes = [f"{name} ends in a {structure.dropped}; the logits are what it takes."] * bool(last)
+    notes = [f"{name} ends in a {structure.dropped}; the logits are what it takes."] if last else []
     return Model(bridge, name, parity=max(gaps)[0], notes=tuple(notes))

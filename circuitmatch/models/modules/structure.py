@@ -38,7 +38,8 @@ class Structure:
         links = [(a, b) for a, b in pairwise(stream) if not graph.is_affine([a], b)]
         last, end = links[-1][1].name if links else "", stream[-1]
         if last in ("_log_softmax", "_softmax", "sigmoid"):
-            end, self.dropped = links.pop()[0], last.strip("_") * (last != "_log_softmax")
+            end = links.pop()[0]
+            self.dropped = "" if last == "_log_softmax" else last.strip("_")
         if not links:
             raise Unmapped(self._groups[0].z, "has no effect on the output; is the model trained?")
         decoder: Any = self._embeddings(at := links[0][0])
@@ -142,7 +143,8 @@ class Structure:
         if hidden:
             if not blocks or blocks[-1].mlp:
                 raise Unmapped(hidden, "is an MLP that does not follow attention")
-            block, output = blocks[-1], parts.linear(weights[-1], written.bias * (not groups))
+            bias = torch.zeros_like(written.bias) if groups else written.bias
+            block, output = blocks[-1], parts.linear(weights[-1], bias)
             base, block.ln2 = self._normed(a, hidden)
             block.mlp, block.is_parallel = parts.mlp(graph, base, hidden, output), bool(groups)
         self._check(blocks[-1], a, b, sources[-1], bool(groups), blocks[-1].mlp if hidden else None)

@@ -29,7 +29,8 @@ class GuidedInterchanges:
 
     def context(self, channel: GuidedChannel) -> Context:
         """A head that averages gives a count a scale, which is the same at one position."""
-        return ("position",) * any(x.averages for x in self._layout.heads if x.site == channel.site)
+        averages = any(x.averages for x in self._layout.heads if x.site == channel.site)
+        return ("position",) if averages else ()
 
     def drawn(self, sampler: Sampler, rng: np.random.Generator) -> list[Counterfactuals]:
         """Some steps swapped, each from its own sources; and the counts of longer inputs."""

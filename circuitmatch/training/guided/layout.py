@@ -163,7 +163,7 @@ class Layout:
             return self._held(step, own[0])
         if count:
             window = count.near, count.far
-            limit = lifting.limit(step.name, self._exprs) * (window == PREFIX)
+            limit = lifting.limit(step.name, self._exprs) if window == PREFIX else 0
             return self._held(step, self._head(count, window, None, limit))
         if inputs and lifting.is_linear(program, step.expr) and self._is_sole_reader(step):
             return inputs

@@ -68,7 +68,7 @@ class GuidedNetwork:
             n, own = head.site.layer, self.columns(head.site, range(head.width + head.averages))
             self._gains[n, own], self._has_window[n, head.site.head] = gain(head), True
             # A new MLP bends near 0, so that is where the constant of a comparison belongs.
-            self._centres[n, own] = gain(head) / 2 * bool(head.limit)
+            self._centres[n, own] = gain(head) / 2 if head.limit else 0
             if head.site in mixing:
                 self._mixing[n, own, own] = mixing[head.site].to(model.device)
         self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in self._open()}

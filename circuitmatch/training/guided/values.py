@@ -84,7 +84,7 @@ class GrowingCounts:
             head.site: np.hstack(
                 [
                     ideal(layout, sample.trace, head.site, x)
-                    for x in (*head.channels, *[None] * head.averages)
+                    for x in ([*head.channels, None] if head.averages else head.channels)
                 ]
             )
             for head in self.heads

@@ -60,7 +60,7 @@ def inference() -> Figure:
         "The fitting model of least R is right on more unseen lengths as n grows",
         2.6,
         "Two small models are fitted to lengths up to n/2. Lines are the mean, and bands the "
-        "range, of the seeds (of 3) on which one fitted.{unfitted}",
+        f"range, of the seeds (of 3) on which one fitted.{unfitted}",
     )
     ax = figure.subplots()
     for k, (task, own) in enumerate(table[table.chosen].groupby("task")):

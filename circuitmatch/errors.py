@@ -39,7 +39,7 @@ class Notice(UserWarning):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A clause to append to a message about an unknown word, or nothing."""
+    """Return a clause to append to a message about an unknown word, or nothing."""
     by_case = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_case, n=1)
     return f"; did you mean {by_case[close[0]]}?" if close else ""

@@ -24,7 +24,7 @@ class Site:
 
     @classmethod
     def parse(cls, name: "str | Site") -> "Site":
-        """From a name such as `L0H1`."""
+        """Read a name such as `L0H1`."""
         if isinstance(name, Site):
             return name
         if name in ("embed", "embed.pos"):

@@ -127,7 +127,7 @@ class Flags:
 
 
 def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of `Flags` in place of the command's parameter `flags`."""
+    """Show Typer the fields of `Flags` in place of the command's parameter `flags`."""
     own, shared = dict(inspect.signature(command).parameters), inspect.signature(Flags).parameters
     del own["flags"]
 

@@ -42,7 +42,7 @@ def import_engine() -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """Bars on stderr, one a stage. Away from a terminal they are printed once, on success."""
+    """Show a bar for each stage on stderr. Away from a terminal, print them once, on success."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()
     bars = Bars(*columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal)

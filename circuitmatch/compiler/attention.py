@@ -27,7 +27,7 @@ class Counter:
     """About the highest score of a place in the window. The last key marks the first place."""
 
     def resting(self, where: Form) -> "Counter":
-        """The same, but attending to the first place alone where this Boolean holds."""
+        """Return the same, but attending to the first place alone where this Boolean holds."""
         *others, to_first = self.pattern.queries
         queries = (*others, to_first + where * (self.peak + _GAP))
         return replace(self, pattern=PlacePattern(queries, self.pattern.keys))
@@ -53,13 +53,14 @@ class Places:
         return self._features[values.tobytes()]
 
     def counter(self, near: int, far: int | None) -> Counter:
-        """For the whole prefix, or for distances from `near` to `far`."""
+        """Return the counter of the whole prefix, or of distances from `near` to `far`."""
         if (near, far) not in self._counters:
             self._counters[near, far] = self._prefix() if far is None else self._window(near, far)
         return self._counters[near, far]
 
     def to_first(self, where: np.ndarray) -> PlacePattern:
-        """Attends to the first place from these places, and avoids it from the others."""
+        """Return a pattern that attends to the first place from these places, and from no
+        others."""
         query = self.feature("query: first place", np.where(where, 1, -1)) * _GAP
         return self._to_first.setdefault(where.tobytes(), PlacePattern((query,), (self.first,)))
 
@@ -69,8 +70,11 @@ class Places:
         return Counter(PlacePattern((query,), (self.first,)), size, 8 * EPSILON * size)
 
     def _window(self, near: int, far: int) -> Counter:
-        """A window holds one place of each remainder modulo its width. A key gives the remainder,
-        and the quotient as angles on two circles whose periods share no factor."""
+        """Build the counter of a window.
+
+        A window holds one place of each remainder modulo its width. A key gives the remainder, and
+        the quotient as angles on two circles whose periods share no factor.
+        """
         width, place = far - near + 1, self.place
         period = math.isqrt(len(place) // width) + 2
         sharpness = _GAP / (1 - math.cos(2 * math.pi / (period + 1)))

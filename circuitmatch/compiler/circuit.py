@@ -63,7 +63,7 @@ class Form:
         return replace(self, terms={dim: 1.0}, constant=0.0)
 
     def within(self, low: float, high: float) -> "Form":
-        """The same, with a range known to be tighter than that of its terms."""
+        """Return the same, with a range known to be tighter than that of its terms."""
         return Form.of(low) if low == high else replace(self, low=low, high=high)
 
     def relu(self) -> "Form":

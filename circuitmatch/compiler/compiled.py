@@ -41,7 +41,7 @@ class CompiledModel(Model):
         self.checkpoint.save(path)
 
     def read(self, batch: Batch, step: str) -> Float[np.ndarray, "cell member"]:
-        """A step as the final residual stream holds it. Members are in vocabulary order."""
+        """Return a step as the final residual stream holds it. Members are in vocabulary order."""
         if step not in self._readers:
             raise InputError(f"the program has no step {step}{suggest(step, self._readers)}")
         last, (weights, bias) = self.sites[-1], self._readers[step]

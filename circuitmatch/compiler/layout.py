@@ -52,7 +52,7 @@ class Layer:
 
 
 def arrange(circuit: Circuit, disguise: Disguise) -> list[Layer]:
-    """Each part goes in the first layer that has its inputs, and a free MLP if it needs one."""
+    """Put each part in the first layer that has its inputs, and a free MLP if it needs one."""
     groups = _groups(circuit)
     before = _inputs(groups)
     # Attention in layer l happens at time 2l, and its MLP at 2l + 1.
@@ -73,7 +73,8 @@ def arrange(circuit: Circuit, disguise: Disguise) -> list[Layer]:
 
 
 def _groups(circuit: Circuit) -> list[Layer]:
-    """Each head alone; a step's results together; and its other writes, by how deep they are."""
+    """Group the parts: each head alone, a step's results together, and its other writes by
+    depth."""
     parts = [Layer(heads=[x]) for x in circuit.heads] + [Layer(writes=[x]) for x in circuit.writes]
     before = _inputs(parts)
     depth: dict[int, int] = {}
@@ -88,7 +89,7 @@ def _groups(circuit: Circuit) -> list[Layer]:
 
 
 def _inputs(groups: list[Layer]) -> dict[int, list[int]]:
-    """For each group, those that write what it reads."""
+    """Return for each group those that write what it reads."""
     writers: defaultdict[Dim, list[int]] = defaultdict(list)
     reads = []
     for k, group in enumerate(groups):

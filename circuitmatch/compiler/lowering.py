@@ -38,7 +38,10 @@ _LOGIT = 8.0
 def lower(
     program: Program, outputs: tuple[s.Output, ...], context: int, disguise: Disguise
 ) -> Circuit:
-    """With no outputs, the logits are the last step and its negative."""
+    """Turn a program into a circuit.
+
+    With no outputs, the logits are the last step and its negative.
+    """
     lowering = _Lowering(program, context, disguise)
     for step in program.steps:
         lowering.add_step(step, _sole_input(program, outputs, step))
@@ -47,7 +50,7 @@ def lower(
 
 
 def expanded_size(program: Program) -> int:
-    """About how many dimensions the families need, without expanding any."""
+    """Return about how many dimensions the families need, without expanding any."""
     assert program.vocab
     sizes = {True: int(program.vocab.sigma.sum()), False: len(program.vocab)}
 
@@ -68,7 +71,10 @@ def expanded_size(program: Program) -> int:
 
 
 def _sole_input(program: Program, outputs: tuple[s.Output, ...], step: s.Step) -> str | None:
-    """The one step that this reads, if nothing else reads it. They may then share dimensions."""
+    """Return the one step that this reads, if nothing else reads it.
+
+    They may then share dimensions.
+    """
     others = [x.expr for x in program.steps if x is not step] + [x.expr for x in outputs]
     if len(step.expr.steps) != 1 or any(step.expr.steps & x.steps for x in others):
         return None
@@ -135,7 +141,7 @@ class _Lowering:
         self.circuit.logits = [(self._settled(self._any(x)) - 0.5) * _LOGIT for x in firing]
 
     def _begin(self, name: str) -> None:
-        """Steps share no work, so that each site belongs to one."""
+        """Start a step. Steps share no work, so that each site belongs to one."""
         self._step = name
         self._forms: dict[tuple[s.Expr, tuple[str, ...]], Form] = {}
         self._stored: dict[Form, Form] = {}
@@ -273,7 +279,10 @@ class _Lowering:
         return Form(total(parts.values()).terms, 0, 0, most, 0, error)
 
     def _where_needed(self, counter: Counter, count: s.Count) -> Counter:
-        """Heads that rest at the same tokens keep one pattern, so that they can be merged."""
+        """Make a counter rest where it is not needed.
+
+        Heads that rest at the same tokens keep one pattern, so that they can be merged.
+        """
         if self._needed is None:
             return counter
         needed = self._needed.get((self._step, count), set())
@@ -283,7 +292,7 @@ class _Lowering:
         return self._resting.setdefault((counter, idle), resting)
 
     def _settled(self, form: Form) -> Form:
-        """The form over dimensions alone, which is what a later layer can read."""
+        """Return the form over dimensions alone, which is what a later layer can read."""
         if any(isinstance(x, Neuron) for x in form.terms) and form not in self._stored:
             self._stored[form] = self._store(form, None)
         return self._stored.get(form, form)
@@ -305,7 +314,7 @@ def _not(boolean: Form) -> Form:
 
 
 def _step(x: Form) -> Form:
-    """1 for integers from 0 up, and 0 below. It is flat around each, so errors stop here."""
+    """Return 1 for integers from 0 up, and 0 below. It is flat around each, so errors stop here."""
     ramp = (x * 2 + 1.5).relu() - (x * 2 + 0.5).relu()
     return replace(ramp, low=0, high=1, error=2 * EPSILON * (x.size + 1))
 

@@ -62,7 +62,7 @@ def needed_tokens(program: Program) -> dict[tuple[str, s.Count], set[str]]:
 
 
 def _decided(expr: s.Expr, token: str) -> bool | None:
-    """The value of a Boolean, if its own token tests settle it at this current token."""
+    """Return the value of a Boolean, if its own token tests settle it at this current token."""
     match expr:
         case s.Truth(value):
             return value

@@ -27,7 +27,7 @@ class Averaged:
         return self._counter
 
     def undo(self, held: Form) -> Form:
-        """Multiplies by `n`, with one neuron for each of its binary digits."""
+        """Multiply by `n`, with one neuron for each of its binary digits."""
         n, parts = self._places.place + 1, []
         for k in range(len(n).bit_length()):
             is_zero = self._places.feature(f"digit {k} of the length is 0", (n >> k) % 2 == 0)
@@ -52,7 +52,7 @@ class Weighted:
         return replace(self._plain, pattern=pattern, error=self._plain.error * max(WEIGHTS))
 
     def undo(self, held: Form) -> Form:
-        """For each weight, a piecewise linear inverse with a knot at every count."""
+        """Invert each weight by a piecewise linear map with a knot at every count."""
         counts, parts = np.arange(self._size), []
         for w, has_weight in self._has_weight.items():
             gated = held + (has_weight - 1) * (held.high + 1)

@@ -63,7 +63,7 @@ class Blueprint:
         return x["d_model"] * (x["n_layers"] * layer + x["n_ctx"] + 2 * x["d_vocab"])
 
     def reader(self, forms: list[Form], size: int) -> tuple[Matrix, Float[np.ndarray, "column"]]:
-        """The weights and biases that give these forms, padded to `size` columns."""
+        """Return the weights and biases that give these forms, padded to `size` columns."""
         weights, bias = np.zeros((len(self.dims), size)), np.zeros(size)
         for column, form in enumerate(forms):
             bias[column] = form.constant

@@ -10,7 +10,8 @@ LARGEST = 2**63 - 1
 def overflowing(
     steps: Sequence[s.Step], others: Iterable[s.Expr], length: int, tokens: int
 ) -> s.Step | s.Expr | None:
-    """The first step or other expression that may pass `LARGEST` on inputs of this length."""
+    """Return the first step or other expression that may pass `LARGEST` on inputs of this
+    length."""
     known: dict[str, int] = {}
 
     def bound(expr: s.Expr) -> int:

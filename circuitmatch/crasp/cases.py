@@ -28,8 +28,11 @@ class Cases:
     def draw(
         self, n: int, rng: np.random.Generator, rarity: float = 0.0, answers: float = 0.0
     ) -> Cells:
-        """Each case is as likely as any other. With `rarity`, rarer ones are more likely. A share
-        `answers` of the cells is drawn by the answer alone."""
+        """Draw cells.
+
+        Each case is as likely as any other. With `rarity`, rarer ones are more likely. A share
+        `answers` of the cells is drawn by the answer alone.
+        """
         found, group = np.zeros(n, np.int64), rng.integers(len(self._groups), size=n)
         group[: int(answers * n)] = 0
         for k, (cells, starts, sizes) in enumerate(self._groups):

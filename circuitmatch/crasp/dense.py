@@ -19,7 +19,7 @@ Table = Shaped[np.ndarray, "#cell #symbol"]
 
 @lru_cache(maxsize=4_096)
 def is_tabular(expr: s.Expr | s.Symbol) -> bool:
-    """Whether no part of it needs two axes of symbols."""
+    """Return whether no part of it needs two axes of symbols."""
     if isinstance(expr, s.Symbol) or not expr.free:
         return True
     if isinstance(expr, s.Quantifier):
@@ -31,7 +31,7 @@ def is_tabular(expr: s.Expr | s.Symbol) -> bool:
 
 
 def is_crowded(expr: s.Expr) -> bool:
-    """Whether it makes many members true from few, as an order or a long count does."""
+    """Return whether it makes many members true from few, as an order or a long count does."""
     return any(
         x.free and (isinstance(x, s.Order) or (isinstance(x, s.Count) and not is_narrow(x)))
         for x in expr.walk()
@@ -84,7 +84,7 @@ class Tabulator:
         raise TypeError(f"not an expression: {expr!r}")
 
     def total(self, expr: s.Quantifier) -> Shaped[np.ndarray, "cell"]:
-        """`any` or `sum`, with no index left."""
+        """Evaluate an `any` or a `sum` that leaves no index."""
         inside = np.broadcast_to(self.of(expr.body) * self._run.domain(expr.index), self.shape)
         return np.asarray(inside.any(1) if expr.op == "any" else inside.sum(1, np.int64))
 

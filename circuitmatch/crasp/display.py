@@ -20,7 +20,7 @@ def to_json(trace: Trace) -> list[dict[str, Any]]:
 
 
 def to_terminal(program: Program, trace: Trace, full: bool, width: int) -> Iterator[str | Table]:
-    """For each sequence a line with its outcome, after its table if `full`."""
+    """Yield for each sequence a line with its outcome, after its table if `full`."""
     predicted = _predicted(program, trace)
     last = program.steps[-1].name
     for n, accepts in enumerate(trace.accepts):
@@ -38,7 +38,7 @@ def to_terminal(program: Program, trace: Trace, full: bool, width: int) -> Itera
 
 
 def _predicted(program: Program, trace: Trace) -> dict[int, str]:
-    """The output at each scored cell: a token, or a set in braces."""
+    """Return the output at each scored cell: a token, or a set in braces."""
     predicts = program.outputs or (program.classes and not program.steps[-1].is_boolean)
     if not predicts or (program.scoring and program.scoring.mode == "label"):
         return {}
@@ -49,7 +49,7 @@ def _predicted(program: Program, trace: Trace) -> dict[int, str]:
 
 
 def _tables(trace: Trace, sequence: int, extra: dict[str, list[str]], width: int) -> list[Table]:
-    """One row a token and one column a step, split into tables that fit the width."""
+    """Return one row a token and one column a step, split into tables that fit the width."""
     position, token, *columns = trace.columns(sequence)
 
     def size(column: Column) -> int:

@@ -36,7 +36,7 @@ OPS: dict[str, Callable[..., Any]] = {
 
 
 def is_narrow(count: s.Count) -> bool:
-    """Whether looking back directly is cheaper than keeping a list of events."""
+    """Return whether looking back directly is cheaper than keeping a list of events."""
     return count.far is not None and count.far - count.near < _NARROW
 
 
@@ -53,22 +53,22 @@ class Evaluator(ABC):
 
     @abstractmethod
     def step_value(self, step: s.Step, points: Points) -> Values:
-        """The step's value at points that bind all its indices, within their domains."""
+        """Return the step's value at points that bind all its indices, within their domains."""
 
     @abstractmethod
     def step_solve(self, step: s.Step, points: Points) -> Points:
-        """The points extended to every member of the step that is not zero there."""
+        """Return the points extended to every member of the step that is not zero there."""
 
     @abstractmethod
     def is_plain_count(self, step: s.Step) -> bool:
-        """Whether the step's values come from counting, and so are never negative."""
+        """Return whether the step's values come from counting, and so are never negative."""
 
     def domain(self, index: s.Index) -> Domain:
         sigma = self.batch.vocab.sigma
         return sigma if index.in_sigma else np.ones_like(sigma)
 
     def value(self, expr: s.Expr, points: Points) -> Values:
-        """The expression at points that bind all its free indices."""
+        """Return the expression at points that bind all its free indices."""
         match expr:
             case s.Truth(constant) | s.Number(constant):
                 return np.full(len(points), constant)
@@ -123,7 +123,10 @@ class Evaluator(ABC):
         return found
 
     def call(self, ref: s.Ref, points: Points) -> Points:
-        """A query for the step under its own index names. Members that it lacks are left out."""
+        """Return a query for the step under its own index names.
+
+        Members that it lacks are left out.
+        """
         inner = Points.at(points.cells)
         inside = np.ones(len(points), bool)
         for symbol, index in zip(ref.member, self.steps[ref.name].indices, strict=True):
@@ -134,12 +137,13 @@ class Evaluator(ABC):
         return inner if inside.all() else inner.take(inside)
 
     def look_back(self, points: Points, distance: int) -> Points:
-        """The points moved back, without those that land where no count looks."""
+        """Return the points moved back, without those that land where no count looks."""
         kept = points.take(self.batch.position[points.cells] - distance >= 1)
         return kept.moved(kept.cells - distance)
 
     def events(self, count: s.Count, first: Iterable[str] = ()) -> Events:
-        """Where the body of a count is true, grouped by the indices `first` before the others."""
+        """Return where the body of a count is true, grouped by the indices `first` before the
+        others."""
         known = count.free.intersection(first)
         names = (*sorted(known), *sorted(count.free - known))
         if (count, names) not in self._events:
@@ -155,7 +159,7 @@ class Evaluator(ABC):
         return np.full(len(points), self.batch.vocab.symbols[symbol.name])
 
     def _chunks(self, points: Points) -> Iterator[Points]:
-        """Pieces that stay small when each point is paired with every symbol."""
+        """Yield pieces that stay small when each point is paired with every symbol."""
         return points.chunks(_CHUNK // len(self.batch.vocab))
 
     def _count(self, count: s.Count, points: Points) -> Values:
@@ -182,7 +186,7 @@ class Evaluator(ABC):
         return holds & self.value(scan.outer, points)
 
     def _total(self, expr: s.Quantifier, points: Points) -> Values:
-        """`any` or `sum`, over the symbols for which the body is not zero."""
+        """Evaluate an `any` or a `sum` over the symbols for which the body is not zero."""
         total = np.zeros(len(points), bool if expr.op == "any" else np.int64)
         for part in self._chunks(points.without(expr.index.name).as_query()):
             found = self.solve(expr.body, part, {expr.index.name: self.domain(expr.index)})
@@ -193,7 +197,7 @@ class Evaluator(ABC):
         return total
 
     def _solve(self, expr: s.Expr, points: Points, domains: Domains) -> Points:
-        """Like `solve`, but binds only the indices that the expression uses."""
+        """Solve as `solve` does, but bind only the indices that the expression uses."""
         unbound = {name: domains[name] for name in sorted(expr.free - points.bound.keys())}
         if not unbound:
             return points.take(self.value(expr, points) != 0)
@@ -230,7 +234,10 @@ class Evaluator(ABC):
         return concat(parts)
 
     def _proposes_exactly(self, expr: s.Expr) -> bool:
-        """Whether `_propose` gives no zeros. Checking would double the work at each level."""
+        """Return whether `_propose` gives no zeros.
+
+        Checking would double the work at each level.
+        """
         match expr:
             case s.Logic() | s.Quantifier(_, "any"):
                 return True
@@ -291,7 +298,7 @@ class Evaluator(ABC):
         return None
 
     def _cost(self, expr: s.Expr, unbound: frozenset[str]) -> int:
-        """A rank for how many bindings the expression proposes. It affects only speed."""
+        """Return a rank for how many bindings the expression proposes. It affects only speed."""
         if not expr.free & unbound:
             return 0
         match expr:

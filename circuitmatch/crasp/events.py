@@ -27,7 +27,7 @@ class Events:
         self._keys, self.points = keys[order], true_at.take(order)
 
     def ranges(self, points: Points) -> tuple[Column, Column]:
-        """For each point, the rows `[first, last)` of `self.points` that it counts."""
+        """Return for each point the rows `[first, last)` of `self.points` that it counts."""
         start = self._prefix(points, self._names) * self._width
         place, far = self._batch.place[points.cells], self._count.far
         low = 0 if far is None else np.maximum(place - far, 0)

@@ -74,6 +74,9 @@ def _is_periodic(expr: s.Expr) -> bool:
 
 
 def _is_local(expr: s.Expr) -> bool:
-    """`j < i` is the whole prefix less the current position, and `j = i` is that position, so
-    neither needs a distance. Any other window is a sum of counts at fixed distances."""
+    """Return whether a count needs a distance.
+
+    `j < i` is the whole prefix less the current position, and `j = i` is that position, so neither
+    needs a distance. Any other window is a sum of counts at fixed distances.
+    """
     return isinstance(expr, s.Count) and (expr.near, expr.far) not in ((0, None), (1, None), (0, 0))

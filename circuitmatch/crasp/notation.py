@@ -31,7 +31,7 @@ class Line:
 
     @classmethod
     def of(cls, source: str) -> "Line":
-        """Without its comment, and with straight quotes."""
+        """Make a line without its comment, and with straight quotes."""
         text = source.translate(_QUOTES)
         text = re.sub(rf"({QUOTED})|//.*", lambda found: found[1] or "", text).rstrip()
         return cls(text, tuple(range(1, len(text) + 2)))
@@ -40,7 +40,7 @@ class Line:
         return self.columns[min(max(column, 1), len(self.columns)) - 1]
 
     def rewritten(self, rules: list[Rule]) -> "Line":
-        """At each place, the first rule that matches applies."""
+        """Rewrite the line. At each place, the first rule that matches applies."""
         patterns = [re.compile(pattern) for pattern, _ in rules]
         text, end = "", 0
         columns: list[int] = []
@@ -86,7 +86,7 @@ def from_paper(line: Line) -> Line:
 
 
 def is_cr(lines: list[str], name: str) -> bool:
-    """Whether this is a program for the interpreter of coli-saar/c-rasp."""
+    """Return whether this is a program for the interpreter of coli-saar/c-rasp."""
     code = "\n".join(lines)
     has_steps = ":=" not in code and "≔" not in code and re.search(r"^\s*\w+\s*=", code, re.M)
     return bool(has_steps and (name.endswith(".cr") or '"' in code or "#import" in code))
@@ -99,7 +99,7 @@ class CrReader:
         self.imported: set[str] = set()
 
     def read(self, line: Line, number: int) -> Line:
-        """An import or a comment gives an empty line."""
+        """Read one line. An import or a comment gives an empty one."""
         if found := re.fullmatch(r"\s*#\s*import\s+(.*)", line.text):
             if not re.fullmatch(rf"{POS_EVEN}|pred([1-9]\d{{0,5}})?", found[1]):
                 hint = (

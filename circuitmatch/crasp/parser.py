@@ -117,7 +117,7 @@ def _parse(source: str, name: str) -> Program:
 
 
 def _lines(source: str) -> dict[int, Line]:
-    """Those with anything but a comment, by number. Limits are checked before any is parsed."""
+    """Return the lines with anything but a comment, by number, after checking the limits."""
     if len(source) > MAX_BYTES:
         raise ProgramError(f"a program may have at most {MAX_BYTES:,} characters")
     lines: dict[int, Line] = {}
@@ -148,7 +148,10 @@ def _vocab(number: int, line: Line) -> Vocab:
 
 
 def _kind(line: Line, resolver: Resolver) -> str:
-    """A predict line with no `when` gives a count, if it names a step or counts."""
+    """Return the grammar's rule for a line.
+
+    A predict line with no `when` gives a count, if it names a step or counts.
+    """
     words = set(re.findall(r"#|\w+", line.text))
     return "value" if "when" not in words and words & {"#", *resolver.steps} else "predict"
 

@@ -32,7 +32,7 @@ class Points:
         return len(self.cells)
 
     def as_query(self) -> "Points":
-        """The same points, each its own origin."""
+        """Return the same points, each its own origin."""
         return Points.at(self.cells, self.bound)
 
     def take(self, rows: np.ndarray | slice) -> "Points":
@@ -55,19 +55,19 @@ class Points:
         return self.take(found.origin).bind({name: found.bound[name] for name in names})
 
     def expand(self, name: str, domain: Domain) -> "Points":
-        """One row for every point and every symbol of the domain."""
+        """Return one row for every point and every symbol of the domain."""
         symbols = np.flatnonzero(domain)
         check_size(len(self) * len(symbols))
         rows = np.repeat(np.arange(len(self)), len(symbols))
         return self.take(rows).bind({name: np.tile(symbols, len(self))})
 
     def chunks(self, size: int) -> Iterator["Points"]:
-        """At least one chunk, even of no points."""
+        """Yield the points in chunks, and one chunk even if there are no points."""
         size = max(size, 1)
         return (self.take(slice(k, k + size)) for k in range(0, max(len(self), 1), size))
 
     def distinct(self) -> "Points":
-        """Each row once, sorted by origin and then by cell."""
+        """Return each row once, sorted by origin and then by cell."""
         columns = [*self.bound.values(), self.cells, self.origin]
         sizes = [int(x.max(initial=0)) + 1 for x in columns]
         if math.prod(sizes) < 2**63:
@@ -81,7 +81,7 @@ class Points:
 
 
 def concat(parts: Iterable[Points]) -> Points:
-    """The rows of several tables that bind the same indices."""
+    """Return the rows of several tables that bind the same indices."""
     tables, size = [], 0
     for part in parts:
         size += len(part)
@@ -97,7 +97,7 @@ def concat(parts: Iterable[Points]) -> Points:
 
 
 def pack(first: Column, columns: Sequence[Column], base: int) -> Column:
-    """One sortable integer a row, with `columns` as further digits after `first`."""
+    """Return one sortable integer a row, with `columns` as further digits after `first`."""
     for column in columns:
         first = first * base + column
     return first

@@ -74,7 +74,8 @@ class Program:
         return trace.override(overrides) if overrides else trace
 
     def predict(self, batch: Batch | str | Iterable[str]) -> Int[np.ndarray, "n"]:
-        """A number for the output at each scored position, or -1 where there is no single token.
+        """Return a number for the output at each scored position, or -1 where there is no single
+        token.
 
         It is a logit's index, a label, or a code for a set. `Model.predict` gives the same form.
         """
@@ -83,16 +84,17 @@ class Program:
         return readout.answers_at(trace, np.flatnonzero(readout.scored(trace)))
 
     def with_vocab(self, vocab: Vocab) -> "Program":
-        """The same steps over this vocabulary."""
+        """Return the same steps over this vocabulary."""
         return replace(self, vocab=vocab)
 
     def infer_vocab(self, sequences: Iterable[Iterable[str]]) -> Vocab:
-        """The tokens of the program and the sequences: numbers by value, then the rest by name."""
+        """Return the tokens of the program and the sequences: numbers by value, then the rest by
+        name."""
         tokens = {symbol.name for symbol in self.literals()}.union(*sequences)
         return Vocab.of(sorted(tokens, key=lambda t: (len(t) if t.isdigit() else 1e9, t)))
 
     def step(self, name: str) -> s.Step:
-        """The step of this name."""
+        """Return the step of this name."""
         if name not in self.ancestors:
             raise InputError(f"the program has no step {name}{suggest(name, self.ancestors)}")
         return next(step for step in self.steps if step.name == name)
@@ -117,11 +119,11 @@ class Program:
         return len(nodes) + sum(isinstance(x, s.Count) and 0 < x.near != x.far for x in nodes)
 
     def lineage(self, name: str) -> list[s.Step]:
-        """The step and all that it depends on, in order."""
+        """Return the step and all that it depends on, in order."""
         return [x for x in self.steps if x.name == name or x.name in self.ancestors[name]]
 
     def literals(self) -> Iterator[s.Symbol]:
-        """Every token that the program names."""
+        """Yield every token that the program names."""
         exprs = self.expressions
         exprs += [self.scoring.where] if self.scoring and self.scoring.where else []
         symbols = [symbol for e in exprs for node in e.walk() for symbol in node.symbols]

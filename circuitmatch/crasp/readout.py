@@ -55,7 +55,10 @@ class Readout:
     def of(
         cls, program: Declarations, width: int | None = None, default_mode: str | None = None
     ) -> "Readout":
-        """`width` is the number of logits that the model gives; by default, enough."""
+        """Return how a program's output is read.
+
+        `width` is the number of logits that the model gives; by default, enough.
+        """
         assert program.vocab is not None
         last, outputs = program.steps[-1], program.outputs
         is_label = not outputs and not last.indices and (last.is_boolean or not program.classes)
@@ -100,7 +103,8 @@ class Readout:
         return self.classes or self.vocab
 
     def columns(self, output: s.Output) -> Int[np.ndarray, "symbol"]:
-        """The logit of an output's one token, or that of each symbol: -1 where it has none."""
+        """Return the logit of an output's one token, or that of each symbol: -1 where it has
+        none."""
         if not output.index:
             return self.names.id_array[[self.names.symbols[output.token.name]]]
         return np.where(self.vocab.sigma | (not output.index.in_sigma), self._logits, -1)
@@ -118,7 +122,10 @@ class Readout:
         return frozenset().union(*(output.expr.steps for output in self.outputs))
 
     def scored(self, trace: Trace) -> Bool[np.ndarray, "cell"]:
-        """Unless the program says: a label's last position; else from `<sep>` on, if it occurs."""
+        """Mark the scored cells.
+
+        Unless the program says: a label's last position; else from `<sep>` on, if it occurs.
+        """
         batch = trace.batch
         if self.where is not None:
             return trace.value(self.where, Points.at(np.arange(len(batch.symbols))))
@@ -131,12 +138,13 @@ class Readout:
         return (batch.place >= first[batch.sequence]) & ~eos & ~pad
 
     def firing(self, trace: Trace, output: s.Output, cells: Cells) -> Points:
-        """The cells, and tokens if it ranges over them, for which one output is true."""
+        """Return the cells, and tokens if it ranges over them, for which one output is true."""
         domains = {output.index.name: trace.domain(output.index)} if output.index else {}
         return trace.solve(output.expr, Points.at(cells), domains)
 
     def predictions(self, trace: Trace, cells: Cells) -> csr_array:
-        """A sparse `[cell, logit]` matrix with 1 at every logit that the program predicts."""
+        """Return a sparse `[cell, logit]` matrix with 1 at every logit that the program
+        predicts."""
         if self.mode == "label":
             columns = trace.value(self.outputs[0].expr, Points.at(cells)).astype(np.int64)
             rows = np.arange(len(cells))
@@ -154,7 +162,8 @@ class Readout:
         return csr_array((np.ones(len(rows), bool), (rows, columns)), shape).astype(np.int64)
 
     def answers(self, predictions: csr_array) -> Answers:
-        """`UNDEFINED` where one token is read and the program predicts none, or several."""
+        """Return a number for each row: `UNDEFINED` if one token is read and there is not just
+        one."""
         if self.mode == "set":
             return np.asarray(predictions @ self._codes()) & np.iinfo(np.int64).max
         single = predictions.sum(axis=1) == 1
@@ -164,14 +173,15 @@ class Readout:
         return self.answers(self.predictions(trace, cells))
 
     def model_predictions(self, choices: Shaped[np.ndarray, "n *width"]) -> csr_array:
-        """A model's chosen logit at each cell, or a mask of them, in the form of `predictions`."""
+        """Return a model's chosen logit at each cell, or a mask of them, in the form of
+        `predictions`."""
         if self.mode == "set":
             return csr_array(choices).astype(np.int64)
         rows = np.arange(len(choices) + 1)
         return csr_array((np.ones_like(choices), choices, rows), (len(choices), self.width))
 
     def describe(self, predictions: csr_array, row: int) -> str:
-        """One row's tokens, for people."""
+        """Return one row's tokens, for people."""
         start, end = predictions.indptr[row : row + 2]
         ids = sorted(predictions.indices[start:end].tolist())
         if self.mode == "label":
@@ -181,14 +191,17 @@ class Readout:
         return f"{{{text}}}" if self.mode == "set" or len(ids) != 1 else text
 
     def _codes(self) -> Int[np.ndarray, "width"]:
-        """Sums of these name a set: exactly up to 62 logits, and as a 63-bit hash beyond."""
+        """Return a code for each logit.
+
+        Sums of these name a set: exactly up to 62 logits, and as a 63-bit hash beyond.
+        """
         if self.width <= 62:
             return 1 << np.arange(self.width)
         return np.random.default_rng(0).integers(1, 2**63, self.width)
 
 
 def _implied(program: Declarations, scoring: s.Scoring) -> s.Output:
-    """With no predict line, the last step is the output."""
+    """Return the output of a program with no predict line, which is its last step."""
     last = program.steps[-1]
     if program.classes and not last.indices and not last.is_boolean:
         return s.Output(s.VALUE, s.Ref(last.name))
@@ -203,7 +216,7 @@ def _implied(program: Declarations, scoring: s.Scoring) -> s.Output:
 
 
 def _by_class(output: s.Output, program: Declarations) -> list[s.Output]:
-    """`predict H` as one line for each class that is an integer."""
+    """Write `predict H` as one line for each class that is an integer."""
     if output.token != s.VALUE:
         return [output]
     names = program.classes or program.vocab

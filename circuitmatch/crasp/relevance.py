@@ -19,7 +19,7 @@ from circuitmatch.data.batch import Cells
 
 
 def needed(trace: Trace, readout: Readout, cells: Cells) -> dict[str, Points]:
-    """For each step, the distinct points that the outputs at `cells` rest on, sorted by cell."""
+    """Return for each step the distinct points that the outputs at `cells` rest on, by cell."""
     walk = _Walk(trace)
     for output in readout.outputs:
         roots = Points.at(cells)
@@ -50,7 +50,8 @@ class _Walk:
                 self._variables.add(step.name)
 
     def _is_given(self, expr: s.Expr) -> bool:
-        """Whether the token and position give it, through no step that an intervention can set."""
+        """Return whether the token and position give it, through no step that an intervention can
+        set."""
         return not expr.has(s.Count) and expr.steps.isdisjoint(self._variables)
 
     def visit(self, expr: s.Expr, points: Points) -> None:
@@ -80,7 +81,7 @@ class _Walk:
                     self.visit(child, points)
 
     def _logic(self, expr: s.Logic, points: Points) -> None:
-        """Each operand, except where the token and position decide through another."""
+        """Visit each operand, except where the token and position decide through another."""
         decides = {
             x: self.trace.value(x, points) != (expr.op == "and")
             for x in expr.operands
@@ -91,7 +92,7 @@ class _Walk:
             self.visit(operand, points.take(~np.any(others, axis=0)) if others else points)
 
     def _quantifier(self, expr: s.Quantifier, points: Points) -> None:
-        """The symbols that decide it if there are any, and otherwise all."""
+        """Visit the symbols that decide it if there are any, and otherwise all."""
         name, domain = expr.index.name, self.trace.domain(expr.index)
         deciding = s.negate(expr.body) if expr.op == "all" else expr.body
         witnesses = self.trace.solve(deciding, points, {name: domain})
@@ -107,7 +108,7 @@ class _Walk:
                 self.visit(expr.body, part.expand(name, domain))
 
     def _naming(self, body: s.Expr) -> s.Expr:
-        """The body without the conditions that are the same for all members."""
+        """Return the body without the conditions that are the same for all members."""
         if isinstance(body, s.Ref) and body.name.endswith(BODY):
             inner = self.trace.steps[body.name].expr
             return body if self._naming(inner) == inner else self._naming(inner)
@@ -116,8 +117,8 @@ class _Walk:
         return body if body.free else s.Truth(True)
 
     def _counted(self, count: s.Count, points: Points) -> Points:
-        """Every position in range; but over a long range, only those where the parts of the body
-        that name a member are true."""
+        """Return every position in range; but over a long range, only those where the parts of the
+        body that name a member are true."""
         if is_narrow(count):
             assert count.far is not None
             distances = range(count.near, count.far + 1)

@@ -250,7 +250,7 @@ class Resolver:
             raise self._error(token, str(error)) from None
 
     def _binders(self, binders: list[Node]) -> list[s.Index]:
-        """In `a, b in Sigma`, the set covers every name since the set before."""
+        """Read indices. In `a, b in Sigma`, the set covers every name since the set before."""
         pairs, domain = [], None
         for binder in reversed(binders):
             name, given = binder.children
@@ -322,7 +322,7 @@ class Resolver:
         return test if equal else s.Not(test)
 
     def _window(self, window: Node) -> tuple[int, int | None]:
-        """The least and greatest distance `i - j` that the conditions allow."""
+        """Return the least and greatest distance `i - j` that the conditions allow."""
         nears, fars = [], []
         for condition in window.children:
             if condition.data != "comparison" or condition.children[1] == "!=":
@@ -344,7 +344,7 @@ class Resolver:
         return max(nears), min(fars, default=None)
 
     def _linear(self, node: Node) -> tuple[int, ...]:
-        """The coefficients of i, j and 1."""
+        """Return the coefficients of i, j and 1."""
         if node.data == "number":
             return 0, 0, self._number(node)
         if _word(node) in ("i", "j"):
@@ -364,18 +364,18 @@ class Resolver:
 
 
 def _word(node: Tree[Token]) -> str | None:
-    """The name, if the node is a name and nothing more."""
+    """Return the name, if the node is a name and nothing more."""
     bare = node.data == "name" and node.children[1:] == [None, None]
     return str(node.children[0]) if bare else None
 
 
 def _plain(name: str) -> str:
-    """`C_{1}` and `C_1` are one name."""
+    """Drop the braces of a subscript, since `C_{1}` and `C_1` are one name."""
     return re.sub(r"_\{(\w+)\}$", r"_\1", name)
 
 
 def _split(name: str, first: bool = False) -> tuple[str, str]:
-    """A name and its subscript: what is in braces, or else follows the last or first `_`."""
+    """Return a name and its subscript: what is in braces, or else follows the last or first `_`."""
     plain = r"(\w+?)_(\w+)" if first else r"(\w+)_(\w+)"
     found = re.fullmatch(r"(\w+)_\{(.*)\}", name) or re.fullmatch(plain, name)
     return (found[1], found[2].strip()) if found else (name, "")

@@ -33,7 +33,7 @@ def with_children(expr: s.Expr, children: Sequence[s.Expr]) -> s.Expr:
 
 
 def own_count(step: s.Step) -> s.Count | None:
-    """The count that a step is: itself, or the test of a count that can only be 0 or 1."""
+    """Return the count that a step is: itself, or the test of a count that can only be 0 or 1."""
     match step.expr:
         case s.Count() as count:
             return count
@@ -43,12 +43,14 @@ def own_count(step: s.Step) -> s.Count | None:
 
 
 def whole_of(name: str) -> str:
-    """The step that `separate_counts` took a part from."""
+    """Return the step that `separate_counts` took a part from."""
     return re.sub(r"\.\d+$", "", name)
 
 
 def separate_counts(program: Program) -> Program:
-    """Each count inside a larger expression becomes a step: `M.1`, `M.2`, ... for those of `M`.
+    """Give every count a step of its own.
+
+    Each count inside a larger expression becomes a step: `M.1`, `M.2`, ... for those of `M`.
 
     A count needs attention, so it has a site of its own whether or not it has a line.
     """
@@ -82,7 +84,9 @@ def separate_counts(program: Program) -> Program:
 
 
 def body_of(step: s.Step) -> str | None:
-    """The name that `separate_bodies` gives to what a table counts. None for any other step.
+    """Return the name that `separate_bodies` gives to what a table counts.
+
+    None for any other step.
 
     A *table* is a family of counts over a long range. A head can look one member up in its keys
     and values, which hold only the body, so the table itself need never be stored.
@@ -92,7 +96,7 @@ def body_of(step: s.Step) -> str | None:
 
 
 def separate_bodies(program: Program) -> Program:
-    """The body of each table becomes a step of its own, just before it."""
+    """Make the body of each table a step of its own, just before it."""
     steps: list[s.Step] = []
     for step in program.steps:
         if name := body_of(step):
@@ -113,7 +117,7 @@ class Variant:
 
 
 def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
-    """The program with one node edited: by default, a number or a strictness moved by one."""
+    """Yield the program with one node edited: by default, a number or a strictness moved by one."""
     edit = edit or by_one
     for k, step in enumerate(program.steps):
         for expr in edits(step.expr, edit):
@@ -128,7 +132,7 @@ def neighbours(program: Program, edit: Edit | None = None) -> Iterator[Variant]:
 
 
 def nearby_windows(count: s.Count) -> list[s.Count]:
-    """The count with either end of its range, or both, moved by one."""
+    """Return the count with either end of its range, or both, moved by one."""
     near, far = count.near, count.far
     moves = [(a, b) for a in (-1, 0, 1) for b in (-1, 0, 1) if (a or b) and a * b >= 0]
     windows = dict.fromkeys((near + a, None if far is None else far + b) for a, b in moves)
@@ -153,7 +157,7 @@ def by_one(expr: s.Expr) -> Iterator[s.Expr]:
 
 
 def shortened(expr: s.Expr) -> Iterator[s.Expr]:
-    """An `and` or an `or` without one of its clauses."""
+    """Yield an `and` or an `or` without one of its clauses."""
     if isinstance(expr, s.Logic):
         for k in range(len(expr.operands)):
             rest = (*expr.operands[:k], *expr.operands[k + 1 :])
@@ -161,7 +165,7 @@ def shortened(expr: s.Expr) -> Iterator[s.Expr]:
 
 
 def edits(expr: s.Expr, edit: Edit) -> Iterator[s.Expr]:
-    """The expression with any one of its nodes edited."""
+    """Yield the expression with any one of its nodes edited."""
     yield from edit(expr)
     children = expr.children
     for k, child in enumerate(children):

@@ -24,7 +24,7 @@ class Scan:
 
 @lru_cache(maxsize=1_024)
 def as_scan(expr: s.Quantifier) -> Scan | None:
-    """For an `any` whose index meets the others in just one inequality."""
+    """Return an `any` as a scan, if its index meets the others in just one inequality."""
     name, parts = expr.index.name, _conjuncts(expr.body)
     inner = [x for x in parts if x.free == {name}]
     outer = [x for x in parts if name not in x.free]

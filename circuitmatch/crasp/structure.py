@@ -8,7 +8,7 @@ from circuitmatch.crasp.readout import Readout
 
 
 def gathers(step: s.Step) -> bool:
-    """Whether it needs more than the current token and earlier steps at this position."""
+    """Return whether it needs more than the current token and earlier steps at this position."""
     return step.expr.has(s.Count) or step.expr.has(s.Periodic)
 
 
@@ -21,12 +21,12 @@ def restates_token(program: Program, name: str) -> bool:
 
 
 def counts_tokens(program: Program, step: s.Step) -> bool:
-    """Whether it has a count, and so may read earlier tokens, and does read some token."""
+    """Return whether it has a count, and so may read earlier tokens, and does read some token."""
     return step.expr.has(s.Count) and uses(program, step.name, s.IsToken)
 
 
 def reaching_output(program: Program, readout: Readout, cut: Collection[str] = ()) -> list[str]:
-    """The steps that an output depends on, other than through the steps in `cut`."""
+    """Return the steps that an output depends on, other than through the steps in `cut`."""
     live = set(readout.steps)
     for step in reversed(program.steps):
         if step.name in live and step.name not in cut:
@@ -35,7 +35,7 @@ def reaching_output(program: Program, readout: Readout, cut: Collection[str] = (
 
 
 def counted(program: Program, readout: Readout) -> frozenset[str]:
-    """Steps that reach an output at later positions, through the body of a count."""
+    """Return steps that reach an output at later positions, through the body of a count."""
     live = [program.step(name).expr for name in reaching_output(program, readout)]
     nodes = (node for expr in (*live, *(x.expr for x in readout.outputs)) for node in expr.walk())
     direct = frozenset().union(*(node.steps for node in nodes if isinstance(node, s.Count)))
@@ -43,10 +43,10 @@ def counted(program: Program, readout: Readout) -> frozenset[str]:
 
 
 def before(program: Program, names: Collection[str]) -> frozenset[str]:
-    """The other steps that these depend on."""
+    """Return the other steps that these depend on."""
     return frozenset().union(*(program.ancestors[name] for name in names)).difference(names)
 
 
 def readers(program: Program, names: Collection[str]) -> list[s.Step]:
-    """The other steps that name any of these."""
+    """Return the other steps that name any of these."""
     return [x for x in program.steps if x.name not in names and not x.expr.steps.isdisjoint(names)]

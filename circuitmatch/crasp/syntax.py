@@ -227,7 +227,7 @@ _OPPOSITE = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "=="}
 
 
 def negate(expr: Expr) -> Expr:
-    """`not expr`, with the negation pushed as far inwards as it goes."""
+    """Return `not expr`, with the negation pushed as far inwards as it goes."""
     match expr:
         case Not(body):
             return body

@@ -74,7 +74,8 @@ class Trace(Evaluator):
                 self[step.name]
 
     def override(self, overrides: Mapping[str, Override]) -> "Trace":
-        """The run in which these steps have the given values, and later steps follow from them."""
+        """Return the run in which these steps have the given values, and later steps follow from
+        them."""
         return Trace(self.steps.values(), self.batch, self, overrides)
 
     def __repr__(self) -> str:
@@ -116,7 +117,7 @@ class Trace(Evaluator):
         return self.at(name, np.arange(len(self.batch.symbols)))
 
     def at(self, name: str, cells: Cells, member: Iterable[str] = ()) -> Values:
-        """A step, or the member of a family with these tokens as indices, at some cells."""
+        """Return a step, or the member of a family with these tokens as indices, at some cells."""
         symbols = tuple(s.Symbol(token) for token in member)
         if len(symbols) != len(self._step(name).indices):
             raise InputError(
@@ -126,7 +127,7 @@ class Trace(Evaluator):
         return self.value(s.Ref(name, symbols), Points.at(cells))
 
     def members(self, name: str, cells: Cells) -> tuple[Points, Values]:
-        """The members that are not zero or false at the cells, and their values."""
+        """Return the members that are not zero or false at the cells, and their values."""
         step = self._step(name)
         found = self.step_solve(step, Points.at(cells))
         return found, self.step_value(step, found)
@@ -193,14 +194,17 @@ class Trace(Evaluator):
         return counted and all(run.is_plain_count(run.steps[step.name]) for run in runs if run)
 
     def _owns(self, step: s.Step) -> bool:
-        """Steps that no override reaches are shared with the base run."""
+        """Return whether this run has its own values of a step, or shares those of the base run."""
         return self._base is None or step.name in self._changed
 
     def _reads_dense(self, expr: s.Expr) -> bool:
         return not expr.steps.isdisjoint(self._dense)
 
     def _table(self, step: s.Step, cells: Cells | None = None) -> Table:
-        """A family with one index, at some cells or at all. It is zero outside its domain."""
+        """Return a family with one index, at some cells or at all.
+
+        It is zero outside its domain.
+        """
         if self._base and not self._owns(step):
             return self._base._table(step, cells)
         if step.name not in self._dense:
@@ -261,7 +265,7 @@ class Trace(Evaluator):
 
     @staticmethod
     def _split(given: Borrowed, points: Points) -> tuple[Points, Points]:
-        """The points that borrow, moved to the source's cells, and those that do not."""
+        """Return the points that borrow, moved to the source's cells, and those that do not."""
         cells = given.cells[points.cells]
         return points.moved(cells).take(cells >= 0), points.take(cells < 0)
 

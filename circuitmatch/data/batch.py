@@ -28,14 +28,14 @@ class Batch:
 
     @classmethod
     def from_symbols(cls, vocab: Vocab, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
-        """From rows of symbols, which are places in the vocabulary."""
+        """Make a batch from rows of symbols, which are places in the vocabulary."""
         lengths = _lengths(sequences)
         flat = np.concatenate([np.zeros(0, np.int64), *sequences])
         return cls(vocab, flat, lengths, np.zeros_like(lengths))
 
     @classmethod
     def from_tokens(cls, vocab: Vocab, sequences: Iterable[str | Sequence[str]]) -> "Batch":
-        """Each sequence is a list of tokens, or a string of them separated by spaces."""
+        """Make a batch from lists of tokens, or from strings of them separated by spaces."""
         lists = [s.split() if isinstance(s, str) else s for s in sequences]
         return encode(vocab, {f"sequence {n}": s for n, s in enumerate(lists, 1)})
 
@@ -76,13 +76,13 @@ class Batch:
         return self.place == self.lengths[self.sequence] - 1
 
     def cells(self, sequences: Int[np.ndarray, "n"]) -> Cells:
-        """The cells of those sequences, in that order."""
+        """Return the cells of those sequences, in that order."""
         return spans(self.starts[sequences], self.lengths[sequences])[1]
 
     def counts(
         self, marks: Bool[np.ndarray, "cell *symbol"], near: int = 0, far: int | None = None
     ) -> Int[np.ndarray, "cell *symbol"]:
-        """How many positions from `far` back to `near` back are marked. `<bos>` never counts."""
+        """Count the marked positions from `far` back to `near` back. `<bos>` never counts."""
         cells = np.arange(len(self.place))
         so_far = np.zeros((len(cells) + 1, *marks.shape[1:]), np.int32)
         np.cumsum((marks.T & (self.position > 0)).T, 0, out=so_far[1:])
@@ -91,41 +91,41 @@ class Batch:
         return so_far[np.maximum(cells - near + 1, low)] - so_far[low]
 
     def mask(self, cells: Cells) -> Bool[np.ndarray, "cell"]:
-        """True at these cells."""
+        """Return a mask that is true at these cells."""
         mask = np.zeros(len(self.symbols), bool)
         mask[cells] = True
         return mask
 
     def row(self, index: int) -> Int[np.ndarray, "pos"]:
-        """The symbols of one sequence."""
+        """Return the symbols of one sequence."""
         return self.symbols[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     def tokens(self, index: int) -> list[str]:
-        """The tokens of one sequence."""
+        """Return the tokens of one sequence."""
         return [self.vocab.tokens[symbol] for symbol in self.row(index).tolist()]
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Batch":
-        """These sequences, in this order."""
+        """Return these sequences, in this order."""
         symbols = self.symbols[self.cells(sequences)]
         return Batch(self.vocab, symbols, self.lengths[sequences], self.offsets[sequences])
 
     def with_offsets(self, offsets: Int[np.ndarray, "seq"]) -> "Batch":
-        """With these first position ids."""
+        """Return the same sequences with these first position ids."""
         return replace(self, offsets=offsets)
 
     def with_vocab(self, vocab: Vocab) -> "Batch":
-        """The same tokens under another vocabulary."""
+        """Return the same tokens under another vocabulary."""
         if vocab == self.vocab:
             return self
         renamed = Batch.from_tokens(vocab, map(self.tokens, range(len(self))))
         return renamed.with_offsets(self.offsets)
 
     def distinct(self) -> "Batch":
-        """Each sequence once, in an order that does not depend on the order given."""
+        """Return each sequence once, in an order that does not depend on the order given."""
         return self.take(self.distinct_rows())
 
     def distinct_rows(self) -> Int[np.ndarray, "n"]:
-        """The numbers of the sequences that `distinct` keeps."""
+        """Return the numbers of the sequences that `distinct` keeps."""
         # Big-endian bytes sort as the symbols do.
         kind = np.dtype(np.min_scalar_type(len(self.vocab))).newbyteorder(">")
         found = {self.row(n).astype(kind).tobytes(): n for n in range(len(self))}
@@ -140,7 +140,7 @@ class Batch:
 def spans(
     starts: Int[np.ndarray, "n"], sizes: Int[np.ndarray, "n"]
 ) -> tuple[Int[np.ndarray, "m"], Int[np.ndarray, "m"]]:
-    """Every `range(start, start + size)` laid end to end: which range, and the number in it."""
+    """Return every `range(start, start + size)` laid end to end: which range, and the number."""
     which = np.repeat(np.arange(len(sizes)), sizes)
     return which, np.arange(len(which)) + (starts - (np.cumsum(sizes) - sizes))[which]
 
@@ -153,7 +153,7 @@ def _lengths(sequences: Iterable[Sized]) -> Int[np.ndarray, "seq"]:
 
 
 def encode(vocab: Vocab, sequences: Mapping[str, Sequence[str]]) -> Batch:
-    """A batch of the sequences. Their keys say where each came from, for error messages."""
+    """Return a batch of the sequences. Their keys say where each came from, for error messages."""
     lengths = _lengths(sequences.values())
     batch = Batch(vocab, np.empty(lengths.sum(), np.int64), lengths, np.zeros_like(lengths))
     for n, (origin, tokens) in enumerate(sequences.items()):

@@ -26,7 +26,7 @@ def check_size(path: Path, what: str, limit: int) -> None:
 
 
 def read_text(path: Path, what: str) -> str:
-    """The file's text with plain newlines and spaces, however an editor saved it."""
+    """Return the file's text with plain newlines and spaces, however an editor saved it."""
     try:
         raw = path.read_bytes()
     except OSError as error:

@@ -72,7 +72,10 @@ def read_lines(
     column: str | None = None,
     keep_empty: bool = False,
 ) -> tuple[Lines, list[str]]:
-    """Also notes on how it was read. With no vocabulary, `named` are the program's tokens."""
+    """Return the tokens of each input, and notes on how they were read.
+
+    With no vocabulary, `named` are the program's tokens.
+    """
     notes: list[str] = []
     chunks = read_chunks(source, vocab, named, column, keep_empty, notes)
     return {x: own for lines in chunks for x, own in lines.items()}, notes
@@ -86,7 +89,7 @@ def read_chunks(
     keep_empty: bool,
     notes: list[str],
 ) -> Iterator[Lines]:
-    """`read_lines`, some rows at a time. Its notes are added to `notes` after the last."""
+    """Yield the inputs some rows at a time. Notes are added to `notes` after the last."""
     what, column = "the list of inputs", str(column or "").strip().casefold()
     if is_file := isinstance(source, str | Path):
         what, path = f"the inputs file {source}", Path(str(source))
@@ -125,7 +128,7 @@ def read_chunks(
 
 
 def without_padding(batch: Batch) -> Batch:
-    """Padding at either end is no part of a sequence."""
+    """Drop the padding at either end of each sequence."""
     if (is_real := batch.symbols != batch.vocab.symbols.get(PAD, -1)).all():
         return batch
     real = np.flatnonzero(is_real)
@@ -137,7 +140,7 @@ def without_padding(batch: Batch) -> Batch:
 
 
 def with_bos(batch: Batch) -> Batch:
-    """Each sequence starting with `<bos>`, if the vocabulary has one."""
+    """Put `<bos>` before each sequence that lacks it, if the vocabulary has one."""
     lacking = ~batch.has_bos
     if BOS not in batch.vocab or not lacking.any():
         return batch
@@ -148,12 +151,12 @@ def with_bos(batch: Batch) -> Batch:
 def _choices(
     table: Table, column: str, vocab: Vocab | None, named: Collection[str]
 ) -> dict[str, list[int]]:
-    """Sets of columns that may be the sequence, each by the `--column` that chooses it."""
+    """Return sets of columns that may be the sequence, each by the `--column` that chooses it."""
     rows, names = table.rows.values(), [x.casefold() for x in table.names]
     labels = names or [str(k + 1) for k in range(max(map(len, rows), default=0))]
 
     def span(name: str) -> list[int]:
-        """A name also covers the unnamed columns after it."""
+        """Return the columns of a name, which also covers the unnamed columns after it."""
         if name not in labels:
             hint = suggest(name, labels) or f"; they are {', '.join(filter(None, labels[:20]))}"
             raise InputError(f"the inputs have no column {name}{hint}")

@@ -16,7 +16,7 @@ FORMAT = 1
 
 
 def check_apart(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
-    """No output may be an input, or another output, under any of its names."""
+    """Refuse an output that is an input, or another output, under any of its names."""
     earlier = [(Path(x).expanduser(), "an input") for x in inputs if x]
     for path in filter(None, outputs):
         for other, role in earlier:
@@ -29,7 +29,7 @@ def check_apart(outputs: Iterable[Path | None], inputs: Iterable[str | Path | No
 
 
 def write_keeping(contents: Mapping[Path, bytes], replaceable: Collection[Path] = ()) -> None:
-    """A file that would be lost first moves to a numbered name: `model.pt` to `model.1.pt`."""
+    """Write files. One that would be lost first moves to a numbered name, as `model.1.pt`."""
 
     def keep(path: Path) -> None:
         if path.is_file() and path not in replaceable and path.read_bytes() != contents[path]:
@@ -45,8 +45,11 @@ def back_up(path: Path) -> None:
 
 
 def write_results(folder: Path, files: Mapping[str, bytes], owned: Collection[str] = ()) -> None:
-    """Files that are still as we wrote them are replaced, or removed if they lie in one of the
-    `owned` subfolders and are not written again."""
+    """Write a folder of results, and record the hash of each file.
+
+    Files that are still as we wrote them are replaced, or removed if they lie in one of the `owned`
+    subfolders and are not written again.
+    """
     try:
         known = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
     except (OSError, ValueError, KeyError, TypeError):

@@ -56,7 +56,7 @@ class ColumnReading:
             yield lines
 
     def fits(self) -> bool:
-        """Whether at least half of its sequences have only tokens of the vocabulary."""
+        """Return whether at least half of its sequences have only tokens of the vocabulary."""
         known = self._vocab and self._vocab.symbols.keys()
         rows = (x for lines in self for x in lines.values() if x)
         marks = [not known or known >= {*x} for x in rows]
@@ -74,7 +74,7 @@ class ColumnReading:
             yield origin, words
 
     def _from_numbers(self, numbers: dict[Any, int], are_ids: bool) -> tuple[dict[int, str], bool]:
-        """The token of each, and whether they are ids. They are, unless only tokens fit."""
+        """Return the token of each, and whether they are ids. They are, unless only tokens fit."""
         vocab, used = self._vocab, {*numbers.values()}
         if not vocab:
             if are_ids:
@@ -99,7 +99,7 @@ class ColumnReading:
 
 
 def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
-    """Words such as `aabb` cut into characters, in place, where every token is one."""
+    """Cut words such as `aabb` into characters, in place, if every token is one character."""
     known = vocab.symbols if vocab else named
     if any(len(token) > 1 and not is_special(token) for token in known):
         return lines
@@ -131,7 +131,8 @@ def words_of(cells: Iterable[Any]) -> list[Any]:
 
 
 def are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
-    """Whether a spreadsheet's cells are no tokens as text, but are tokens or ids as numbers."""
+    """Return whether a spreadsheet's cells are no tokens as text, but are tokens or ids as
+    numbers."""
     are_whole = (_NUMBER.fullmatch(x) and float(x).is_integer() for x in words)
     if not (table.is_spreadsheet and vocab and all(are_whole)):
         return False

@@ -35,7 +35,10 @@ class Table:
 
 
 def from_file(path: Path, tokens: Collection[str], is_whole: bool, column: str) -> Table:
-    """`tokens` are the vocabulary if `is_whole`, and else some of it. `column` may be a name."""
+    """Read a file as a table.
+
+    `tokens` are the vocabulary if `is_whole`, and else some of it. `column` may be a name.
+    """
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz", ".pt", ".pth"):
         table = from_data(_arrays(path), f"{path}, row")
@@ -51,7 +54,7 @@ def from_file(path: Path, tokens: Collection[str], is_whole: bool, column: str) 
 
 
 def from_data(data: Any, origin: str = "sequence") -> Table:
-    """Rows or records; or columns by name, as in a DataFrame or a tokenizer's output."""
+    """Make a table of rows or records, or of named columns as in a DataFrame."""
     data = data.to_dict("list") if hasattr(data, "columns") else data
     data = {IDS[0]: data} if getattr(data, "ndim", 0) == 2 else data
     if isinstance(data, Mapping):
@@ -116,7 +119,7 @@ def _arrays(path: Path) -> Any:
 
 
 def _shared(value: Any) -> Any:
-    """With equal tokens as one string, so that a line's own are freed before the next is read."""
+    """Share equal tokens as one string, so that a line's own are freed before the next is read."""
     return {k: _plain(x) for k, x in value.items()} if isinstance(value, dict) else _plain(value)
 
 
@@ -196,7 +199,10 @@ def _cells(row: list[str], tokens: Collection[str], is_spreadsheet: bool) -> lis
 
 
 def _take_header(table: Table, vocabulary: Collection[str], column: str) -> None:
-    """The header is the last of the rows at the top that cannot be data. Titles stand above it."""
+    """Take off the header, which is the last row at the top that cannot be data.
+
+    Titles stand above it.
+    """
     folded = {x.casefold() for x in vocabulary}
 
     def is_named(row: list[Any]) -> bool:
@@ -211,7 +217,7 @@ def _take_header(table: Table, vocabulary: Collection[str], column: str) -> None
         return is_numbering or is_series or is_given or any(map(SEQUENCE.fullmatch, own))
 
     def is_data(cell: Any) -> bool:
-        """Mostly tokens, in any letter case: a slip must not turn a row into a header."""
+        """Return whether a cell is mostly tokens, in any case, so that a slip makes no header."""
         words = str(cell).casefold().split()
         pieces = [y for x in words for y in ([x] if x in folded else PIECE.findall(x))]
         return 2 * sum(x in folded for x in pieces) > len(pieces)

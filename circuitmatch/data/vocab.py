@@ -36,12 +36,12 @@ class Vocab:
 
     @classmethod
     def of(cls, tokens: Iterable[str]) -> "Vocab":
-        """The tokens with ids 0, 1, 2, ..."""
+        """Return the tokens with ids 0, 1, 2, ..."""
         names = tuple(tokens)
         return cls(names, tuple(range(len(names))))
 
     def with_bos(self) -> "Vocab":
-        """With `<bos>` after the last id, if it has none."""
+        """Return the vocabulary with `<bos>` after the last id, if it has none."""
         return self if BOS in self else Vocab((*self.tokens, BOS), (*self.ids, max(self.ids) + 1))
 
     @classmethod
@@ -115,7 +115,7 @@ def integer(token: str) -> int | None:
 
 
 def quote(token: str) -> str:
-    """The token as a program writes it."""
+    """Return the token as a program writes it."""
     plain = re.fullmatch(r"\w+|<\w+>", token)
     return token if plain else json.dumps(token, ensure_ascii=False)
 
@@ -128,7 +128,7 @@ def unquote(text: str) -> str:
 
 
 def _check_slips(text: str) -> None:
-    """Habits from other languages, which would silently add tokens and so shift every id."""
+    """Refuse habits from other languages, which would add tokens and so shift every id."""
     words = re.sub(QUOTED, '""', text).split()
     slips = {
         r"[=:]|:=": ("takes no =", words[:1] if len(words) > 1 else []),
@@ -142,7 +142,10 @@ def _check_slips(text: str) -> None:
 
 
 def _comment(words: list[str]) -> list[str]:
-    """A `#` among signs and letters is a token. One before whole words starts a remark."""
+    """Return the words that start a remark.
+
+    A `#` among signs and letters is a token. One before whole words starts a remark.
+    """
     start = next((k for k, x in enumerate(words) if x.startswith("#")), len(words))
     is_remark = re.search(r"(?<![<\w])[^\W\d]{2,}(?![>\w=])", " ".join(words[start:]))
     return words[start:][:1] if is_remark else []

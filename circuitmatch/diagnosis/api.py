@@ -11,7 +11,7 @@ from circuitmatch.diagnosis.causes import suspects
 from circuitmatch.diagnosis.repair import Repairer, Repairs
 from circuitmatch.diagnosis.suspects import Suspect
 from circuitmatch.diagnosis.trials import Half, Trials
-from circuitmatch.experiment.criteria import ENOUGH, GENERALIZES, HOLDS
+from circuitmatch.experiment.criteria import ENOUGH, GENERALIZES, HOLDS, LONGEST_SHARE
 from circuitmatch.experiment.estimate import Estimate, share
 from circuitmatch.experiment.longer import Longer
 from circuitmatch.experiment.scorer import Scorer
@@ -20,9 +20,6 @@ from circuitmatch.models import Model
 from circuitmatch.records.base import Lengths
 from circuitmatch.records.diagnosis import Accuracy, Blame, Cause, Diagnosis, RepairRecord
 from circuitmatch.sites import Sites, names, site_set
-
-_LONGEST = 1 / 5
-"""A mean over a range can hide a fall at its end, so this share of its inputs is also given."""
 
 
 def diagnose(
@@ -77,7 +74,7 @@ def _by_length(test: Half, longer: Longer, agrees: bool) -> Diagnosis:
 
 def _longest(model: Model, samples: list[Sample]) -> Accuracy:
     lengths = np.concatenate([x.batch.lengths[x.answering] for x in samples])
-    least = int(lengths[lengths >= np.quantile(lengths, 1 - _LONGEST)].min())
+    least = int(lengths[lengths >= np.quantile(lengths, 1 - LONGEST_SHARE)].min())
     chosen = [(x, x.answering[x.batch.lengths[x.answering] >= least]) for x in samples]
     parts = [sample.take(rows) for sample, rows in chosen if len(rows)]
     return _plain_accuracy(model, parts, (least, int(lengths.max())))

@@ -67,7 +67,10 @@ class Lookup:
         return mask
 
     def found(self, pairs: Pairs, carried: Feature, near: int) -> Feature:
-        """The symbols that `carried` has at those keys. `pairs` has every cell as a query."""
+        """Return the symbols that `carried` has at those keys.
+
+        `pairs` has every cell as a query.
+        """
         mask, size = self.selects(pairs) & (pairs.distance >= near), len(pairs.cells)
         chosen = csr_array((np.ones(mask.sum()), (pairs.row[mask], pairs.key[mask])), (size, size))
         values = (chosen @ csr_array(carried.values)).toarray() > 0
@@ -103,7 +106,7 @@ def at_least(counts: Feature, limit: int) -> Feature:
 
 
 def nonempty(family: Feature, sigma: np.ndarray | None = None) -> Feature:
-    """Whether it has a member; with `sigma`, among the letters."""
+    """Return whether it has a member; with `sigma`, among the letters."""
     expr = s.Quantifier(family.ref(X), "any", TOKEN if sigma is None else LETTER)
     values = (family.values if sigma is None else family.values[:, sigma]).any(1)
     hint, says = f"HAS_{family.label}", f"whether there is one of {family.says}"
@@ -118,7 +121,7 @@ def member(family: Feature, batch: Batch, symbol: int) -> Feature:
 
 
 def contracted(key: Feature, family: Feature) -> Feature:
-    """The member of `family` whose symbol `key` has."""
+    """Return the member of `family` whose symbol `key` has."""
     values = (key.values * family.values).sum(1, dtype=np.int32)
     if family.is_boolean:
         expr = s.Quantifier(all_of(key.ref(X), family.ref(X)), "any", TOKEN)
@@ -130,7 +133,8 @@ def contracted(key: Feature, family: Feature) -> Feature:
 
 
 def closure(given: Sequence[Feature], cells: Cells, sigma: np.ndarray) -> list[Feature]:
-    """The Boolean families that one position can work out from these, with values at `cells`.
+    """Return the Boolean families that one position can work out from these, with values at
+    `cells`.
 
     They are enumerated by type, the smallest first, and those with equal values are merged. A
     formula then joins them with `and`, `or` and `not`.
@@ -158,7 +162,7 @@ def closure(given: Sequence[Feature], cells: Cells, sigma: np.ndarray) -> list[F
 
 
 def _at(family: Feature, cells: Cells) -> Feature:
-    """It stands for the same step."""
+    """Return the same step with its values at these cells only."""
     own = replace(family, values=family.values[cells])
     own.name, own.lineage = family.name, family.lineage
     return own
@@ -184,7 +188,7 @@ def _extreme_count(counts: Feature, op: str, sigma: np.ndarray) -> Feature:
 
 
 def _passed(family: Feature, op: str, sigma: np.ndarray) -> np.ndarray:
-    """For each letter `x`, whether the family has a letter `y` with `y op x`."""
+    """Return for each letter `x` whether the family has a letter `y` with `y op x`."""
     way = slice(None, None, 1 if op == "<" else -1)
     marks = (family.values & sigma)[:, way]
     reached = np.logical_or.accumulate(marks, 1)
@@ -204,7 +208,10 @@ def _first(family: Feature, op: str, sigma: np.ndarray) -> Feature:
 
 
 def _beyond(single: Feature, op: str, sigma: np.ndarray) -> Feature:
-    """Where the family has no letter, every letter is on both sides of it."""
+    """Return the family of the letters that come before or after the one in `single`.
+
+    Where the family has no letter, every letter is on both sides of it.
+    """
     values = _passed(single, op, sigma) | (sigma & ~single.values[:, sigma].any(1, keepdims=True))
     expr, hint = (
         s.Not(_some(single, ">=" if op == "<" else "<=")),

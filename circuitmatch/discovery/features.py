@@ -139,8 +139,11 @@ def counted_in_step(batch: Batch, body: Feature, reading: InStep) -> Feature:
 
 
 def later(batch: Batch, one: Feature, other: Feature) -> Feature:
-    """Whether `one` held more recently than `other`, as far as a window can tell: each position
-    outweighs all before it. The window is as wide as these inputs need."""
+    """Return whether `one` held more recently than `other`, as far as a window can tell: each
+    position outweighs all before it.
+
+    The window is as wide as these inputs need.
+    """
     cells, is_counted = np.arange(len(batch.place)), batch.position > 0
     last, rival = (np.maximum.accumulate(cells * (x.values & is_counted)) for x in (one, other))
     is_ahead = last > np.maximum(rival, batch.starts[batch.sequence])
@@ -156,7 +159,7 @@ def later(batch: Batch, one: Feature, other: Feature) -> Feature:
 
 
 def added(terms: Sequence[tuple[s.Expr, int]], constant: int = 0) -> s.Expr:
-    """A weighted sum, with what is subtracted last."""
+    """Return a weighted sum, with what is subtracted last."""
     signed = [(x if abs(k) == 1 else s.Scale(x, abs(k)), k) for x, k in terms]
     signed = sorted(signed, key=lambda x: x[1] < 0)
     if constant:
@@ -180,7 +183,7 @@ def weighted(terms: Mapping[Feature, int], constant: int = 0) -> Feature:
 
 
 def leaning(terms: Mapping[Feature, int]) -> int:
-    """The sign that makes a weighted sum mostly positive, as people write it."""
+    """Return the sign that makes a weighted sum mostly positive, as people write it."""
     return 1 if sum(k * x.values.mean() for x, k in terms.items()) >= 0 else -1
 
 

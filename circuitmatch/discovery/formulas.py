@@ -148,7 +148,7 @@ class Search:
         return bits if (formula.holds if isinstance(formula, Leaf) else formula) else ~bits
 
     def errors(self, formula: Formula) -> tuple[int, int]:
-        """True rows missed, and false rows let through."""
+        """Count the true rows that are missed, and the false rows that are let through."""
         value = self.value(formula)
         return int(_ones(self._true & ~value)), int(_ones(self._false & value))
 
@@ -172,7 +172,7 @@ class Search:
                 yield from (_put(formula, path, Join(op, (node, x))) for x in self._fillers(rows))
 
     def _fillers(self, rows: Bits) -> list[Leaf]:
-        """The best tests for a place that matters at these rows."""
+        """Return the best tests for a place that matters at these rows."""
         true, false = self._true & rows, self._false & rows
         hits, extra = self._within(true), self._within(false)
         costs = self._unit * self._costs
@@ -185,7 +185,7 @@ class Search:
         return [Leaf(k % len(costs), k < len(costs)) for k in dict.fromkeys(found)]
 
     def _within(self, rows: Bits) -> Int[np.ndarray, "test"]:
-        """How many of the rows each test holds at. The same rows come up again and again."""
+        """Return how many of the rows each test holds at. The same rows come up again and again."""
         if (key := hash(rows.tobytes())) not in self._counts:
             words = np.flatnonzero(rows) if 4 * np.count_nonzero(rows) < len(rows) else slice(None)
             self._budget.spend("word", len(self._tests) * len(rows[words]))

@@ -126,7 +126,7 @@ class Layers:
                 self._back[counts[0].near] = family
 
     def _counts(self, head: ObservedHead) -> Iterator[tuple[Feature, bool]]:
-        """What it carries, over each range that it reads."""
+        """Yield what it carries, over each range that it reads."""
         batch, windows = self._batch, head.windows(self._effort.level)
         self._budget.spend("pair", len(head.attention))
         self._windows.update(x for x in windows if windows[x])
@@ -153,7 +153,7 @@ class Layers:
     def _cargo(
         self, head: ObservedHead, near: int
     ) -> tuple[Span, Float[np.ndarray, "cell"]] | None:
-        """What the head takes from each key, and how much that differs from resting.
+        """Return what the head takes from each key, and how much that differs from resting.
 
         A head can select by its values or by its attention, so both are there.
         """
@@ -172,7 +172,7 @@ class Layers:
         return Span(both, cells), size * odds
 
     def _bodies(self, cargo: Span, size: Float[np.ndarray, "cell"]) -> dict[Feature, bool]:
-        """The Booleans that a head carries, and whether it clearly does."""
+        """Return the Booleans that a head carries, and whether it clearly does."""
         values = [x.values for x in self._booleans]
         least = HELD - (0.5 - self._effort.level)
         found = [
@@ -197,7 +197,7 @@ class Layers:
     def _families(
         self, head: ObservedHead, windows: dict[Window, bool], cargo: Span | None
     ) -> Iterator[Feature]:
-        """A step for every token alike, where the head carries every token alike."""
+        """Yield a step for every token alike, where the head carries every token alike."""
         batch, singles = self._batch, self._singles
         is_small = cargo and len(self._letters) <= _MOST_BODIES
 
@@ -235,7 +235,7 @@ class Layers:
                 yield lookup.found(self._seen.pairs, carried, near)
 
     def _parts(self) -> list[Lookup]:
-        """What a query can ask of a key: an equal token, or a special one, at an offset."""
+        """Return what a query can ask of a key: an equal token, or a special one, at an offset."""
         batch, singles = self._batch, self._singles
         special = [k for k in np.unique(batch.symbols) if not batch.vocab.sigma[k]]
         gates = [families.member(x, batch, k) for x in singles for k in special]
@@ -243,7 +243,8 @@ class Layers:
         return [*matches, *(Lookup(gates=(x,)) for x in gates)]
 
     def _starts(self) -> list[Feature]:
-        """Tests for the first positions, which differ in the offsets at which there is no token."""
+        """Return tests for the first positions, which differ in the offsets at which there is no
+        token."""
         batch, singles, gates = self._batch, self._singles, list[Feature]()
         there = sorted(map(families.nonempty, singles[1:]), key=lambda x: -x.values.sum())
         for nearer, farther in zip([None, *there], there, strict=False):
@@ -259,7 +260,7 @@ class Layers:
         return gates
 
     def _written(self, mlp: Site) -> None:
-        """The numbers and Booleans that an MLP adds to the stream."""
+        """Add to the pool the numbers and Booleans that an MLP adds to the stream."""
         is_last = mlp.layer == self._seen.model.cfg.n_layers - 1
         span = Span(self._activations(mlp), self._seen.cells if is_last else self._seen.counted)
         if len(self._letters) <= SMALL_ALPHABET and len(span.sizes):
@@ -280,7 +281,8 @@ class Layers:
                 yield number
 
     def _mixed(self, span: Span) -> Iterator[Feature]:
-        """Choices between two numbers, if the MLP holds what no sum of the numbers has of them."""
+        """Yield choices between two numbers, if the MLP holds what no sum of the numbers has of
+        them."""
         numbers, cells = self.pool.leading[-_MOST_MIXED:], span.cells
         options = [
             features.extreme(op, *x) for x in combinations(numbers, 2) for op in ("max", "min")
@@ -301,7 +303,8 @@ class Layers:
                 known.append(best.values)
 
     def _unknown(self, span: Span, known: Sequence[Feature]) -> list[Feature]:
-        """Formulas for the site's Booleans, but for those that are sums of the known ones."""
+        """Return formulas for the site's Booleans, but for those that are sums of the known
+        ones."""
         found: list[Feature] = []
         care, failures = self._batch.mask(span.every), 0
         seeds = [x.values for x in self.pool.readable(span)]
@@ -325,7 +328,7 @@ class Layers:
         return found
 
     def _guesses(self) -> Iterator[Feature]:
-        """Counts of the cheapest tests, alone and at each token, over the ranges seen."""
+        """Yield counts of the cheapest tests, alone and at each token, over the ranges seen."""
         batch, tokens = self._batch, self._tokens[:_MOST_BODIES]
         tests = sorted((x for x in self.pool.tests if x.inputs), key=lambda x: x.cost)
         tests = [*{x.values.tobytes(): x for x in reversed(tests[: 4 * _MOST_GUESSES])}.values()]

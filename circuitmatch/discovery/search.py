@@ -51,7 +51,7 @@ class Searcher:
     def drafts(
         self, as_family: bool, banned: frozenset[Feature], budget: Budget
     ) -> Iterator[Draft]:
-        """One program, with its intermediate steps named and then without."""
+        """Yield one program, with its intermediate steps named and then without."""
         seen, pool, mode = self._seen, self._layers.pool, self._seen.readout.mode
         said = {x: y for x, y in self._said.items() if not self._is_letter(x) or not as_family}
         care, used = seen.batch.mask(seen.cells), list[Feature]()
@@ -88,7 +88,7 @@ class Searcher:
         return token in self._seen.batch.vocab and not is_special(token)
 
     def _named(self, found: Feature, token: str) -> Feature:
-        """It is a step if it is the label or is read twice."""
+        """Give a test a name, so that it becomes a step if it is the label or is read twice."""
         is_label = self._seen.readout.mode == "label"
         if found.hint and not found.is_optional and not is_label:
             return found
@@ -139,6 +139,6 @@ class Searcher:
 
 
 def _is_general(test: Feature) -> bool:
-    """A family is for outputs that treat all letters alike, so its tests should name none."""
+    """Return whether a test names no letter, as suits outputs that treat all letters alike."""
     symbols = (z for x in test.lineage for y in x.expr.walk() for z in y.symbols)
     return all(x.is_index or is_special(x.name) for x in symbols)

@@ -56,7 +56,10 @@ class Tests:
         self._bits.append(formulas.pack(test.values if rows is None else rows))
 
     def explain(self, query: Query) -> tuple[Feature, int]:
-        """The best formula and its errors. Of tests with equal values, the cheapest is tried."""
+        """Return the best formula and its errors.
+
+        Of tests with equal values, the cheapest is tried.
+        """
         paid, care = {y for x in query.paid for y in x.lineage}, formulas.pack(query.care)
         tried: list[int] = []
         prices: dict[bytes, float] = {}
@@ -97,7 +100,7 @@ class Tests:
         return self._feature(formula, tests, values), sum(search.errors(formula))
 
     def distance(self, target: Marks, care: Marks) -> int:
-        """The errors of the nearest single test, or of its negation."""
+        """Return the errors of the nearest single test, or of its negation."""
         errors = np.bitwise_count((self._bits ^ formulas.pack(target)) & formulas.pack(care)).sum(1)
         return int(min(errors.min(), care.sum() - errors.max()))
 
@@ -135,7 +138,7 @@ class Pool(Tests):
         self._made: dict[object, Feature] = {}
 
     def add(self, feature: Feature, leads: bool = False) -> Feature | None:
-        """None if it is constant. One with the same values stands for it, if there is one."""
+        """Add a feature unless it is constant. Return the known one with its values, or None."""
         if (feature.values == feature.values[0]).all():
             return None
         known = self._known.setdefault(feature.values.tobytes(), feature)
@@ -154,12 +157,12 @@ class Pool(Tests):
         return known
 
     def readable(self, span: Span) -> list[Feature]:
-        """The tests that a site's probes read best."""
+        """Return the tests that a site's probes read best."""
         fits = span.read([x.values for x in self.tests])
         return [self.tests[k] for k in np.argsort(-fits, kind="stable")[:_READABLE]]
 
     def _thresholds(self, number: Feature, most: int) -> None:
-        """Those nearest 0. Others are fitted when they are needed."""
+        """Add the thresholds nearest 0. Others are fitted when they are needed."""
         low, high = int(number.values.min()), int(number.values.max())
         for k in sorted(range(low + 1, high + 1), key=abs)[:most]:
             for op in (">=", "==") if k < high and abs(k) <= most // 4 else (">=",):
@@ -191,7 +194,7 @@ class Pool(Tests):
                 return
 
     def _written(self, relation: weights.Relation, usable: Sequence[Feature]) -> Iterator[Feature]:
-        """In lowest terms and with one sign, so that equal sums are one step."""
+        """Yield a relation in lowest terms and with one sign, so that equal sums are one step."""
         pairs = zip(relation.columns, relation.weights, strict=True)
         terms = sorted(
             ((usable[k], w) for k, w in pairs if w), key=lambda x: self.numbers.index(x[0])
@@ -206,7 +209,10 @@ class Pool(Tests):
 
 
 def _price(cost: float) -> float:
-    """Steps can earn a test a discount, but no test is free."""
+    """Return what a test adds to the cost of a formula.
+
+    Steps can earn a test a discount, but no test is free.
+    """
     return JOIN_COST + cost if cost >= 0 else JOIN_COST / (1 - cost)
 
 

@@ -44,7 +44,7 @@ class _Fit:
 
 
 def periods(position: Int[np.ndarray, "row"], target: Target) -> list[tuple[int, int]]:
-    """The moduli and remainders at which the target's rate differs most from the rest."""
+    """Return the moduli and remainders at which the target's rate differs most from the rest."""
     rows = np.bincount(position).astype(float)
     excess = np.bincount(position, target) - rows * target.mean()
     places, found = np.arange(len(rows)), []
@@ -56,7 +56,8 @@ def periods(position: Int[np.ndarray, "row"], target: Target) -> list[tuple[int,
 
 
 def inequalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
-    """The best with two terms, with three, and so on while they help, by logistic regression."""
+    """Yield the best with two terms, with three, and so on while they help, by logistic
+    regression."""
     rows = np.linspace(0, len(target) - 1, min(len(target), _ROWS), dtype=int)
     spread = numbers[rows].std(0).clip(1e-9)
     Z = np.column_stack([np.ones(len(rows)), (numbers[rows] - numbers[rows].mean(0)) / spread])
@@ -80,7 +81,7 @@ def inequalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
 
 
 def equalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
-    """Weighted sums of two or three numbers that are constant on the rarer class alone."""
+    """Yield weighted sums of two or three numbers that are constant on the rarer class alone."""
     rare = numbers[target == (target.mean() < 0.5)]
     varying = np.flatnonzero(rare.std(0) > 0).tolist() if len(rare) > 8 else []
     for size in (2, 3) if len(varying) > 1 else ():
@@ -100,7 +101,8 @@ def equalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
 def held_sums(
     missed: Float[np.ndarray, "number number"], spread: Float[np.ndarray, "number number"]
 ) -> Iterator[dict[int, int]]:
-    """Weighted sums of two or three numbers that a site holds, though it holds none of the terms.
+    """Yield weighted sums of two or three numbers that a site holds, though it holds none of the
+    terms.
 
     The matrices are covariances: of what probes miss of the numbers, and of the numbers. Outputs
     seldom fix the weights of a sum, since only a few of its values lie near the threshold.
@@ -138,7 +140,7 @@ def _logistic(Z: Float[np.ndarray, "row column"], y: Target, columns: Columns) -
 
 
 def _promising(Z: Float[np.ndarray, "row column"], y: Target, fit: _Fit) -> list[int]:
-    """The further columns with the greatest score statistic."""
+    """Return the further columns with the greatest score statistic."""
     X = Z[:, [0, *(k + 1 for k in fit.columns)]]
     p = expit(X @ fit.coefficients)
     weighted = X.T * (weight := p * (1 - p) + 1e-6)
@@ -149,7 +151,7 @@ def _promising(Z: Float[np.ndarray, "row column"], y: Target, fit: _Fit) -> list
 
 
 def _best_pairs(Z: Float[np.ndarray, "row column"], y: Target) -> set[Columns]:
-    """By least squares, since neither term of a difference need say much alone."""
+    """Return the best pairs by least squares, since neither term need say much alone."""
     related, r = Z[:, 1:].T @ Z[:, 1:] / len(y), Z[:, 1:].T @ (y - y.mean())
     a, b = np.triu_indices(len(r), 1)
     apart = 1 - related[a, b] ** 2
@@ -166,7 +168,8 @@ def _roundings(direction: Float[np.ndarray, "term"]) -> list[Int[np.ndarray, "te
 def _rounded(
     numbers: Numbers, target: Target, direction: Float[np.ndarray, "term"]
 ) -> tuple[int, tuple[int, ...], int]:
-    """The errors, weights and threshold of the smallest rounding that is about as good as any."""
+    """Return the errors, weights and threshold of the smallest rounding that is about as good as
+    any."""
     mixed = numbers @ np.random.default_rng(0).integers(2**40, size=numbers.shape[1])
     _, first, group = np.unique(mixed, return_index=True, return_inverse=True)
     points, excess = numbers[first], np.bincount(group, 2.0 * target - 1)

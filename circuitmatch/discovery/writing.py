@@ -35,8 +35,11 @@ class Draft:
 def assemble(
     frame: Program, outputs: Sequence[s.Output], used: Sequence[Feature], is_terse: bool = False
 ) -> Draft:
-    """For a label, the last feature is the output. If it `is_terse`, the tests on the way to the
-    outputs get no names, which claims less about the model."""
+    """Write outputs and the features that they use as a program.
+
+    For a label, the last feature is the output. If it `is_terse`, the tests on the way to the
+    outputs get no names, which claims less about the model.
+    """
     every = [*{y.name: y for x in used for y in x.lineage}.values()]
     named = {x.name: x for x in every if x.hint}
     roots = [x.expr for x in outputs]
@@ -89,7 +92,7 @@ def renamed(expr: s.Expr, names: Mapping[str, str]) -> s.Expr:
 
 
 def _counted_comparisons(steps: Iterable[Feature]) -> Iterator[Feature]:
-    """A comparison in the body of a count is hard to read without a name."""
+    """Yield the comparisons in the bodies of counts, which are hard to read without a name."""
     named = {x.name: x for x in steps}
     bodies = (y for x in named.values() for y in x.expr.walk() if isinstance(y, s.Count))
     inside = (named[name] for body in bodies for name in body.steps)
@@ -97,7 +100,8 @@ def _counted_comparisons(steps: Iterable[Feature]) -> Iterator[Feature]:
 
 
 def _weighted_count(step: Feature, uses: Mapping[str, int]) -> list[Feature]:
-    """The terms of a sum of counts over one range, which one head can compute without them."""
+    """Return the terms of a sum of counts over one range, which one head can compute without
+    them."""
     terms = [x for x in step.inputs if isinstance(x.expr, s.Count) and uses[x.name] == 1]
     ranges = {(x.expr.near, x.expr.far, x.layer) for x in terms if isinstance(x.expr, s.Count)}
     is_sum = isinstance(step.expr, s.Arithmetic) and step.expr.op in "+-"
@@ -105,7 +109,7 @@ def _weighted_count(step: Feature, uses: Mapping[str, int]) -> list[Feature]:
 
 
 def _bound(expr: s.Expr, given: Mapping[str, s.Symbol]) -> s.Expr:
-    """With other symbols for its indices. Inner ones are renamed out of their way."""
+    """Return the expression with other symbols for its indices, and inner ones renamed."""
 
     def symbol(x: s.Symbol) -> s.Symbol:
         return given.get(x.name, x) if x.is_index else x
@@ -126,7 +130,7 @@ def _bound(expr: s.Expr, given: Mapping[str, s.Symbol]) -> s.Expr:
 
 
 def _tidy(expr: s.Expr) -> s.Expr:
-    """The same value as people write it. Its parts are tidy already."""
+    """Return the same value as people write it. Its parts are tidy already."""
     match expr:
         case s.Not(s.Not() | s.Compare() as body):
             return _tidy(s.negate(body))

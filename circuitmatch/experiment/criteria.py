@@ -102,6 +102,8 @@ EXACT_PATTERN = 0.01
 """Added to the attention that a reading misses, since gains among all but exact fits are noise."""
 ASTRAY = 0.3
 """A reading is dropped if it misses this much more of the attention than the best."""
+ALIKE = 0.75
+"""Under this overlap, a reader is told that a head does not attend as its operation does."""
 UNEXPLAINED = 0.25
 """Where passes are too dear to choose by, an operation may miss this share of a head's output."""
 SEEN_DISTANCE = 0.05
@@ -119,6 +121,8 @@ GENERALIZES = Mark(0.75, floor=0.6)
 """The share of whole sequences that are right in a range. Long ones have many chances to slip."""
 HOLDS = Mark(0.9, floor=0.75)
 """The same share, for a range in which the model has lost next to nothing."""
+LONGEST_SHARE = 0.2
+"""A mean over the last range can hide a fall at its end, so this share of it is judged too."""
 FEWEST_TO_SPLIT = 16
 """Fewer longer inputs are not split, since no repair can be confirmed on under eight."""
 ENOUGH = Mark(0.75, floor=0.5)

@@ -45,7 +45,7 @@ class View:
         return ["boolean"] if self.step.is_boolean else ["raw", "per-position"]
 
     def anchored(self, needed: Points) -> Points:
-        """One point for each cell that is needed, with the fixed indices bound."""
+        """Return one point for each cell that is needed, with the fixed indices bound."""
         cells, first = np.unique(needed.cells, return_index=True)
         return Points.at(cells, {name: needed.bound[name][first] for name in self.fixed})
 
@@ -58,7 +58,10 @@ class View:
         return matrix
 
     def target(self, trace: Trace, points: Points, encoding: str) -> Labels:
-        """`y` for a `StepProbe`. A categorical value is a symbol, or -1 if no member is true."""
+        """Return `y` for a `StepProbe`.
+
+        A categorical value is a symbol, or -1 if no member is true.
+        """
         if self.is_one_hot:
             rows, keys, _ = _entries(trace, self.step, points.as_query())
             labels = np.full(len(points), -1)
@@ -114,7 +117,7 @@ def _entries(trace: Trace, step: Step, points: Points) -> tuple[np.ndarray, ...]
 
 
 def _fixed_indices(trace: Trace, step: Step, needed: Points) -> tuple[str, ...]:
-    """Those that vary least within a position, and then those that follow its token."""
+    """Return the indices that vary least within a position, then those that follow its token."""
     names = [index.name for index in step.indices]
 
     def rank(fixed: tuple[str, ...]) -> tuple[int, int]:

@@ -127,7 +127,10 @@ def _caption(table: _Table, is_dense: bool) -> str:
 
 
 def _table(report: Report, sites: Sequence[str] | None = None, most: int = _MAX_COLUMNS) -> _Table:
-    """With too many sites, the credited ones stay, then outputs before inputs, by score."""
+    """Choose the cells to draw.
+
+    With too many sites, the credited ones stay, then outputs before inputs, by score.
+    """
     steps = (*report.steps, *report.parts)
     cells = {(tuple(x.steps), tuple(x.sites)): x for x in report.scores}
     credited = {tuple(step.tested_at) for step in steps if step.tested_at}

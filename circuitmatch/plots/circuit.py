@@ -29,7 +29,7 @@ class _Node:
 
 
 def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
-    """Steps at the same sites share a box. Later sites are higher."""
+    """Plot the steps at their sites, with one box for those that share and later sites higher."""
     ax = ax or new_axes(size(report))
     nodes = _nodes(report)
     if not nodes:

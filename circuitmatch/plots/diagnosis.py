@@ -16,7 +16,8 @@ _MOST_REPAIRS = 10
 
 
 def plot_diagnosis(report: Report, ax: Axes | None = None) -> Axes:
-    """Whole sequences by length, with positions beside them, and with the blamed steps repaired."""
+    """Plot whole sequences by length, with positions beside them, and with the blamed steps
+    repaired."""
     ax = ax or new_axes(SIZE)
     if not (found := report.diagnosis):
         return say(ax, "No longer inputs were tested")
@@ -46,7 +47,7 @@ def plot_diagnosis(report: Report, ax: Axes | None = None) -> Axes:
 
 
 def plot_repairs(report: Report, ax: Axes | None = None) -> Axes:
-    """Whole sequences before and after each step's repair, the earliest step first."""
+    """Plot whole sequences before and after each step's repair, the earliest step first."""
     ax, found = ax or new_axes(SIZE), report.diagnosis
     if not found or not found.repairs:
         return say(ax, "No step was repaired")

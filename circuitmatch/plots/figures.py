@@ -17,7 +17,7 @@ _MOST_PANELS = 12
 
 
 def draw_all(report: Report) -> dict[str, Figure]:
-    """By file name. They are not registered with pyplot, so nothing needs closing."""
+    """Draw every figure, by file name. Pyplot does not hold them, so nothing needs closing."""
     plots: dict[str, tuple[Plot, tuple[float, float]]] = {
         "circuit": (circuit.plot_circuit, circuit.size(report)),
         "alignment": (alignment.plot_alignment, alignment.size(report)),

@@ -17,7 +17,7 @@ def size(report: Report) -> tuple[float, float]:
 
 
 def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
-    """The whole sequences that keep their answers with each head replaced, and the control."""
+    """Plot the whole sequences that keep their answers with each head replaced, and the control."""
     ax, heads = ax or new_axes(size(report)), report.heads
     if not heads:
         return say(ax, "No head was described")
@@ -53,7 +53,7 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
 def plot_attention(
     report: Report, head: str, ax: Axes | None = None, prescribed: bool = False
 ) -> Axes:
-    """A head's attention on one real input, or the pattern that is prescribed for it there."""
+    """Plot a head's attention on one real input, or the pattern that is prescribed for it there."""
     pictures = {x.site: x for x in report.attention_pictures}
     if str(head) not in pictures:
         listed = ", ".join(pictures) or "none"
@@ -81,7 +81,10 @@ def plot_attention(
 
 
 def side_by_side(report: Report, head: str) -> Figure:
-    """Its layout is fixed, since measuring so many labels would be most of the cost."""
+    """Draw a head's attention beside its prescribed pattern.
+
+    Its layout is fixed, since measuring so many labels would be most of the cost.
+    """
     figure = Figure((8.6, 4.3))
     for left, prescribed in ((0.09, False), (0.58, True)):
         plot_attention(report, head, figure.add_axes((left, 0.17, 0.38, 0.76)), prescribed)

@@ -13,7 +13,10 @@ _MAX_SITES = 16
 def plot_probes(
     report: Report, step: str, encoding: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """One step's probe at each site, by default in its first encoding. Below 0 is drawn at 0."""
+    """Plot one step's probe at each site, by default in its first encoding.
+
+    Below 0 is drawn at 0.
+    """
     ax = ax or new_axes((6, 3.2))
     own = [x for x in report.probes if x.step == step]
     records = [x for x in own if x.encoding == (encoding or own[0].encoding)]

@@ -13,14 +13,15 @@ GREY = "#777777"
 
 
 def new_axes(size: tuple[float, float]) -> Axes:
-    """Axes of a pyplot figure, so that a notebook shows them."""
+    """Return axes of a pyplot figure, so that a notebook shows them."""
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def room(ax: Axes) -> tuple[float, float]:
-    """About how many inches the axes will have inside their labels, once they are laid out."""
+    """Return about how many inches the axes will have inside their labels, once they are laid
+    out."""
     width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
     if (spec := ax.get_subplotspec()) is None:
         return width * ax.get_position().width, height * ax.get_position().height
@@ -44,7 +45,7 @@ def tidy(ax: Axes) -> None:
 
 
 def plain(ax: Axes) -> Axes:
-    """Names and tokens are text, whatever dollar signs they have."""
+    """Make names and tokens plain text, whatever dollar signs they have."""
     for text in ax.findobj(Text):
         text.set_parse_math(False)
     return ax

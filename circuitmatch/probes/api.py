@@ -35,7 +35,7 @@ def probe_data(
     site: str | Site | None = None,
     encoding: str | None = None,
 ) -> tuple[Float[np.ndarray, "n d"], Labels]:
-    """Activations at a site, and the values of a step or an expression at the same positions.
+    """Return activations at a site, and a step's or an expression's values at those positions.
 
     Parameters
     ----------
@@ -146,7 +146,7 @@ def probe_layers(
 def _sample(
     model: Model, wanted: Wanted, batch: Sequences, step: str | None = None
 ) -> tuple[Sample, str]:
-    """Also the step's name. An expression is a step that is named by its own text."""
+    """Return the sample and the step's name. An expression is a step named by its own text."""
     program, expressions = None, list[str]()
     if isinstance(wanted, Path) or (isinstance(wanted, str) and wanted.endswith((".crasp", ".cr"))):
         program = load_program(wanted)

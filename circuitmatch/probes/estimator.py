@@ -87,7 +87,10 @@ class StepProbe(BaseEstimator):
 
     @available_if(lambda probe: probe.kind != "regressor")
     def decision_function(self, X: Rows) -> Float[np.ndarray, "n *out"]:
-        """A column a class. With `kind="classifier"`, two classes give scikit-learn's one."""
+        """Return a column a class.
+
+        With `kind="classifier"`, two classes give scikit-learn's one.
+        """
         values = self._decisions(X)
         is_binary = self.kind == "classifier" and len(self.classes_) == 2
         return values[:, 1] - values[:, 0] if is_binary else values
@@ -97,7 +100,7 @@ class StepProbe(BaseEstimator):
         return validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_
 
     def predict(self, X: Rows) -> Labels:
-        """The values that the activations stand for."""
+        """Return the values that the activations stand for."""
         values = self._decisions(X)
         if self.kind_ in ("number", "members"):
             return values if self.kind_ == "number" else values > 0.5
@@ -120,7 +123,7 @@ class StepProbe(BaseEstimator):
         return torch.from_numpy(orth(np.atleast_2d(self.coef_).T, 1e-5)).float()
 
     def save(self, path: str | Path) -> None:
-        """As a NumPy archive, which holds no code."""
+        """Save it as a NumPy archive, which holds no code."""
         check_is_fitted(self)
         arrays = {name: np.asarray(x) for name, x in vars(self).items()}
         plain: dict[str, Any] = {

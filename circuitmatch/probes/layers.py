@@ -51,7 +51,7 @@ def probe_all(
     progress: Progress = silent,
     sites: Sites | None = None,
 ) -> list[ProbeRecord]:
-    """Steps that do not vary on these inputs are left out."""
+    """Probe every step at every site. Steps that do not vary on these inputs are left out."""
     samples = {"fit": fit, "test": test} | ({"longer": longer} if longer else {})
     plans = _plans(samples, seed, model.device)
     if not plans:
@@ -90,7 +90,10 @@ def probe_all(
 def _scores(
     model: Model, jobs: Iterable[_Job], samples: dict[str, Sample], sites: Sites
 ) -> _Scores:
-    """One sample's activations are held at a time, and jobs on the same rows are done together."""
+    """Fit and score the probes.
+
+    One sample's activations are held at a time, and jobs on the same rows are done together.
+    """
     probes: dict[tuple[_Job, Site], Probe] = {}
     scores: dict[tuple[_Job, Site, str], Float[Tensor, ""]] = {}
     for name, sample in samples.items():
@@ -118,7 +121,7 @@ def _scores(
 def _plans(
     samples: dict[str, Sample], seed: int, device: torch.device
 ) -> list[tuple[View, str, _Job, _Job | None]]:
-    """For each view and encoding, a job where the step is needed, and one where it is not."""
+    """Plan for each view and encoding a job where the step is needed, and one where it is not."""
     known: dict[int, _Job] = {}
 
     def job(view: View, encoding: str, chosen: dict[str, Points]) -> _Job | None:
@@ -152,7 +155,7 @@ def _plans(
 
 
 def _context(batch: Batch, rows: _Rows, fitted_on: Batch) -> Float[Tensor, "n d"]:
-    """What a model knows without attention: the token and the place."""
+    """Return what a model knows without attention: the token and the place."""
     tokens = commonest(fitted_on.symbols)
     place = batch.place[rows.cells, None]
     indicators = [batch.symbols[rows.cells, None] == tokens, place == commonest(fitted_on.place)]

@@ -121,7 +121,7 @@ def fit(X: Rows, targets: list[Target], alpha: float = ALPHA) -> list[Probe]:
 
 
 def score(decisions: Float[Tensor, "n column"], target: Target) -> Float[Tensor, ""]:
-    """The metric of the target's kind. The target must vary."""
+    """Return the metric of the target's kind. The target must vary."""
     if target.kind == "members":
         return _mean_auc(decisions.T, target.true_rows)
     if target.kind == "number":
@@ -134,7 +134,7 @@ def score(decisions: Float[Tensor, "n column"], target: Target) -> Float[Tensor,
 
 
 def _mean_auc(values: Float[Tensor, "member n"], true_rows: Int[Tensor, "member most"]) -> Tensor:
-    """Members that do not vary are left out."""
+    """Return the mean AUC of the members that vary."""
     padded, real = F.pad(values.contiguous(), (0, 1), value=torch.inf), true_rows < values.shape[1]
     true, others = padded.gather(1, true_rows), padded.scatter(1, true_rows, torch.inf)
     # On a CPU, NumPy sorts ten times faster.

@@ -47,7 +47,10 @@ def migrated(stored: Stored) -> Stored:
 
 
 def _diagnosis(stored: Stored) -> Stored:
-    """Blames and causes were once stored only if they had passed on the test split."""
+    """Fill in a diagnosis.
+
+    Blames and causes were once stored only if they had passed on the test split.
+    """
     trained, *longer = stored["by_length"]
     mark = min(_FORMER_FAILURE, trained["interval"][0])
     failing = [x["lengths"] for x in longer if x["interval"][1] < mark]

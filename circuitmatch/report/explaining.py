@@ -2,7 +2,7 @@
 
 from itertools import pairwise, takewhile
 
-from circuitmatch.experiment.criteria import HOLDS, KEEPS
+from circuitmatch.experiment.criteria import ALIKE, HOLDS, KEEPS
 from circuitmatch.records.base import Lengths
 from circuitmatch.records.behaviour import Mismatch
 from circuitmatch.records.diagnosis import Accuracy, Cause, Diagnosis, RepairKind
@@ -16,8 +16,6 @@ REPAIRS: dict[RepairKind, str] = {
     "copied": "its activation copied from a training length",
 }
 _SHOWN = 5
-_ALIKE = 3 / 4
-"""Under this overlap, a head's own attention is said to be unlike its operation's."""
 _RUNS = {
     "implements": "Yes, on inputs of {}.",
     "partly": "In part.",
@@ -66,7 +64,7 @@ def head(x: HeadRecord) -> str:
     if x.active:
         said += f" It matters only {x.active}."
     said += f" With the head replaced by that, {figures}"
-    if x.overlap is not None and x.overlap < _ALIKE:
+    if x.overlap is not None and x.overlap < ALIKE:
         said += f" Its own attention has only {x.overlap:.0%} in common with that pattern."
     if x.control >= KEEPS.level:
         said += f" Other parts cover for it; the operation gives {x.restored:.0%} of its effect."

@@ -12,13 +12,13 @@ _MOST_ROWS = 600
 
 
 def render_page(report: Report, pictures: dict[str, bytes]) -> str:
-    """`pictures` are the figures as PNG, by name."""
+    """Return the page as HTML. `pictures` are the figures as PNG, by name."""
     encoded = {name: b64encode(data).decode() for name, data in pictures.items()}
     return _templates().get_template("page.html.jinja").render(r=report, pictures=encoded)
 
 
 def render_summary(report: Report) -> str:
-    """The page's first screen alone, for notebooks."""
+    """Return the page's first screen alone, for notebooks."""
     return _templates().get_template("summary.html.jinja").render(r=report)
 
 

@@ -31,7 +31,7 @@ _GREEK = re.findall(
 
 
 def tables(report: Report) -> dict[str, pd.DataFrame]:
-    """By file name, with the columns that a paper would print."""
+    """Return the tables by file name, with the columns that a paper would print."""
     scored = ["score", "low", "high", "chance", "control", "pairs"]
     probed = [
         "step",
@@ -115,7 +115,8 @@ def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run
+    it."""
 
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) else value
@@ -124,7 +125,7 @@ def to_csv(table: pd.DataFrame) -> bytes:
 
 
 def _for_pdflatex(character: str) -> str:
-    """ASCII that needs no package: an accent, a Greek letter, or else the code point."""
+    """Return aSCII that needs no package: an accent, a Greek letter, or else the code point."""
     letter, *marks = list(unicodedata.normalize("NFKD", character))
     if character.isascii():
         return character if character.isprintable() else " "
@@ -139,7 +140,7 @@ def _for_pdflatex(character: str) -> str:
 
 
 def to_latex(table: pd.DataFrame) -> bytes:
-    """For the booktabs package: a `tabular`, or a `longtable` if it would not fit a page."""
+    """Write a `tabular` for the booktabs package, or a `longtable` if it would not fit a page."""
 
     def cell(value: Any) -> str:
         if pd.isna(value):

@@ -35,7 +35,7 @@ _INVARIANCE_SEQUENCES = 32
 
 
 def stored(folder: Path) -> dict[str, Any] | None:
-    """A cell's `result.json`: its `key`, its `status`, and its `rows` of the table."""
+    """Return a cell's `result.json`: its `key`, its `status`, and its `rows` of the table."""
     path = folder / "result.json"
     try:
         result = dict(json.loads(path.read_text(encoding="utf-8")))
@@ -51,7 +51,7 @@ def is_done(cell: Cell, folder: Path) -> bool:
 
 
 def run_cell(cell: Cell, folder: Path, device: str) -> None:
-    """Never raises for a fault of the cell: that is recorded, with whatever was measured."""
+    """Run one cell. A fault of the cell is recorded with whatever was measured, and not raised."""
     rows: list[Row] = []
     try:
         for path in _models(cell, folder, device):
@@ -151,7 +151,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
 
 
 def _trained_at(task: tasks.Task) -> str | None:
-    """After an answer of one token, training says nothing."""
+    """Return where to score, if the answer is one token, since training says nothing after it."""
     tokens = task.sample(1).tokens(0)
     covered = [x for x, target in zip(tokens, task.targets(tokens), strict=True) if target]
     return f"Q[{SEP}]" if covered == [SEP] else None

@@ -148,7 +148,7 @@ def _locally(work: Work, device: str, jobs: int) -> Iterator[Cell]:
 
 
 def _in_pool(work: Work, device: str, jobs: int) -> Iterator[Cell]:
-    """Takes each cell out of `work` as it ends."""
+    """Run the cells in a pool, and take each out of `work` as it ends."""
     threads = max(_cores() // jobs, 1)
     context, devices = get_context("spawn"), _devices(device)
     free = context.SimpleQueue()
@@ -167,7 +167,7 @@ def _in_pool(work: Work, device: str, jobs: int) -> Iterator[Cell]:
 
 
 def _devices(device: str) -> list[str]:
-    """Every GPU, unless one was named."""
+    """Return every GPU, unless one was named."""
     chosen = pick_device(device)
     is_any = chosen.type == "cuda" and chosen.index is None
     return [f"cuda:{k}" for k in range(torch.cuda.device_count())] if is_any else [str(chosen)]
@@ -215,7 +215,10 @@ _ONE_AT_A_TIME = Lock()
 
 
 def _run_alone(cell: Cell, folder: Path, device: str, task_files: str | None) -> None:
-    """Threads of one worker would share PyTorch's random numbers, and so not repeat a seed."""
+    """Run a cell with no other beside it.
+
+    Threads of one worker would share PyTorch's random numbers, and so not repeat a seed.
+    """
     with _ONE_AT_A_TIME:
         if task_files:
             os.environ[FILES] = task_files

@@ -129,7 +129,10 @@ def _ends(rng: np.random.Generator, n: int) -> Word:
 
 
 def _distinct_bigrams(rng: np.random.Generator, n: int) -> Word:
-    """After a uniform start, each symbol is one with the most unused pairs left to begin."""
+    """Draw a word in which no bigram repeats.
+
+    After a uniform start, each symbol is one with the most unused pairs left to begin.
+    """
     size = len(_DIGITS)
     while True:
         word, unused = rng.integers(size, size=min(n, size)).tolist(), np.ones((size, size), bool)
@@ -162,7 +165,7 @@ def _twice(n: int) -> int:
 
 
 def _induction(alphabet: tuple[str, ...]) -> Task:
-    """With no `<sep>`, so that a language model can do it."""
+    """Return copying with no `<sep>`, so that a language model can do it."""
 
     def draw(rng: np.random.Generator, n: int) -> Word:
         return [BOS, *[alphabet[k] for k in rng.permutation(len(alphabet))[:n].tolist()] * 2]

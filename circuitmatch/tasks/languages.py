@@ -126,7 +126,7 @@ def _dyck(limit: int, defaults: Defaults) -> Task:
 
 
 def _shuffled(rng: Rng, letters: str, first: int, n: int) -> str:
-    """`first` of the first letter, and the rest of the second."""
+    """Return `first` of the first letter and the rest of the second, in a random order."""
     return "".join(letters[k] for k in (rng.permutation(n) >= first).tolist())
 
 

@@ -63,7 +63,7 @@ class Task:
     """Every input of length `n`; for a language, every prefix of that length."""
 
     def over(self, vocab: Vocab) -> "Task":
-        """For a vocabulary that may have other symbols than ours."""
+        """Return the task for a vocabulary that may have other symbols than ours."""
         if self.redraw is None or all(token in vocab for token in self.alphabet):
             return self
         return self.redraw(tuple(token for token in vocab.tokens if not is_special(token)))
@@ -79,7 +79,7 @@ class Task:
         return Vocab.of((*self.alphabet, BOS, SEP, EOS, PAD))
 
     def lengths_in(self, lengths: tuple[int, int]) -> range:
-        """The lengths that it has between these two."""
+        """Return the lengths that it has between these two."""
         low, high = max(lengths[0], self.min_length), min(lengths[1], self.max_length)
         return range(low + (self.min_length - low) % self.length_step, high + 1, self.length_step)
 
@@ -89,7 +89,7 @@ class Task:
         lengths: tuple[int, int] | None = None,
         seed: int | np.random.Generator = 0,
     ) -> Batch:
-        """`n` sequences, with lengths uniform between the two given, ends included."""
+        """Draw `n` sequences, with lengths uniform between the two given, ends included."""
         low, high = lengths or self.train_lengths
         allowed = self.lengths_in((low, high))
         if not allowed or high > self.max_length:

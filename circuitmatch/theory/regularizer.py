@@ -117,5 +117,5 @@ def _gain(norm: Any) -> Float[Tensor, "#d_model 1"]:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """A small matrix for each head, with the singular values of `a @ b.mT`."""
+    """Return a small matrix for each head, with the singular values of `a @ b.mT`."""
     return torch.linalg.qr(a).R @ torch.linalg.qr(b).R.mT

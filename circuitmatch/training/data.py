@@ -61,7 +61,10 @@ class Data:
 def training_data(
     source: Task | Program, recipe: Recipe, given: GivenStrings | None, declared: Vocab | None
 ) -> Data:
-    """`declared` is the vocabulary of the program to train towards, if that has one."""
+    """Return the inputs to train on, and those to measure on.
+
+    `declared` is the vocabulary of the program to train towards, if that has one.
+    """
     if isinstance(source, Task):
         if given:
             raise InputError(f"{source.name} draws its own inputs; --inputs are for a program")
@@ -119,7 +122,7 @@ def _of_strings(empty: Sample, recipe: Recipe) -> Data:
 
 
 def _of_batch(batch: Batch, empty: Sample, recipe: Recipe) -> Data:
-    """Lengths count the tokens after `<bos>`."""
+    """Make training data of given inputs. Lengths count the tokens after `<bos>`."""
     batch = batch.distinct()
     sizes = np.maximum(batch.position[batch.is_last], 1)
     recipe = recipe.filled(Defaults(), int(sizes.max()))

@@ -51,7 +51,7 @@ def wanted_logits(model: Any, frame: Frame) -> Float[Tensor, "n vocab"]:
 
 
 def position_penalty(model: Any) -> Float[Tensor, ""]:
-    """As the paper's code has it: Σ over layers, heads and j ≤ i of (pᵢQ · pⱼK)², over N."""
+    """Return the paper's penalty: Σ over layers, heads and j ≤ i of (pᵢQ · pⱼK)², over N."""
     table, total = model.transformer.wpe.weight, []
     for block in model.transformer.h:
         q, k, _ = (

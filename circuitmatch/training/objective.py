@@ -56,7 +56,7 @@ class Labelled:
 
     @torch.no_grad()
     def measure(self, model: Any) -> tuple[float, float]:
-        """The share of sequences that are right at every covered cell, and the mean loss."""
+        """Return the share of sequences that are right at every covered cell, and the mean loss."""
         wrong, loss = 0, 0.0
         for sequences in groups(self.batch, self.covered, _EVALUATION_TOKENS):
             logits, wanted, cells = self._forward(model.eval(), sequences)
@@ -67,7 +67,8 @@ class Labelled:
     def missed(
         self, logits: Float[Tensor, "n logit"], cells: Cells | None = None
     ) -> Int[np.ndarray, "seq"]:
-        """The sequences with a wrong answer, given the logits at some covered cells, or at all."""
+        """Return the sequences with a wrong answer, given the logits at some covered cells, or at
+        all."""
         cells = np.flatnonzero(self.covered) if cells is None else cells
         given = logits > 0 if self.score == "set" else logits == logits.amax(1, keepdim=True)
         is_wrong = (given.cpu().numpy() != self.allowed[cells]).any(1)

@@ -51,11 +51,11 @@ class Recipe:
     """`adamw`, the default on labels; or `soap`, which leaves plateaus in far fewer steps."""
 
     def resolved(self, task: Task) -> "Recipe":
-        """With the task's own settings filled in, and all of them checked."""
+        """Return the recipe with the task's own settings filled in, and all of them checked."""
         return self.filled(task.defaults, task.train_lengths[1])
 
     def filled(self, defaults: Defaults, max_length: int) -> "Recipe":
-        """The same for inputs that are not a task's."""
+        """Return the recipe filled in and checked, for inputs that are not a task's."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         full = {**asdict(defaults), "max_length": max_length, **given}
         if self.positions not in POSITIONS:
@@ -84,12 +84,12 @@ class Recipe:
         return Recipe(**full)
 
     def length_bins(self, task: Task) -> list[tuple[int, int]]:
-        """The training lengths, and then those beyond them that the task has."""
+        """Return the training lengths, and then those beyond them that the task has."""
         first, *rest = self.spans()
         return [first, *filter(task.lengths_in, ((x, min(y, task.max_length)) for x, y in rest))]
 
     def spans(self) -> list[tuple[int, int]]:
-        """The `bins` ranges of lengths."""
+        """Return the `bins` ranges of lengths."""
         assert self.max_length
         return [(k * self.max_length + 1, (k + 1) * self.max_length) for k in range(self.bins)]
 

@@ -52,7 +52,7 @@ class TrainingRun:
 
     @torch.enable_grad()
     def step(self, step: int) -> None:
-        """All that is random in a step follows from its number, which makes resuming exact."""
+        """Take one step. All that is random follows from its number, which makes resuming exact."""
         recipe = self.recipe
         assert recipe.lr
         rng = np.random.default_rng([recipe.seed, step])
@@ -71,7 +71,7 @@ class TrainingRun:
         self._update()
 
     def finished(self) -> Any:
-        """The model as a checkpoint holds it."""
+        """Return the model as a checkpoint holds it."""
         return self.model
 
     def checkpoint(self, step: int) -> Checkpoint:

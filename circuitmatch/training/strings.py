@@ -75,14 +75,14 @@ class Strings:
         return words
 
     def _random(self, size: int, rng: np.random.Generator) -> Word:
-        """Each word has its own frequencies of letters, and some have long runs."""
+        """Draw a word with its own frequencies of letters, and sometimes with long runs."""
         shares = rng.dirichlet(np.full(len(self._letters), rng.choice([0.5, 2.0, 50.0])))
         word = self._letters[np.searchsorted(shares.cumsum()[:-1], rng.random(size))]
         is_new = rng.random(size) >= rng.choice([0.0, 0.0, 0.0, 0.7])
         return word[np.maximum.accumulate(np.arange(size) * is_new)]
 
     def _edited(self, batch: Batch, cell: int, lengths: Lengths, rng: np.random.Generator) -> Word:
-        """The word up to the cell, often with one letter changed, and then a new ending."""
+        """Return the word up to the cell, often with one letter changed, and then a new ending."""
         word = batch.row(batch.sequence[cell])[len(self._before) : batch.place[cell] + 1]
         word = word[batch.vocab.sigma[word]]
         if len(word) and rng.random() < 0.5:

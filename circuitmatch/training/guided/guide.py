@@ -46,7 +46,10 @@ class Guide:
         self._interventions = GuidedInterchanges(self.network, self._longer)
 
     def loss(self, labelled: Labelled, rng: np.random.Generator) -> Float[Tensor, ""]:
-        """One pass has the batch itself, and then bases whose sources are in the batch."""
+        """Return the guided loss.
+
+        One pass has the batch itself, and then bases whose sources are in the batch.
+        """
         batch, sample = labelled.batch, self._sample(labelled.batch, self._trained)
         sampler = Sampler(sample, len(batch), rng)
         parts = self._interventions.drawn(sampler, rng)
@@ -67,8 +70,8 @@ class Guide:
 
     @torch.no_grad()
     def measure(self, batch: Batch, rng: np.random.Generator) -> dict[str, Any]:
-        """The IIA of each step alone; the answers kept when all else is resampled; and the least
-        overlap of a head's attention with its pattern."""
+        """Return the IIA of each step alone; the answers kept when all else is resampled; and the
+        least overlap of a head's attention with its pattern."""
         sample = self._sample(batch, self.layout.readout)
         sampler, readout = Sampler(sample, _CHECKED, rng), self.layout.readout
         batch = sample.batch
@@ -96,7 +99,7 @@ class Guide:
         }
 
     def _sample(self, batch: Batch, readout: Readout) -> Sample:
-        """Sources are matched by their place, whatever offsets the model is given."""
+        """Return the batch with no offsets, since sources are matched by their place."""
         return Sample(self.layout.program, readout, batch.with_offsets(0 * batch.offsets))
 
     def _run(
@@ -115,7 +118,8 @@ class Guide:
     def _values(
         self, found: Pass, sample: Sample, parts: Sequence[Counterfactuals]
     ) -> list[Tensor]:
-        """Each site against its step's value, which follows from the swaps before it."""
+        """Return each site's loss against its step's value, which follows from the swaps before
+        it."""
         has_table, terms = any(x.table for x in self.layout.heads), []
         traces = [sample.trace, *(x.trace for x in parts if not has_table)]
         for site, channel, dims in held(self.layout):
@@ -160,7 +164,7 @@ class Guide:
     def _patterns(
         self, found: Pass, head: GuidedHead, sample: Sample, parts: Sequence[Counterfactuals] = ()
     ) -> tuple[Float[Tensor, "query key"], Float[Tensor, "query key"]]:
-        """The head's log attention and its pattern, at the cells of the batch itself."""
+        """Return the head's log attention and its pattern, at the cells of the batch itself."""
         batch, every = sample.batch, found.log_attention[head.site.layer][:, head.site.head]
         if head.table:
             cells = np.unique(sample.needed[head.table].cells)

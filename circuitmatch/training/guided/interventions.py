@@ -28,12 +28,16 @@ class GuidedInterchanges:
         self._last = max((x.site for x in self._layout.heads), default=Site("embed")).depth
 
     def context(self, channel: GuidedChannel) -> Context:
-        """A head that averages gives a count a scale, which is the same at one position."""
+        """Return what a source must share with its base.
+
+        A head that averages gives a count a scale, which is the same at one position.
+        """
         averages = any(x.averages for x in self._layout.heads if x.site == channel.site)
         return ("position",) if averages else ()
 
     def drawn(self, sampler: Sampler, rng: np.random.Generator) -> list[Counterfactuals]:
-        """Some steps swapped, each from its own sources; and the counts of longer inputs."""
+        """Draw swaps of some steps, each from its own sources, and of the counts of longer
+        inputs."""
         pool, batch, longer = sampler.pool, sampler.base.batch, self._longer
         every, channels = np.ones(len(pool.answers), bool), self._layout.channels
 
@@ -63,8 +67,11 @@ class GuidedInterchanges:
         rng: np.random.Generator,
         rest: float | None,
     ) -> dict[Site, Swap]:
-        """For a pass over the pool and then the bases of each part. What holds no step is
-        resampled at the share `rest` of the cells, or else at a random share of each base's."""
+        """Return what each site gets.
+
+        For a pass over the pool and then the bases of each part. What holds no step is resampled at
+        the share `rest` of the cells, or else at a random share of each base's.
+        """
         config, batch, start = (
             self._network.model.config,
             sampler.base.batch,

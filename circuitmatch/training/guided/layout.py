@@ -128,7 +128,8 @@ class Layout:
     def shape(
         self, layers: int | None, heads: int | None, d_model: int | None, spare: int = 0
     ) -> tuple[int, int, int]:
-        """Those that are given, if they suffice, and the least that will do for the others."""
+        """Return those that are given, if they suffice, and the least that will do for the
+        others."""
         assert self.program.vocab
         sites = [*(x.site for x in self.channels), self.output or _EMBED]
         layers = _at_least("layers", layers, 1 + max(x.layer for x in sites))
@@ -178,7 +179,7 @@ class Layout:
         return all(step.expr.steps.isdisjoint(x) for x in (*others, self.readout.steps))
 
     def _after(self, kind: str, *exprs: s.Expr) -> Site:
-        """The first site of this kind that can read all the expressions."""
+        """Return the first site of this kind that can read all the expressions."""
         last = max((z for x in exprs for y in x.steps for z in self.sites[y]), default=_EMBED)
         same = Site(kind, last.layer)
         return same if same.depth > last.depth else Site(kind, last.layer + 1)

@@ -16,7 +16,7 @@ MOST_MEMBERS = 64
 
 
 def lifted(program: Program) -> Program:
-    """The same answers, with each count a step whose body a head can read linearly."""
+    """Return the same answers, with each count a step whose body a head can read linearly."""
     program = separate_counts(program)
     steps: list[s.Step] = []
     tables = looked_up(program)
@@ -28,7 +28,7 @@ def lifted(program: Program) -> Program:
         return s.Ref(name, tuple(s.Symbol(x.name, True) for x in indices))
 
     def lookups(owner: str, expr: s.Expr, scope: tuple[s.Index, ...]) -> s.Expr:
-        """A head gives the smallest expression around a table that has at most one index."""
+        """Return a head gives the smallest expression around a table that has at most one index."""
         if is_lookup(expr, tables):
             return add(owner, expr, scope, _is_boolean(program, expr))
         inner = (*scope, expr.index) if isinstance(expr, s.Quantifier) else scope
@@ -63,7 +63,8 @@ def members(program: Program, step: s.Step) -> int:
 
 
 def looked_up(program: Program) -> set[str]:
-    """The tables: steps with several indices and too many members, which are never stored."""
+    """Return the tables: steps with several indices and too many members, which are never
+    stored."""
     return {
         x.name
         for x in program.steps
@@ -78,7 +79,7 @@ def is_lookup(expr: s.Expr, tables: set[str]) -> bool:
 
 
 def is_readable(program: Program, expr: s.Expr) -> bool:
-    """Whether a Boolean is a linear function of the embeddings and of the steps before."""
+    """Return whether a Boolean is a linear function of the embeddings and of the steps before."""
     if isinstance(expr, s.Not):
         return is_readable(program, expr.body)
     return isinstance(expr, s.Ref | s.Periodic) or (
@@ -88,7 +89,8 @@ def is_readable(program: Program, expr: s.Expr) -> bool:
 
 
 def is_linear(program: Program, expr: s.Expr) -> bool:
-    """Whether it is a sum of other steps, their negation, or the test of a count of 0 or 1."""
+    """Return whether it is a sum of other steps, their negation, or the test of a count of 0 or
+    1."""
     match expr:
         case s.Ref(name):
             return not structure.restates_token(program, name)
@@ -102,7 +104,8 @@ def is_linear(program: Program, expr: s.Expr) -> bool:
 
 
 def limit(name: str, readers: Iterable[s.Expr]) -> int:
-    """The greatest constant that a count is compared with, or 0 if it is read in another way."""
+    """Return the greatest constant that a count is compared with, or 0 if it is read in another
+    way."""
     exprs = [y for x in readers for y in x.walk()]
     constants = [
         other.value

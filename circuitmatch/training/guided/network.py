@@ -75,7 +75,8 @@ class GuidedNetwork:
         self._initialize()
 
     def columns(self, site: Site, dims: range) -> slice:
-        """Of a layer's heads side by side, or of its MLP's output."""
+        """Return these dimensions' columns in a layer's heads side by side, or in its MLP's
+        output."""
         return slice(site.head * self.d_head + dims.start, site.head * self.d_head + dims.stop)
 
     def constrain(self, gradients: bool = True) -> None:
@@ -83,7 +84,10 @@ class GuidedNetwork:
             (weight.grad if gradients else weight.data).mul_(mask)
 
     def run(self, batch: Batch, swaps: dict[Site, Swap]) -> Pass:
-        """The first sequence starts with `<bos>`, if the layout has heads, and has no swap."""
+        """Run a batch with these swaps.
+
+        The first sequence starts with `<bos>`, if the layout has heads, and has no swap.
+        """
         body, config, found = self.model.transformer, self.model.config, Pass()
         longest, device = int(batch.lengths.max()), self.model.device
         arrays = batch.vocab.id_array[batch.symbols], batch.place + batch.offsets[batch.sequence]
@@ -124,7 +128,8 @@ class GuidedNetwork:
     def on_filler(
         self, head: GuidedHead, stream: Float[Tensor, "key d"], queries: Int[Tensor, "query"]
     ) -> Float[Tensor, "query key"]:
-        """The head's log attention over rows of its input, moved to positions 0, 1, 2, ..."""
+        """Return the head's log attention over rows of its input, moved to positions 0, 1, 2,
+        ..."""
         block, table = self.model.transformer.h[head.site.layer], self.model.transformer.wpe.weight
         start = table.shape[1] - self.layout.position_width
         x = block.ln_1(torch.cat([stream[:, :start], table[: len(stream), start:]], 1))
@@ -135,7 +140,7 @@ class GuidedNetwork:
 
     @torch.no_grad()
     def exported(self) -> Any:
-        """A copy that Hugging Face's own forward pass runs to the same logits."""
+        """Return a copy that Hugging Face's own forward pass runs to the same logits."""
         model, vocab = copy.deepcopy(self.model), self.layout.readout.vocab
         start = self.run(Batch.from_symbols(vocab, [[vocab.symbols.get(BOS, 0)]]), {}).at_start
         for n, block in enumerate(model.transformer.h):
@@ -148,7 +153,7 @@ class GuidedNetwork:
         return model
 
     def _open(self) -> Iterator[tuple[str, Bool[Tensor, "*weight"]]]:
-        """The entries of each weight that may be other than 0."""
+        """Yield the entries of each weight that may be other than 0."""
         layout, d = self.layout, self.model.config.n_embd
         free, readable = (torch.arange(d) < self._free + x for x in (0, 2 * len(layout.periods)))
         owners = torch.full((d,), -1)
@@ -180,7 +185,10 @@ class GuidedNetwork:
         self.constrain(gradients=False)
 
     def _positions(self) -> Float[Tensor, "pos d"]:
-        """Every row has the same length and a mean of 0, so LayerNorm lets no position through."""
+        """Return the position embeddings.
+
+        Every row has the same length and a mean of 0, so LayerNorm lets no position through.
+        """
         place, layout = np.arange(self.model.config.n_positions), self.layout
         position = place + (BOS not in layout.readout.vocab)
         holds = [np.where(position % x.modulus == x.remainder, 0.5, -0.5) for x in layout.periods]
@@ -194,7 +202,7 @@ class GuidedNetwork:
 
 
 def _frequencies(size: int, n_ctx: int) -> Float[np.ndarray, "size"]:
-    """Of many random sets, that under which no two positions of the context look alike."""
+    """Return the random set of frequencies under which positions look least alike."""
     rng = np.random.default_rng(0)
     sets = np.pi * ((np.arange(size) + rng.random((256, size))) / size) ** 1.5
     likeness = np.cos(sets[:, :, None] * np.arange(1, n_ctx + 1)).mean(1)

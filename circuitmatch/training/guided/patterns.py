@@ -32,7 +32,7 @@ def weights(
 
 
 def gain(head: GuidedHead) -> float:
-    """What the values are multiplied by, for the head's output to be about the count."""
+    """Return what the values are multiplied by, for the head's output to be about the count."""
     near, far = head.window or (0, 0)
     if head.limit:
         return 4 * head.limit
@@ -42,7 +42,7 @@ def gain(head: GuidedHead) -> float:
 def scales(
     head: GuidedHead, position: Int[np.ndarray, "n"]
 ) -> tuple[Float[np.ndarray, "n"], Float[np.ndarray, "n"]]:
-    """What the head gives for each position counted, and what it gives if all count."""
+    """Return what the head gives for each position counted, and what it gives if all count."""
     near, far = head.window or (0, 0)
     counted = np.minimum(position - near, np.inf if far is None else gain(head)).clip(min=0)
     rest = ANCHOR if head.window == PREFIX else counted < gain(head)
@@ -53,7 +53,7 @@ def scales(
 def distance(
     log_attention: Float[Tensor, "*query key"], wanted: Float[Tensor, "*query key"]
 ) -> Float[Tensor, "*query"]:
-    """The attention outside the pattern, and the squared error of its logarithm inside.
+    """Return the attention outside the pattern, and the squared error of its logarithm inside.
 
     A cross-entropy would hardly see the small weights, which are the ones that count.
     """

@@ -92,7 +92,7 @@ class GuidedRun(TrainingRun):
 
 
 def with_bos(source: Task | Program, towards: Program) -> tuple[Task | Program, Program]:
-    """Heads need `<bos>`. It is added where that changes no answer, as no index ranges over it."""
+    """Add `<bos>`, which heads need, if no index ranges over it and so no answer changes."""
     if isinstance(source, Task) or not any(x.has(s.Count) for x in towards.expressions):
         return source, towards
     vocab, indices = source.vocab or towards.vocab, [*_indices(source), *_indices(towards)]

@@ -25,7 +25,8 @@ _SPREAD = 8.0
 
 
 def held(layout: Layout) -> Iterator[tuple[Site, GuidedChannel | None, range]]:
-    """Every channel, and with no channel, the dimension that says how much a head averages."""
+    """Yield every channel, and with no channel, the dimension that says how much a head
+    averages."""
     yield from ((x.site, x, x.dims) for x in layout.channels)
     yield from ((x.site, None, range(x.width, x.width + 1)) for x in layout.heads if x.averages)
 
@@ -37,7 +38,8 @@ def ideal(
     channel: GuidedChannel | None,
     cells: Cells | None = None,
 ) -> Float[np.ndarray, "cell d"]:
-    """What the site computes from its inputs in this run, whether or not its step is then set."""
+    """Return what the site computes from its inputs in this run, whether or not its step is then
+    set."""
     cells = np.arange(len(trace.batch.symbols)) if cells is None else cells
     head = next((x for x in layout.heads if x.site == site and x.window), None)
     values = _values(trace, channel, channel.step.expr, cells) if channel else None
@@ -50,7 +52,7 @@ def ideal(
 
 
 def counted(trace: Trace, channel: GuidedChannel | None) -> Float[np.ndarray, "cell d"]:
-    """What each cell adds to a head's count."""
+    """Return what each cell adds to a head's count."""
     if channel is None:
         return (trace.batch.position[:, None] > 0).astype(np.float32)
     count, cells = own_count(channel.step), np.arange(len(trace.batch.symbols))
@@ -95,7 +97,10 @@ class GrowingCounts:
         return self._cases.draw(n, rng)
 
     def whitening(self) -> dict[Site, Float[torch.Tensor, "d d"]]:
-        """Counts grow together, so their differences would be learnt last without this."""
+        """Return a whitening of each head's counts.
+
+        Counts grow together, so their differences would be learnt last without this.
+        """
         found = {}
         for site, values in ((x.site, self.values[x.site]) for x in self.heads if x.averages):
             spreads, axes = np.linalg.eigh(values.T.astype(float) @ values / len(values))
@@ -107,7 +112,7 @@ class GrowingCounts:
 
 @cache
 def _code(members: int, width: int) -> Float[np.ndarray, "member d"]:
-    """One dimension a member if there are enough, and otherwise random directions."""
+    """Return one dimension a member if there are enough, and otherwise random directions."""
     if members == width:
         return np.eye(width)
     return np.random.default_rng(0).choice([-1, 1], (members, width)) / width**0.5

@@ -73,6 +73,7 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     assert list(found.steps.verdict) == list(wanted.steps.verdict) == ["implemented"] * 3
     for table in ("scores", "probes", "writing"):
         ours, theirs = (getattr(x, table).score for x in (found, wanted))
+        assert len(ours) >= 3
         np.testing.assert_allclose(ours, theirs, atol=0.03)
     # Answers and figures go to the host, and a few sequences' attention for the report.
     # The weights go too, once, to be hashed.
@@ -80,9 +81,13 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     # Operations and repairs are fitted on the host.
     early = copies[: max(counts["Writing steps"].values())]
     early += copies[counts["Scoring by length"][0] : max(counts["Probing"].values())]
-    tables = [x for x in early if x.is_floating_point() and x.ndim == 2 and x.shape not in weights]
+
+    def tables(some):
+        floats = (x for x in some if x.is_floating_point() and x.shape not in weights)
+        return [x for x in floats if x.ndim == 2 and len(x) >= 20]
+
     assert found.heads.operation.equals(wanted.heads.operation) and found.report.diagnosis
-    assert tables and max(map(len, tables)) < 20
+    assert early and tables(copies) and not tables(early)
     # The model and its control each fetch answers and figures once a row, whatever its sites.
     stage = counts["Patching the other sites"]
     assert 0 < max(stage.values()) - min(stage.values()) < len(found.scores)

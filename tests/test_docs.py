@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from nbclient import NotebookClient
 import circuitmatch as cm
 from analyses import manual
 from circuitmatch.cli import app
+from circuitmatch.training import Recipe
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Smaller than the docs' own settings, which the rest of each command keeps.
 QUICK = {"train": "--steps 40", "sweep": "--cell 0"}
 QUICK |= dict.fromkeys(("analyze", "compare", "discover"), "--brief --pairs 32 --sequences 200")
@@ -43,6 +45,9 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypat
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("circuitmatch.tasks.registry._own", {})
+    # No flag sets how many inputs a trained model is measured on.
+    filled = Recipe.filled
+    monkeypatch.setattr(Recipe, "filled", lambda x, *rest: filled(replace(x, eval_size=8), *rest))
     text, names = page.read_text(), {}
     for kind, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
         if kind == "python":

@@ -126,5 +126,12 @@ def _moved_range(expr: s.Expr) -> Iterator[s.Expr]:
 
 
 def _substituted(expr: s.Expr, old: s.Expr, new: s.Expr) -> s.Expr:
+    if expr == old:
+        return new
     children = [_substituted(x, old, new) for x in expr.children]
-    return new if expr == old else with_children(expr, children)
+    if isinstance(expr, s.Logic):
+        # A report shows the result, and "Q[a] or false" reads badly.
+        children = [x for x in children if x != s.Truth(expr.op == "and")] or children[:1]
+        if len(children) == 1:
+            return children[0]
+    return with_children(expr, children)

@@ -59,8 +59,7 @@ class Places:
         return self._counters[near, far]
 
     def to_first(self, where: np.ndarray) -> PlacePattern:
-        """Return a pattern that attends to the first place from these places, and from no
-        others."""
+        """Return a pattern that attends to the first place from these places only."""
         query = self.feature("query: first place", np.where(where, 1, -1)) * _GAP
         return self._to_first.setdefault(where.tobytes(), PlacePattern((query,), (self.first,)))
 

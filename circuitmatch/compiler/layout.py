@@ -73,8 +73,7 @@ def arrange(circuit: Circuit, disguise: Disguise) -> list[Layer]:
 
 
 def _groups(circuit: Circuit) -> list[Layer]:
-    """Group the parts: each head alone, a step's results together, and its other writes by
-    depth."""
+    """Group the parts: each head alone, a step's results together, and other writes by depth."""
     parts = [Layer(heads=[x]) for x in circuit.heads] + [Layer(writes=[x]) for x in circuit.writes]
     before = _inputs(parts)
     depth: dict[int, int] = {}

@@ -10,8 +10,7 @@ LARGEST = 2**63 - 1
 def overflowing(
     steps: Sequence[s.Step], others: Iterable[s.Expr], length: int, tokens: int
 ) -> s.Step | s.Expr | None:
-    """Return the first step or other expression that may pass `LARGEST` on inputs of this
-    length."""
+    """Return the first step or expression that may pass `LARGEST` on inputs of this length."""
     known: dict[str, int] = {}
 
     def bound(expr: s.Expr) -> int:

@@ -142,8 +142,7 @@ class Evaluator(ABC):
         return kept.moved(kept.cells - distance)
 
     def events(self, count: s.Count, first: Iterable[str] = ()) -> Events:
-        """Return where the body of a count is true, grouped by the indices `first` before the
-        others."""
+        """Return where the body of a count is true, grouped first by the indices `first`."""
         known = count.free.intersection(first)
         names = (*sorted(known), *sorted(count.free - known))
         if (count, names) not in self._events:

@@ -88,8 +88,7 @@ class Program:
         return replace(self, vocab=vocab)
 
     def infer_vocab(self, sequences: Iterable[Iterable[str]]) -> Vocab:
-        """Return the tokens of the program and the sequences: numbers by value, then the rest by
-        name."""
+        """Return the tokens of program and sequences: numbers by value, then the rest by name."""
         tokens = {symbol.name for symbol in self.literals()}.union(*sequences)
         return Vocab.of(sorted(tokens, key=lambda t: (len(t) if t.isdigit() else 1e9, t)))
 

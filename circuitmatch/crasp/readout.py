@@ -103,8 +103,7 @@ class Readout:
         return self.classes or self.vocab
 
     def columns(self, output: s.Output) -> Int[np.ndarray, "symbol"]:
-        """Return the logit of an output's one token, or that of each symbol: -1 where it has
-        none."""
+        """Return the logit of an output's token, or of each symbol: -1 where it has none."""
         if not output.index:
             return self.names.id_array[[self.names.symbols[output.token.name]]]
         return np.where(self.vocab.sigma | (not output.index.in_sigma), self._logits, -1)
@@ -143,8 +142,7 @@ class Readout:
         return trace.solve(output.expr, Points.at(cells), domains)
 
     def predictions(self, trace: Trace, cells: Cells) -> csr_array:
-        """Return a sparse `[cell, logit]` matrix with 1 at every logit that the program
-        predicts."""
+        """Return a sparse `[cell, logit]` matrix with 1 at each logit that is predicted."""
         if self.mode == "label":
             columns = trace.value(self.outputs[0].expr, Points.at(cells)).astype(np.int64)
             rows = np.arange(len(cells))
@@ -162,8 +160,7 @@ class Readout:
         return csr_array((np.ones(len(rows), bool), (rows, columns)), shape).astype(np.int64)
 
     def answers(self, predictions: csr_array) -> Answers:
-        """Return a number for each row: `UNDEFINED` if one token is read and there is not just
-        one."""
+        """Return a number for each row: `UNDEFINED` if it needs one token and has not."""
         if self.mode == "set":
             return np.asarray(predictions @ self._codes()) & np.iinfo(np.int64).max
         single = predictions.sum(axis=1) == 1
@@ -173,8 +170,7 @@ class Readout:
         return self.answers(self.predictions(trace, cells))
 
     def model_predictions(self, choices: Shaped[np.ndarray, "n *width"]) -> csr_array:
-        """Return a model's chosen logit at each cell, or a mask of them, in the form of
-        `predictions`."""
+        """Put a model's chosen logits, or a mask of them, in the form of `predictions`."""
         if self.mode == "set":
             return csr_array(choices).astype(np.int64)
         rows = np.arange(len(choices) + 1)

@@ -50,8 +50,7 @@ class _Walk:
                 self._variables.add(step.name)
 
     def _is_given(self, expr: s.Expr) -> bool:
-        """Return whether the token and position give it, through no step that an intervention can
-        set."""
+        """Return whether token and position give it, through no step that can be set."""
         return not expr.has(s.Count) and expr.steps.isdisjoint(self._variables)
 
     def visit(self, expr: s.Expr, points: Points) -> None:

@@ -74,8 +74,7 @@ class Trace(Evaluator):
                 self[step.name]
 
     def override(self, overrides: Mapping[str, Override]) -> "Trace":
-        """Return the run in which these steps have the given values, and later steps follow from
-        them."""
+        """Return the run in which these steps have the given values, and later ones follow."""
         return Trace(self.steps.values(), self.batch, self, overrides)
 
     def __repr__(self) -> str:

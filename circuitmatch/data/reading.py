@@ -131,8 +131,7 @@ def words_of(cells: Iterable[Any]) -> list[Any]:
 
 
 def are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
-    """Return whether a spreadsheet's cells are no tokens as text, but are tokens or ids as
-    numbers."""
+    """Return whether a spreadsheet's cells are tokens or ids as numbers, and not as text."""
     are_whole = (_NUMBER.fullmatch(x) and float(x).is_integer() for x in words)
     if not (table.is_spreadsheet and vocab and all(are_whole)):
         return False

@@ -243,8 +243,7 @@ class Layers:
         return [*matches, *(Lookup(gates=(x,)) for x in gates)]
 
     def _starts(self) -> list[Feature]:
-        """Return tests for the first positions, which differ in the offsets at which there is no
-        token."""
+        """Return tests for the first positions, from the offsets at which there is no token."""
         batch, singles, gates = self._batch, self._singles, list[Feature]()
         there = sorted(map(families.nonempty, singles[1:]), key=lambda x: -x.values.sum())
         for nearer, farther in zip([None, *there], there, strict=False):
@@ -281,8 +280,7 @@ class Layers:
                 yield number
 
     def _mixed(self, span: Span) -> Iterator[Feature]:
-        """Yield choices between two numbers, if the MLP holds what no sum of the numbers has of
-        them."""
+        """Yield choices between two numbers, if the MLP holds more of them than any sum does."""
         numbers, cells = self.pool.leading[-_MOST_MIXED:], span.cells
         options = [
             features.extreme(op, *x) for x in combinations(numbers, 2) for op in ("max", "min")
@@ -303,8 +301,7 @@ class Layers:
                 known.append(best.values)
 
     def _unknown(self, span: Span, known: Sequence[Feature]) -> list[Feature]:
-        """Return formulas for the site's Booleans, but for those that are sums of the known
-        ones."""
+        """Return formulas for the site's Booleans, except for sums of the known ones."""
         found: list[Feature] = []
         care, failures = self._batch.mask(span.every), 0
         seeds = [x.values for x in self.pool.readable(span)]

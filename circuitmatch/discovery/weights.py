@@ -56,8 +56,7 @@ def periods(position: Int[np.ndarray, "row"], target: Target) -> list[tuple[int,
 
 
 def inequalities(numbers: Numbers, target: Target) -> Iterator[Relation]:
-    """Yield the best with two terms, with three, and so on while they help, by logistic
-    regression."""
+    """Yield the best logistic fit with two terms, with three, and so on while they help."""
     rows = np.linspace(0, len(target) - 1, min(len(target), _ROWS), dtype=int)
     spread = numbers[rows].std(0).clip(1e-9)
     Z = np.column_stack([np.ones(len(rows)), (numbers[rows] - numbers[rows].mean(0)) / spread])
@@ -168,8 +167,7 @@ def _roundings(direction: Float[np.ndarray, "term"]) -> list[Int[np.ndarray, "te
 def _rounded(
     numbers: Numbers, target: Target, direction: Float[np.ndarray, "term"]
 ) -> tuple[int, tuple[int, ...], int]:
-    """Return the errors, weights and threshold of the smallest rounding that is about as good as
-    any."""
+    """Return the errors, weights and threshold of the smallest rounding as good as any."""
     mixed = numbers @ np.random.default_rng(0).integers(2**40, size=numbers.shape[1])
     _, first, group = np.unique(mixed, return_index=True, return_inverse=True)
     points, excess = numbers[first], np.bincount(group, 2.0 * target - 1)

@@ -100,8 +100,7 @@ def _counted_comparisons(steps: Iterable[Feature]) -> Iterator[Feature]:
 
 
 def _weighted_count(step: Feature, uses: Mapping[str, int]) -> list[Feature]:
-    """Return the terms of a sum of counts over one range, which one head can compute without
-    them."""
+    """Return the terms of a sum of counts over one range, which one head can compute at once."""
     terms = [x for x in step.inputs if isinstance(x.expr, s.Count) and uses[x.name] == 1]
     ranges = {(x.expr.near, x.expr.far, x.layer) for x in terms if isinstance(x.expr, s.Count)}
     is_sum = isinstance(step.expr, s.Arithmetic) and step.expr.op in "+-"

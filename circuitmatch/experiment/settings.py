@@ -50,6 +50,5 @@ class Settings:
         return self.sized(model).pairs / usual_pairs(model)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """Return the random stream of one purpose, so that one stage's draws never shift
-        another's."""
+        """Return one purpose's random stream, so that one stage's draws never shift another's."""
         return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])

@@ -16,8 +16,7 @@ _MOST_REPAIRS = 10
 
 
 def plot_diagnosis(report: Report, ax: Axes | None = None) -> Axes:
-    """Plot whole sequences by length, with positions beside them, and with the blamed steps
-    repaired."""
+    """Plot accuracy by length, of sequences and positions, and with the blamed steps repaired."""
     ax = ax or new_axes(SIZE)
     if not (found := report.diagnosis):
         return say(ax, "No longer inputs were tested")

@@ -20,8 +20,7 @@ def new_axes(size: tuple[float, float]) -> Axes:
 
 
 def room(ax: Axes) -> tuple[float, float]:
-    """Return about how many inches the axes will have inside their labels, once they are laid
-    out."""
+    """Return about how many inches the axes will have inside their labels, once laid out."""
     width, height = (x / ax.figure.dpi for x in ax.figure.bbox.size)
     if (spec := ax.get_subplotspec()) is None:
         return width * ax.get_position().width, height * ax.get_position().height

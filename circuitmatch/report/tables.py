@@ -115,8 +115,7 @@ def _flat(records: Sequence[BaseModel], columns: list[str]) -> pd.DataFrame:
 
 
 def to_csv(table: pd.DataFrame) -> bytes:
-    """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run
-    it."""
+    """Write CSV, with an apostrophe before text that a spreadsheet would run as a formula."""
 
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) else value

@@ -67,8 +67,7 @@ class Labelled:
     def missed(
         self, logits: Float[Tensor, "n logit"], cells: Cells | None = None
     ) -> Int[np.ndarray, "seq"]:
-        """Return the sequences with a wrong answer, given the logits at some covered cells, or at
-        all."""
+        """Return the sequences with a wrong answer, given the logits at some or all cells."""
         cells = np.flatnonzero(self.covered) if cells is None else cells
         given = logits > 0 if self.score == "set" else logits == logits.amax(1, keepdim=True)
         is_wrong = (given.cpu().numpy() != self.allowed[cells]).any(1)

@@ -53,7 +53,8 @@ def test_a_detour_that_the_model_does_not_take_is_not_credited(trained, small):
     program = cm.parse_program(HEADER + steps + OUTPUT)
     result = cm.analyze(trained("bin_majority"), program, settings=small)
     assert result.report.behaviour.agreement >= 0.99
-    assert (result.verdict, result.steps.verdict.tolist()) == ("?", [])
+    assert result.verdict == "partly"
+    assert result.steps.verdict.tolist() == ["not-found", "not-found", "implemented", "implemented"]
 
 
 def test_other_answers_disagree_and_show_where(trained, small):

@@ -31,6 +31,7 @@ def analyse(planted, tested, disguise=None, **settings):
 @pytest.mark.parametrize("seed", [7, 9, 1_016])
 def test_a_slice_of_the_benchmark(seed):
     rows = pd.DataFrame(run_seed("planted", seed, coverage=False)).query("method == 'circuitmatch'")
+    assert rows.kind.nunique() == 2 and rows.placeable.sum() >= 3
     assert rows.query("placeable").right.all()
     assert not rows.query("step_verdict == 'implemented'").decoy.any()
     assert ((rows.verdict == "implements") == (rows.kind == "true")).all()
@@ -61,7 +62,8 @@ def test_a_count_without_the_current_token_is_not_credited_to_one_with_it():
     rival = "C := #[j < i] Q_a\nB := C + (Q_a ? 1 : 0) >= 5"
     _, result = analyse("C := #[j <= i] Q_a\nB := C >= 5", rival)
     assert result.report.behaviour.agreement == 1
-    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
+    assert (result.verdict, result.steps.verdict["C"]) == ("partly", "partial")
+    assert "follows C := #[j <= i] Q[a] on 100%" in result.steps.reason["C"]
 
 
 def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_is_held():
@@ -71,6 +73,7 @@ def test_a_rare_term_that_cancels_between_two_counts_is_credited_only_where_it_i
     _, wrong = analyse(plain, padded, Disguise(share_heads=True))
     assert wrong.report.behaviour.agreement == 1 and wrong.verdict == "differs"
     assert "a term that cancels" in wrong.steps.reason["X"]
+    assert wrong.steps.reason["X"].endswith("X := #[j <= i] Q[a].")
     assert analyse(padded, padded, Disguise(share_heads=True))[1].verdict == "implements"
 
 
@@ -88,7 +91,7 @@ AT_ONCE = "P := #[j = i - 2] Q_a >= 1\nR := #[j = i - 1] Q_b >= 1\nB := P and R 
 def test_a_step_is_not_credited_to_sites_that_pass_without_holding_it(planted, tested):
     _, result = analyse(planted, tested)
     assert result.report.behaviour.agreement == 1
-    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
+    assert (result.verdict, result.steps.verdict["P"]) == ("differs", "not-found")
 
 
 def test_a_rare_clause_that_the_model_never_follows_is_caught():

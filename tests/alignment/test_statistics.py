@@ -105,8 +105,7 @@ def test_the_unnamed_terms_of_a_sum_need_not_be_found():
     assert "SUM.1" not in result.report.summary
 
 
-@pytest.mark.parametrize("is_given", [False, True])
-def test_the_head_of_a_step_that_gets_no_pairs_is_not_held_against_the_program(is_given):
+def test_the_head_of_a_step_that_gets_no_pairs_is_not_held_against_the_program():
     tested = cm.parse_program("""
         vocab 0..7
         PRED[a] := #[j = i - 1] Q[a] >= 1
@@ -117,11 +116,11 @@ def test_the_head_of_a_step_that_gets_no_pairs_is_not_held_against_the_program(i
     model, rng = cm.compile(tested, 16), np.random.default_rng(0)
     rows = [[*map(str, rng.permutation(8))] for _ in range(300)]
     given = {"inputs": [" ".join([*x, x[rng.integers(7)]]) for x in rows], "settings": SETTINGS}
-    if is_given:
-        result = cm.validate(model, tested, model.truth, **given)
-    else:
-        result = cm.analyze(model, tested, **given)
-    assert result.steps.verdict["PRED"] == "untestable" and result.verdict == "inconclusive"
+    found = cm.analyze(model, tested, **given)
+    claim = found.steps.sites.to_dict() | {"PRED": model.truth["PRED"]}
+    for result in (found, cm.validate(model, tested, claim, **given)):
+        assert result.steps.verdict.tolist() == ["untestable", "implemented", "implemented"]
+        assert result.verdict == "inconclusive"
 
 
 def test_one_layer_is_not_credited_with_a_count_of_a_count():

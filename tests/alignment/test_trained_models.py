@@ -30,20 +30,28 @@ def test_two_counts_in_one_head_are_found_with_any_seed(own):
     assert one.steps.sites.to_dict() == other.steps.sites.to_dict()
 
 
+CANCELS = "A := #[j <= i] (Q_a or Q_c)\nB := #[j <= i] (Q_b or Q_c)\nLEAD := A > B"
+SHORT = "A := #[j < i] Q_a\nB := #[j <= i] Q_b\nLEAD := A + (Q_a ? 1 : 0) > B"
+BY_PARITY = (
+    "A := #[j <= i] (Q_a and j % 2 == 0)\nZ := #[j <= i] (Q_a and j % 2 == 1)\n"
+    "B := #[j <= i] Q_b\nLEAD := A + Z > B"
+)
+
+
 @pytest.mark.parametrize(
-    "steps",
+    ("steps", "verdict", "of_a"),
     [
-        "A := #[j <= i] (Q_a or Q_c)\nB := #[j <= i] (Q_b or Q_c)\nLEAD := A > B",
-        "A := #[j < i] Q_a\nB := #[j <= i] Q_b\nLEAD := A + (Q_a ? 1 : 0) > B",
-        "A := #[j <= i] (Q_a and j % 2 == 0)\nZ := #[j <= i] (Q_a and j % 2 == 1)\n"
-        "B := #[j <= i] Q_b\nLEAD := A + Z > B",
+        # The heads hold all three letters' counts, so they hold both forms equally well.
+        (CANCELS, "inconclusive", "untestable"),
+        (SHORT, "partly", "not-found"),
+        (BY_PARITY, "partly", "not-found"),
     ],
     ids=["a term that cancels", "one position short", "split by parity"],
 )
-def test_the_same_answers_by_other_steps_are_not_implemented(own, steps):
+def test_the_same_answers_by_other_steps_are_not_implemented(own, steps, verdict, of_a):
     result = own("lead", LEAD.format(steps))
     assert result.report.behaviour.agreement == own("lead").report.behaviour.agreement
-    assert (result.verdict, result.steps.verdict.tolist(), result.report.summary) == ("?", [])
+    assert (result.verdict, result.steps.verdict["A"]) == (verdict, of_a)
 
 
 def test_a_language_of_ten_strings_gets_a_verdict_and_says_that_all_were_used(own):

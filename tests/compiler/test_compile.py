@@ -18,7 +18,7 @@ SEEDS = int(os.environ.get("COMPILER_SEEDS", 24))
 
 def inputs(vocab, rng, context):
     """Fair and lopsided strings, and one of each letter alone, the longest filling the context."""
-    start = ["<bos>"] * ("<bos>" in vocab)
+    start = ["<bos>"] if "<bos>" in vocab else []
     letters, room = [x for x in vocab.tokens if x != "<bos>"], context - len(start)
     words = [rng.choices(letters, [rng.random() for _ in letters], k=n) for n in (1, 9, room, room)]
     return cm.Batch.from_tokens(vocab, [start + w for w in words + [[x] * room for x in letters]])

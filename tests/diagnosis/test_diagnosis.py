@@ -92,6 +92,7 @@ def test_the_shortest_allowed_counterexample_is_found():
     every = found.counterexamples.exhaustive
     # Five brackets must be opened and two closed, so that another could be opened.
     assert found.behaviour.agreement == 1 and (every.allowed, every.length) == (True, 7)
+    assert len(every.shortest) == min(every.failing, 5) > 0
     assert all(x.input.count("a") == 5 and "a a a a a" not in x.input for x in every.shortest)
 
 

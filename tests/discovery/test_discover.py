@@ -1,6 +1,7 @@
 import json
 import time
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_a_language_of_a_few_strings_is_not_refused(examples):
 def test_the_clock_has_no_part_in_a_search(trained, monkeypatch):
     def search():
         settings = replace(BRIEF, lengths=(1, 12))
-        return cm.discover(trained("d2"), settings=settings, budget=3).summary
+        return cm.discover(trained("d2"), settings=settings, budget=1).summary
 
     idle, hours = search(), count(step=3_600)
     for clock in ("time", "monotonic", "perf_counter", "process_time"):
@@ -110,10 +111,14 @@ def test_a_budget_that_is_too_small_gives_the_nearest_miss(cli, examples, tmp_pa
     assert "before the budget ran out. The nearest miss" in summary["summary"]
 
 
+@cache
+def untrained(task):
+    return cm.discover(tiny(), task=blind(task), settings=replace(BRIEF, lengths=(1, 20)), budget=1)
+
+
 @pytest.mark.parametrize("task", ["tomita2", "tomita5"])
 def test_an_untrained_model_gets_no_program(task):
-    settings = replace(BRIEF, lengths=(1, 20))
-    found = cm.discover(tiny(), task=blind(task), settings=settings, budget=4)
+    found = untrained(task)
     assert not found.summary.fits and found.program.source.startswith("// No program was found")
 
 
@@ -179,8 +184,7 @@ def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
 
 
 def test_when_nothing_fits_it_says_so_and_shows_where():
-    settings = replace(BRIEF, lengths=(1, 20))
-    found = cm.discover(tiny(), task=blind("tomita5"), settings=settings, budget=4)
+    found = untrained("tomita5")
     assert not found.summary.fits and found.verdict == "disagrees"
     assert "No program was found" in found.program.source and found.summary.wrong_on
 
@@ -188,6 +192,6 @@ def test_when_nothing_fits_it_says_so_and_shows_where():
 def test_a_head_outside_crasp_is_named():
     folder = ROOT / "tests/data/own/flipflop"
     given = {"vocab": "w r i 0 1 <bos>", "inputs": folder / "inputs.txt", "where": "Q_r"}
-    found = cm.discover(folder, **given, settings=replace(BRIEF, sequences=300), budget=10)
+    found = cm.discover(folder, **given, settings=replace(BRIEF, sequences=300), budget=3)
     assert list(found.summary.outside_crasp) == ["L1H0"] and found.verdict == "disagrees"
     assert "The operation of L1H0 lies outside C-RASP" in found.summary.summary

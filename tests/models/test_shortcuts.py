@@ -161,6 +161,7 @@ def test_a_layer_is_finished_only_at_the_edited_cells(models, scored, monkeypatc
 
 def test_attention_patterns(models):
     ours, theirs = (x.attention(BASE, x.sites_of("head")) for x in models)
+    assert ours.keys() == theirs.keys() == {*models[0].sites_of("head")} != set()
     for head in theirs:
         assert_close(*(x[head][BASE.sequence, BASE.place] for x in (ours, theirs)))
 

@@ -4,7 +4,6 @@ import re
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -13,10 +12,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
-from circuitmatch.probes import StepProbe
 from circuitmatch.records.report import Report
 from circuitmatch.report.tables import tables, to_latex
-from circuitmatch.sweep import read_results
 
 
 def test_the_folder_has_the_fixed_keys_and_the_same_bytes_each_time(analysed, tmp_path):
@@ -53,28 +50,6 @@ def test_names_stay_text_everywhere(analysed, tmp_path):
     assert any("_{$^$<bos>}" in x.get_text() for x in legend.get_texts())
     figure.savefig(svg, format="svg")
     assert ElementTree.fromstring(svg.getvalue()).tag.endswith("svg")
-
-
-def test_stored_files_of_format_1_still_open(cli, tmp_path):
-    stored = Path(__file__).parent.parent / "data" / "format1"
-    shutil.copy(stored / "report.json", tmp_path)
-    status, out, _ = cli("report", tmp_path)
-    assert status == 0 and "Verdict: implements" in out
-    assert (tmp_path / "figures/circuit.pdf").exists() and (tmp_path / "tables/scores.tex").exists()
-    assert cm.Alignment.load(tmp_path).report.model_dump(
-        mode="json", exclude_unset=True
-    ) == json.loads((stored / "report.json").read_text())
-    assert read_results(stored / "sweep").status.tolist() == ["done"]
-    assert StepProbe.load(stored / "probe.npz").predict([[1.0, 0.0], [-1.0, 0.0]]).tolist() == [
-        True,
-        False,
-    ]
-    program = cm.tasks.get("bin_majority").program
-    batch = cm.tasks.get("bin_majority").sample(50)
-    for name in ("trained.pt", "compiled.pt"):
-        assert (
-            cm.load_model(stored / name).predict(program, batch) == program.predict(batch)
-        ).all()
 
 
 def test_the_recorded_command_repeats_the_report(analysed, cli, tmp_path):

@@ -28,6 +28,7 @@ def assert_solves(task, program, batch):
     silent = {cell for cell, t in enumerate(targets) if t is not None} - set(sample.answered)
     # The paper's program for copying has no way to start.
     assert not silent or (task.name == "unique_copy" and len(silent) <= 2 * len(batch))
+    assert len(sample.answered) >= len(batch) / 2
     for cell, row in zip(sample.answered, rows, strict=True):
         assert {task.vocab.tokens[k] for k in np.flatnonzero(row)} == set(targets[cell])
 

@@ -118,8 +118,7 @@ class Guide:
     def _values(
         self, found: Pass, sample: Sample, parts: Sequence[Counterfactuals]
     ) -> list[Tensor]:
-        """Return each site's loss against its step's value, which follows from the swaps before
-        it."""
+        """Return each site's loss against its step's value under the swaps before it."""
         has_table, terms = any(x.table for x in self.layout.heads), []
         traces = [sample.trace, *(x.trace for x in parts if not has_table)]
         for site, channel, dims in held(self.layout):

@@ -36,8 +36,7 @@ class GuidedInterchanges:
         return ("position",) if averages else ()
 
     def drawn(self, sampler: Sampler, rng: np.random.Generator) -> list[Counterfactuals]:
-        """Draw swaps of some steps, each from its own sources, and of the counts of longer
-        inputs."""
+        """Draw swaps of some steps, each from its own sources, and of longer inputs' counts."""
         pool, batch, longer = sampler.pool, sampler.base.batch, self._longer
         every, channels = np.ones(len(pool.answers), bool), self._layout.channels
 

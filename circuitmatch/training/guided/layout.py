@@ -128,8 +128,7 @@ class Layout:
     def shape(
         self, layers: int | None, heads: int | None, d_model: int | None, spare: int = 0
     ) -> tuple[int, int, int]:
-        """Return those that are given, if they suffice, and the least that will do for the
-        others."""
+        """Return the sizes that are given, if they suffice, and the least for the others."""
         assert self.program.vocab
         sites = [*(x.site for x in self.channels), self.output or _EMBED]
         layers = _at_least("layers", layers, 1 + max(x.layer for x in sites))

@@ -63,8 +63,7 @@ def members(program: Program, step: s.Step) -> int:
 
 
 def looked_up(program: Program) -> set[str]:
-    """Return the tables: steps with several indices and too many members, which are never
-    stored."""
+    """Return the tables: steps with several indices and too many members to be stored."""
     return {
         x.name
         for x in program.steps
@@ -89,8 +88,7 @@ def is_readable(program: Program, expr: s.Expr) -> bool:
 
 
 def is_linear(program: Program, expr: s.Expr) -> bool:
-    """Return whether it is a sum of other steps, their negation, or the test of a count of 0 or
-    1."""
+    """Return whether it is a sum of steps, their negation, or the test of a count of 0 or 1."""
     match expr:
         case s.Ref(name):
             return not structure.restates_token(program, name)
@@ -104,8 +102,7 @@ def is_linear(program: Program, expr: s.Expr) -> bool:
 
 
 def limit(name: str, readers: Iterable[s.Expr]) -> int:
-    """Return the greatest constant that a count is compared with, or 0 if it is read in another
-    way."""
+    """Return the greatest constant that a count is compared with, or 0 if it has other uses."""
     exprs = [y for x in readers for y in x.walk()]
     constants = [
         other.value

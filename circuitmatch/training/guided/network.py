@@ -75,8 +75,7 @@ class GuidedNetwork:
         self._initialize()
 
     def columns(self, site: Site, dims: range) -> slice:
-        """Return these dimensions' columns in a layer's heads side by side, or in its MLP's
-        output."""
+        """Return these dimensions' columns in a layer's heads side by side, or in its MLP."""
         return slice(site.head * self.d_head + dims.start, site.head * self.d_head + dims.stop)
 
     def constrain(self, gradients: bool = True) -> None:
@@ -128,8 +127,7 @@ class GuidedNetwork:
     def on_filler(
         self, head: GuidedHead, stream: Float[Tensor, "key d"], queries: Int[Tensor, "query"]
     ) -> Float[Tensor, "query key"]:
-        """Return the head's log attention over rows of its input, moved to positions 0, 1, 2,
-        ..."""
+        """Return the head's log attention over rows of its input, at positions 0, 1, 2, ..."""
         block, table = self.model.transformer.h[head.site.layer], self.model.transformer.wpe.weight
         start = table.shape[1] - self.layout.position_width
         x = block.ln_1(torch.cat([stream[:, :start], table[: len(stream), start:]], 1))

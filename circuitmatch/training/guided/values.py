@@ -25,8 +25,7 @@ _SPREAD = 8.0
 
 
 def held(layout: Layout) -> Iterator[tuple[Site, GuidedChannel | None, range]]:
-    """Yield every channel, and with no channel, the dimension that says how much a head
-    averages."""
+    """Yield every channel, and each averaging head's own dimension, which has no channel."""
     yield from ((x.site, x, x.dims) for x in layout.channels)
     yield from ((x.site, None, range(x.width, x.width + 1)) for x in layout.heads if x.averages)
 
@@ -38,8 +37,7 @@ def ideal(
     channel: GuidedChannel | None,
     cells: Cells | None = None,
 ) -> Float[np.ndarray, "cell d"]:
-    """Return what the site computes from its inputs in this run, whether or not its step is then
-    set."""
+    """Return what the site computes from its inputs in this run, even if its step is set."""
     cells = np.arange(len(trace.batch.symbols)) if cells is None else cells
     head = next((x for x in layout.heads if x.site == site and x.window), None)
     values = _values(trace, channel, channel.step.expr, cells) if channel else None

@@ -41,7 +41,6 @@ class Case:
     model: cm.Model
     program: cm.Program
     inputs: cm.Batch
-    compiled_from: cm.Program
     source: str
     """`random`, or the name of a program of the paper."""
     noise: float
@@ -183,6 +182,4 @@ def _compiled(program: cm.Program, inputs: cm.Batch, look: str, rng: random.Rand
         model = cm.compile(program, CONTEXT, replace(disguise, noise=noise), "cpu")
         if np.mean((model.predict(program, some) == wanted)[wanted >= 0]) >= 0.998:
             break
-    return Case(
-        "true", look, model, program, inputs, program, "random", noise, model.truth, model.decoys
-    )
+    return Case("true", look, model, program, inputs, "random", noise, model.truth, model.decoys)

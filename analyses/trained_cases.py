@@ -90,7 +90,6 @@ def trained(seed: int) -> list[Case]:
         model,
         one.program,
         one.inputs,
-        one.program,
         one.source,
         0.0,
         truth,

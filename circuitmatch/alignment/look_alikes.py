@@ -10,6 +10,7 @@ from jaxtyping import Int
 from circuitmatch.crasp.readout import Answers
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
+from circuitmatch.experiment.criteria import CASES_AN_ENTRY
 from circuitmatch.experiment.design import commonest
 from circuitmatch.experiment.hypothesis import Steps
 
@@ -96,8 +97,7 @@ def _table(batch: Batch, feature: Column, cells: Cells, values: Column) -> Featu
     for stride in (0, len(batch.vocab)):
         keys = _keys(batch, feature, stride)[cells]
         seen, first, row = np.unique(keys, return_index=True, return_inverse=True)
-        # A table with about as many entries as cases has only memorised them.
-        if 2 * len(seen) <= len(cells) and np.array_equal(values, values[first[row]]):
+        if CASES_AN_ENTRY * len(seen) <= len(cells) and np.array_equal(values, values[first[row]]):
             return FeatureTable(stride, seen, values[first])
     return None
 

@@ -1,7 +1,8 @@
 """Rivals: other accounts of what a location holds.
 
-Each kind is a function in `SUMMARIES` or `VARIANTS`, and `specificity.py` runs the contests. The
-search and the test both use these lists, so a new kind needs no other edit.
+A kind is a function in `SUMMARIES` or `VARIANTS`, and `specificity.py` runs the contests. The
+search and the test both use these lists, so a new kind needs no other edit. Three rivals are not
+judged by a location's interchanges: `without_cancelling`, `look_alikes.py` and `near_miss.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,13 +27,17 @@ _MOST_VARIANTS = 24
 @dataclass(frozen=True)
 class Rival:
     kind: str
+    """Any short name. `verdict.outcome` treats `neighbour` and `ingredients` apart."""
     words: str
     """What the location would hold, as a report names it."""
 
 
 @dataclass(frozen=True, eq=False)
 class SummaryRival(Rival):
-    """The location holds only something that follows from the steps, or that they follow from."""
+    """The location holds only something that follows from the steps, or that they follow from.
+
+    If interventions cannot decide and it has `values`, the steps must beat it by a probe.
+    """
 
     answers: Answers
     """The outputs that this predicts under the interventions."""
@@ -42,7 +47,10 @@ class SummaryRival(Rival):
 
 @dataclass(frozen=True, eq=False)
 class VariantRival(Rival):
-    """The location holds a step that is written a little differently."""
+    """The location holds a step that is written a little differently.
+
+    It counts against the steps only if it wins and passes as a hypothesis of its own.
+    """
 
     data: Counterfactuals
     """The same interventions, with the outputs that this predicts."""
@@ -78,17 +86,14 @@ def neighbours(data: Counterfactuals) -> Iterator[VariantRival]:
     """Yield the step with a range moved or a clause dropped. If the location holds that, a swap
     moves the step only as far as it moves that."""
     (own,), base = data.interchanges, data.base
-    here = np.flatnonzero(own.cells >= 0)
+    here, there = Points.at(own.targets), Points.at(own.cells[own.targets])
     for step in (base.trace.steps[x] for x in own.steps if not base.trace.steps[x].indices):
         variants = [*edits(step.expr, _moved_range), *edits(step.expr, shortened)]
         for expr in variants[:_MOST_VARIANTS]:
-            values = base.trace[step.name].astype(np.int64)
-            values[here] += own.source.trace.value(expr, Points.at(own.cells[here]))
-            values[here] -= base.trace.value(expr, Points.at(here))
-            run = data.trace.override({step.name: values > 0 if step.is_boolean else values})
-            yield VariantRival(
-                "neighbour", format_step(replace(step, expr=expr)), replace(data, run=run)
-            )
+            shift = own.source.trace.value(expr, there).astype(int) - base.trace.value(expr, here)
+            moved = base.trace[step.name][own.targets] + shift
+            words = format_step(replace(step, expr=expr))
+            yield VariantRival("neighbour", words, data.setting(step.name, moved))
 
 
 SUMMARIES: list[Callable[[Counterfactuals, Design], Iterator[SummaryRival]]] = [

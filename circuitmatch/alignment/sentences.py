@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from circuitmatch.experiment.criteria import AGREES
+from circuitmatch.experiment.criteria import AGREES, AHEAD, CLOSER, LEFT_OUT, UNDER_CONSTANT
+from circuitmatch.experiment.estimate import share_of
 from circuitmatch.records.behaviour import Behaviour, OtherHeads
 from circuitmatch.records.report import Contest, Report, StepRecord
 from circuitmatch.records.scores import ScoreRecord
@@ -44,7 +45,8 @@ _REASONS = {
     "not given": "The hypothesis gives it no sites.",
     "rare": "Setting it gives a new, defined output too seldom to score; give more pairs, or more "
     "varied inputs.",
-    "uncertain": "Its IIA cannot be told from the pass mark or the control; more pairs may help.",
+    "uncertain": "Its IIA cannot be told from the pass mark, chance or the control; more pairs "
+    "may help.",
     "screened": "It is not at the heads that attribution patching picks out, and no others were "
     "patched.",
     "no site": "The model has no site for it between the steps before and after it.",
@@ -184,7 +186,7 @@ def notes(report: Report) -> list[str]:
             "the test both use them all, with separate interventions. The intervals of the IIA are "
             "over interventions on these strings, and say nothing of other strings."
         )
-    if answers.left_out > answers.positions / 4:
+    if answers.left_out > LEFT_OUT * answers.positions:
         found.append(
             f"The program predicts no token, or several, at {answers.left_out:,} scored positions. "
             f"The verdict covers only the other {answers.positions:,}; predict lines can add more."
@@ -219,9 +221,9 @@ def _on_answers(answers: Behaviour, row: str, share: str, has_guesses: bool) -> 
         "near miss": f"the model agrees at {share}.",
     }[row]
     miss = answers.near_miss
-    is_closer = miss and 2 * miss.followed > miss.sequences
+    is_closer = miss and share_of(miss.followed, miss.sequences).low > AHEAD
     if miss and row == "other answers":
-        is_closer = is_closer and 2 * (1 - miss.agreement) <= 1 - answers.agreement
+        is_closer = is_closer and 1 - miss.agreement <= CLOSER * (1 - answers.agreement)
     if miss and is_closer:
         return (
             f"{said} It is closer to the program with {miss.line}, which it follows on "
@@ -230,7 +232,7 @@ def _on_answers(answers: Behaviour, row: str, share: str, has_guesses: bool) -> 
     # A model that was loaded wrongly says nothing of the program.
     if has_guesses:
         return said + _DOUBT
-    if answers.interval[1] < answers.constant / 2:
+    if answers.interval[1] < UNDER_CONSTANT * answers.constant:
         return (
             f"{said} That is far less than a constant answer would get: if the model is trained, "
             "check the order of the vocab line, and the predict lines."

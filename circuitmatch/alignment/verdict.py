@@ -83,7 +83,8 @@ PROMISING = ("passes", "borderline", "unreliable")
 def grade(score: ScoreRecord) -> str:
     """Return the outcome of faithfulness alone."""
     estimate = estimate_of(score)
-    if estimate.reaches(PASSES) and estimate.low >= score.control + MARGIN:
+    is_telling = estimate.low >= score.control + MARGIN and estimate.low > score.chance
+    if estimate.reaches(PASSES) and is_telling:
         return "passes"
     is_above_chance = estimate.low >= max(score.chance, score.control) + MARGIN
     if estimate.misses(PASSES):

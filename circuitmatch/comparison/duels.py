@@ -12,7 +12,7 @@ from circuitmatch.crasp.readout import UNDEFINED, Answers
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.contests import Tally
 from circuitmatch.experiment.counterfactuals import Counterfactuals, Interchange
-from circuitmatch.experiment.criteria import FEWEST_SEQUENCES
+from circuitmatch.experiment.criteria import AGREEMENT_DIGITS, FEWEST_SEQUENCES, SCORE_DIGITS
 from circuitmatch.experiment.hypothesis import Steps, Variable
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.scorer import Scorer
@@ -24,7 +24,7 @@ from circuitmatch.sites import names
 
 
 def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Comparison:
-    """Rank by duels lost, then by verdict, then by score to one decimal, then the shorter first."""
+    """Rank by duels lost, then by verdict, then by the rounded score, then the shorter first."""
     duels = [_duel(a, b, analyses[a], analyses[b]) for a, b in combinations(analyses, 2)]
     ranking = []
     for name, report in reports.items():
@@ -45,11 +45,15 @@ def rank(analyses: dict[str, Analysis], reports: dict[str, Report]) -> Compariso
         return sum(name in x.programs and x.winner not in (None, name) for x in duels)
 
     def standing(x: Rank) -> tuple[int, int, float]:
-        return lost(x.program), ORDER.index(x.verdict), -round(x.score, 1)
+        return lost(x.program), ORDER.index(x.verdict), -round(x.score, SCORE_DIGITS)
 
     # Where no step is found, the answers are all that there is to go by.
     ranking.sort(
-        key=lambda x: (standing(x), -round(x.agreement, 2), analyses[x.program].program.size)
+        key=lambda x: (
+            standing(x),
+            -round(x.agreement, AGREEMENT_DIGITS),
+            analyses[x.program].program.size,
+        )
     )
     won = [set(x.programs) for x in duels if x.winner]
     for place, (above, x) in enumerate(pairwise(ranking), 2):

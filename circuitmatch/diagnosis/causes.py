@@ -17,14 +17,12 @@ from circuitmatch.diagnosis.suspects import (
     is_noise,
 )
 from circuitmatch.diagnosis.trials import Half
-from circuitmatch.experiment.criteria import STILL_HELD
+from circuitmatch.experiment.criteria import FEWEST_EMBEDDINGS, STILL_HELD
 from circuitmatch.experiment.design import Design
 from circuitmatch.experiment.encoder import Encoder
 from circuitmatch.experiment.hypothesis import Location
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.sites import Site, Sites, site_set
-
-_LEAST_ROWS = 8
 
 
 def suspects(selection: Half, accusation: Accusation, heads: Sites, reach: int) -> list[Suspect]:
@@ -61,7 +59,7 @@ def _attention(half: Half, accusation: Accusation, repair: Repair) -> Iterator[S
 def _positions(half: Half, accusation: Accusation, reach: int) -> Iterator[Suspect]:
     model, site, long = half.repairer.model, Site("pos"), half.ranges[accusation.lengths].sample
     longest = long.batch.take(np.array([long.batch.lengths.argmax()]))
-    if site not in model.sites or longest.lengths[0] < reach + _LEAST_ROWS:
+    if site not in model.sites or longest.lengths[0] < reach + FEWEST_EMBEDDINGS:
         return
     table = model.run(longest, read=[site], logits=False).activations[site].cpu().double().numpy()
     if is_noise(table[reach:]):

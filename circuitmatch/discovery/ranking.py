@@ -12,9 +12,10 @@ from circuitmatch.discovery.rounds import Wave, is_fit
 from circuitmatch.discovery.writing import Draft
 from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.criteria import (
-    AGREES,
     AS_ALIGNED,
+    AS_EXACT,
     CLEAR_PASS,
+    CLEARLY_COMPLETE,
     FAR_BEHIND,
     GOOD_ENOUGH,
     LEAST_COVERAGE,
@@ -28,6 +29,8 @@ from circuitmatch.records.discovery import CandidateRecord
 RANKED = 4
 _A_WAVE = 3
 _SEQUENCES = 384
+_PAIRS, _PAIRS_IF_SPARSE = 96, 256
+"""Of a brief analysis. With a few scored positions an input, it takes more to test a step."""
 _PASSES_A_STEP = 12
 
 
@@ -54,8 +57,7 @@ class Shortlist:
 
     def __init__(self, seen: Observed, progress: Progress) -> None:
         self._seen, self._progress = seen, progress
-        # With one scored position an input, it takes more pairs to test a step.
-        pairs = 96 if len(seen.cells) > 4 * len(seen.batch) else 256
+        pairs = _PAIRS if len(seen.cells) > 4 * len(seen.batch) else _PAIRS_IF_SPARSE
         settings = replace(seen.split.settings, pairs=pairs, sequences=_SEQUENCES, lengths=None)
         self._splits = split_inputs(Binding(seen.model, seen.frame, None, seen.batch), settings)
         self._fits, self._found, self._clear = Wave(), dict[Draft, CandidateRecord](), set[Draft]()
@@ -109,9 +111,9 @@ class Shortlist:
         return draft.origin.size, draft.is_terse, str(draft.program)
 
     def _is_best(self, draft: Draft, slack: float = 0) -> bool:
-        """Return whether it misses at most twice as much as any, which may be the model's slips."""
+        """Return whether it fits about as well as any."""
         least = 1 - max(x.share for x in self._fits.values())
-        return 1 - self._fits[draft].share <= 2 * least + slack
+        return 1 - self._fits[draft].share <= AS_EXACT * least + slack
 
     def _close(self) -> list[Draft]:
         """Return those that fit about as well as any: the best fits, and then the smallest."""
@@ -145,10 +147,9 @@ class Shortlist:
 
 
 def _is_clear(tested: Analysis) -> bool:
-    """Return whether it passes with room to spare. A shortcut of the model's own program can pass
-    narrowly, and then fail on other inputs."""
+    """Return whether it passes with room to spare, so that it should pass on other inputs."""
     scores = [x.score.score for x in tested.findings.values() if x.credited and x.score]
     kept = tested.others.ablated.agreement if tested.others else 1
-    is_complete = kept >= (1 + AGREES.level) / 2 * tested.behaviour.agreement
+    is_complete = kept >= CLEARLY_COMPLETE * tested.behaviour.agreement
     is_faithful = min(scores, default=1) >= CLEAR_PASS
     return tested.verdict == "implements" and is_complete and is_faithful

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from circuitmatch.crasp.readout import UNDEFINED, Answers
-from circuitmatch.experiment.criteria import DECIDED
+from circuitmatch.experiment.criteria import AHEAD, DECIDED
 from circuitmatch.experiment.estimate import Units, share_of
 
 
@@ -31,7 +31,7 @@ class Tally:
     def winner(self) -> int | None:
         """0 or 1, if the model clearly follows that account more than the other."""
         for side, wins in enumerate((self.first, self.second)):
-            is_ahead = share_of(wins, self.first + self.second).low > 1 / 2
+            is_ahead = share_of(wins, self.first + self.second).low > AHEAD
             if is_ahead and wins >= DECIDED * self.cases:
                 return side
         return None

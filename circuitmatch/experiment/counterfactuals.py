@@ -28,6 +28,11 @@ class Interchange:
     source: Sample
     cells: Int[np.ndarray, "cell"]
 
+    @property
+    def targets(self) -> Int[np.ndarray, "target"]:
+        """The base cells that are set."""
+        return np.flatnonzero(self.cells >= 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Counterfactuals:
@@ -149,6 +154,14 @@ class Counterfactuals:
     def of(self, steps: Sequence[str]) -> "Counterfactuals":
         """Return the data that set other steps, from the first interchange's sources."""
         return replace(self, interchanges=(replace(self.interchanges[0], steps=tuple(steps)),))
+
+    def setting(self, name: str, values: Int[np.ndarray, "target"]) -> "Counterfactuals":
+        """Return the data as a rival predicts them: a plain step gets these values at the first
+        interchange's targets, in place of its sources'. A Boolean is true above 0."""
+        every = self.base.trace[name].astype(np.int64)
+        every[self.interchanges[0].targets] = values
+        is_boolean = self.base.trace.steps[name].is_boolean
+        return replace(self, run=self.trace.override({name: every > 0 if is_boolean else every}))
 
     @cached_property
     def unrelated(self) -> "Counterfactuals":

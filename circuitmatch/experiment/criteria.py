@@ -1,4 +1,4 @@
-"""Every threshold that a verdict, a description, a blame or a discovered program rests on.
+"""The thresholds that a verdict, a description, a blame or a discovered program rests on.
 
 What a report states is decided on the test split, by an interval: see `Mark`. What is only chosen
 is chosen on the selection split, where the measured value will do, since the choice is then tested.
@@ -17,15 +17,18 @@ FEWEST_CASES = 20
 FEWEST_SEQUENCES = 5
 """They must come from this many sequences, since those of one sequence fail together."""
 SMALL_LANGUAGE = 64
-"""Fewer different inputs are not split, since half of them would lack most of their cases."""
+"""Fewer different inputs are not split, since half of them would lack most of their cases. If a
+user asks for under twice as many sequences, half of that number takes its place."""
 
 # ----- Behaviour
 
 AGREES = Mark(0.98, floor=0.9)
 """The share of scored positions at which model and program agree. Trained models slip now and
-then, so it is under 1. The same share of answers must survive without the other heads."""
+then, so it is under 1. A model that misses it `disagrees`. The same share of answers must survive
+with the heads outside the hypothesis resampled; if it is missed, those heads are needed."""
 ON_EACH_ANSWER = Mark(0.8, floor=0.0)
-"""Agreement on any one answer, so that a rare answer cannot be wholly wrong unnoticed."""
+"""Agreement on any one answer, so that a rare answer cannot be wholly wrong unnoticed. It
+decides `disagrees`, and whether other heads are needed, as `AGREES` does."""
 MOSTLY_RIGHT = 0.8
 """A pretrained model never agrees nearly everywhere. From this share on, it is tested on the
 sequences that it gets right ..."""
@@ -37,7 +40,8 @@ FEWEST_RIGHT = 12
 PASSES = Mark(0.9, floor=0.8)
 """The IIA of a step. An intervention adds slips to the model's own, so it is under `AGREES`."""
 MARGIN = 0.2
-"""An IIA must clear chance and the control by this, since both vary with the cases drawn."""
+"""To pass, an IIA's interval must clear the control by this, and lie above chance. To be partial,
+it must clear both by this. They are measured too, and vary with the cases drawn."""
 LARGEST_MOVE = 0.25
 """The most weight that one change of output has in an IIA. Any noise breaks an equality, so a site
 must also be seen to bring one about."""
@@ -52,9 +56,14 @@ UNSEEN_SETS = 0.001
 
 # ----- Rivals
 
+AHEAD = 0.5
+"""A side wins a contest if the interval of its share of the sequences that take sides lies above
+this. That takes 6 to 0, 8 to 1, or 10 to 2, about as in a sign test."""
 DECIDED = 0.25
-"""The winner of a contest must be followed on this share of its cases. A model that follows
+"""The winner must also be followed on this share of all the cases. A model that follows
 neither side on nearly all of them has settled nothing."""
+CASES_AN_ENTRY = 2
+"""A table is a rival only if it has this many cases for each entry. Else it has memorised them."""
 HOLDS_MORE = Mark(0.5, floor=0.25)
 """The share that a probe must read of what a rival leaves unexplained. The rival wins if it is
 clearly under the floor."""
@@ -64,6 +73,16 @@ READ_EXACTLY = 1e-4
 """A probe that misses less than this share is as good as any other that does."""
 SAYS_MORE = 0.01
 """Steps say more than some values if a regression on those leaves this share of their variance."""
+
+# ----- What a summary adds
+
+CLOSER = 0.5
+"""A near miss explains a disagreement only if it leaves at most this share of the errors."""
+UNDER_CONSTANT = 0.5
+"""Under this share of a constant answer's agreement, the vocabulary is likely in a wrong order."""
+LEFT_OUT = 0.25
+"""A note warns if the positions with no answer are over this share of those with one, since the
+verdict then says little of them."""
 
 # ----- Choosing a location
 
@@ -85,16 +104,25 @@ STILL = 1e-6
 # ----- Describing heads
 
 KEEPS = Mark(0.9, floor=0.75)
-"""The share of whole sequences that keep their answers with a head replaced by its operation."""
+"""The share of whole sequences that keep their answers with a head replaced by its operation.
+One slip loses a whole sequence, so it is under `AGREES`. A table over positions or distances can
+imitate most heads, so its interval must also lie above the control."""
 RESTORES = Mark(0.5, floor=0.25)
 """The share of the mean's effect on the log-odds that an operation undoes. Where other heads cover
 for a head, any operation would keep the answers."""
 SPARED = 0.98
-"""Heads are not needed if this share of sequences keeps its answers with them at their means."""
+"""Heads get no description if this share of sequences keeps its answers with them at their means.
+It is as high as `AGREES`, so that a head with a small part is still described."""
 IDLE_ROLE = 0.05
 """A head does nothing at a token if its mean there has under this share of its largest effect."""
 KEPT_TIE, RESTORED_TIE = 0.03, 0.05
 """The simplest operation that is this close to the best, on both counts, is taken."""
+KEPT_TIE_SEQUENCES = 1.5
+"""Operations this many sequences apart are tied too, since among few, one more says nothing."""
+LEAVES_LESS = 2
+"""A costlier operation is taken only if it leaves this many times less of the head's effect."""
+READS_MOST = 0.5
+"""A reading is tried only if it has this share of the attention, or it would describe the rest."""
 WORTH_ITS_COST = 0.9
 """A costlier operation is tried only if its error is at most this share of the cheaper ones', and
 a period only if it is at most this share of the placebo's."""
@@ -110,6 +138,11 @@ SEEN_DISTANCE = 0.05
 """A distance is judged only if this share of the queries can see that far."""
 FLAT = 0.9
 """Attention is even over a window if its least height is this share of its greatest."""
+HIGH = 0.5
+"""A distance is in a window or a period if its height is this share of the greatest, which is the
+usual width of a peak."""
+LEAST_TURNS = 3
+"""A period must come round this many times, since two peaks are only two offsets."""
 PERIODIC = 0.5
 """A period is proposed if it explains this share of how attention or a vector varies."""
 PERIOD_TIE = 0.1
@@ -120,37 +153,55 @@ PERIOD_TIE = 0.1
 GENERALIZES = Mark(0.75, floor=0.6)
 """The share of whole sequences that are right in a range. Long ones have many chances to slip."""
 HOLDS = Mark(0.9, floor=0.75)
-"""The same share, for a range in which the model has lost next to nothing."""
+"""The same share, for a range in which the model has lost next to nothing. It is the level that
+a description must keep."""
 LONGEST_SHARE = 0.2
 """A mean over the last range can hide a fall at its end, so this share of it is judged too."""
 FEWEST_TO_SPLIT = 16
 """Fewer longer inputs are not split, since no repair can be confirmed on under eight."""
 ENOUGH = Mark(0.75, floor=0.5)
 """The share of the sequences lost to length that a repair wins back. The selection split blames
-by the level, and the test split confirms by the floor."""
+by the level, and the test split confirms by the floor. Above the floor, the step accounts for more
+of the loss than all else does; the level leaves room for an interval."""
 REPAIR_TIE = 0.02
 """The mildest repair that is this close to the best is taken."""
 CARRIES = 0.95
 """A site outside the hypothesis is repaired with a variable that explains this share of it."""
 ACCOUNTS_FOR = Mark(0.5, floor=0.25)
-"""The share of the errors that a cause accounts for. Level and floor are used as in `ENOUGH`."""
+"""The share of the errors that a cause accounts for. Level and floor are used as in `ENOUGH`.
+They are lower, since two causes often act together."""
 LIKELIER = 3
-"""Errors must be this many times likelier where a cause says that they will be."""
+"""A cause is suggested if errors are this many times likelier where it says that they will be. It
+is confirmed if they are clearly likelier at all."""
 STILL_HELD = Mark(0.9, floor=0.8)
 """The R² at length of a probe from the training lengths, for a count that the heads still hold."""
+FEWEST_EMBEDDINGS = 8
+"""Fewer position embeddings past the training lengths cannot be told from noise."""
 UNLIKE = 1.25
 """Two norms differ if one is this many times the other. Noise stays well inside that."""
+
+# ----- Comparing programs
+
+SCORE_DIGITS, AGREEMENT_DIGITS = 1, 2
+"""Programs that no duel separates are ranked by these figures rounded, since finer differences
+change with the seed."""
 
 # ----- Discovery
 
 COVERS = 0.8
-"""A program fits only if it has an answer at this share of the scored positions."""
+"""A program fits if it reaches `AGREES`, and has an answer at this share of the scored positions.
+It is under 1, since a model may follow no rule where it was never trained."""
 LEAST_COVERAGE = 0.1
 """A program with an answer at fewer of them is no nearest miss, since it cannot be tested."""
 GOOD_ENOUGH = 0.998
 """The search may stop at this agreement, since what is left may be the model's own slips."""
 CONFIDENT = 0.9
 """A model whose median probability for its own answers is under this may be untrained."""
+AS_EXACT = 2
+"""Programs fit alike if one has at most this many times the other's errors, which may be slips."""
+CLEARLY_COMPLETE = 0.99
+"""The search stops at a program if this share of the answers survives without the other heads, and
+its steps reach `CLEAR_PASS`. A shortcut of the model's own program can pass narrowly."""
 FAR_BEHIND = 0.1
 """A program whose agreement is this far under the winner's is not listed."""
 AS_ALIGNED = 0.1

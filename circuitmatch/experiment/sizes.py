@@ -10,7 +10,8 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.models import Model
 
 MORE = 4
-"""A close call gets this many times the bases, and a first screening this many times fewer."""
+"""A close call gets this many times the bases, which halves its interval; in a large model, half
+as many times. A first screening gets this many times fewer."""
 TOKENS_A_SEQUENCE = 32
 """The splits hold about this many tokens for each sequence that the settings allow."""
 REGRESSION_ROWS = 3_000

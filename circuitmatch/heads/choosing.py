@@ -10,6 +10,8 @@ from circuitmatch.experiment.criteria import (
     IDLE_ROLE,
     KEEPS,
     KEPT_TIE,
+    KEPT_TIE_SEQUENCES,
+    LEAVES_LESS,
     RESTORED_TIE,
     RESTORES,
     SPARED,
@@ -96,7 +98,8 @@ class _Describer:
         tried = []
         for option in self._plain():
             tried.append(option)
-            if self._holds(option) and (best is None or 2 * self._left(option) <= self._left(best)):
+            is_better = best is None or LEAVES_LESS * self._left(option) <= self._left(best)
+            if self._holds(option) and is_better:
                 best = option
             if best and self._left(best) <= 1 - KEEPS.level:
                 break
@@ -137,12 +140,11 @@ class _Describer:
         results = self._run([(x,) for x in options])
         kept = np.array([x.kept.mean() for x in results])
         restored = np.array([x.restored(self._control).value for x in results])
-        # Among few sequences, one more or less says nothing.
-        is_close = kept >= kept.max() - max(KEPT_TIE, 1.5 / self._replacer.size)
+        is_close = kept >= kept.max() - max(KEPT_TIE, KEPT_TIE_SEQUENCES / self._replacer.size)
         if kept.max() >= KEEPS.level:
             is_close &= kept >= KEEPS.level
         best = restored[is_close].max()
-        least = min(max(1 - 2 * (1 - best) - RESTORED_TIE, RESTORES.level), best)
+        least = min(max(1 - LEAVES_LESS * (1 - best) - RESTORED_TIE, RESTORES.level), best)
         return options[int(np.argmax(is_close & (restored >= least)))]
 
     def _holds(self, pieces: Pieces) -> bool:

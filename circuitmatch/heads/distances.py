@@ -5,13 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from circuitmatch.experiment.criteria import FLAT, PERIOD_TIE, PERIODIC, SEEN_DISTANCE
+from circuitmatch.experiment.criteria import (
+    FLAT,
+    HIGH,
+    LEAST_TURNS,
+    PERIOD_TIE,
+    PERIODIC,
+    SEEN_DISTANCE,
+)
 from circuitmatch.heads.pairs import Pairs, Weights
 from circuitmatch.heads.readings import InStep, Window
 
 _MOST_OFFSETS = 4
-_LEAST_TURNS = 3
-"""A period must come round this many times."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Profile:
     def share(self, window: Window) -> float:
         return float(self.mass[window.near : None if window.far is None else window.far + 1].sum())
 
-    def windows(self, level: float = 0.5) -> list[Window]:
+    def windows(self, level: float = HIGH) -> list[Window]:
         """Return each run of distances that reach this share of the greatest height, the heaviest
         first. Where a run is uneven, its highest distances are also offsets of their own."""
         is_high = self.height >= level * self.height.max()
@@ -54,7 +59,7 @@ class Profile:
         found = _period(np.arange(len(self.height)), self.height[:, None])
         if found is None or np.ptp(found) < PERIODIC * self.height.mean():
             return []
-        return [InStep(len(found), k) for k in np.flatnonzero(found > found.max() / 2).tolist()]
+        return [InStep(len(found), k) for k in np.flatnonzero(found > HIGH * found.max()).tolist()]
 
 
 def period_of(vectors: Float[np.ndarray, "n d"], positions: Int[np.ndarray, "n"]) -> int | None:
@@ -72,12 +77,12 @@ def _period(
 ) -> Float[np.ndarray, "remainder d"] | None:
     """Return the mean height about the trend at each remainder, for the least period that explains
     most of it."""
-    if len(places) < 2 * _LEAST_TURNS:
+    if len(places) < 2 * LEAST_TURNS:
         return None
     trend = np.vander(places / places.max(), 3)
     rest = heights - trend @ np.linalg.lstsq(trend, heights)[0]
     means, explained = {}, {}
-    for modulus in range(2, len(places) // _LEAST_TURNS + 1):
+    for modulus in range(2, len(places) // LEAST_TURNS + 1):
         classes = places % modulus == np.arange(modulus)[:, None]
         means[modulus] = classes @ rest / classes.sum(1, keepdims=True).clip(1)
         left = np.square(rest - means[modulus][places % modulus]).sum() / (len(places) - modulus)

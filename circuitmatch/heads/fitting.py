@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array, vstack
 
-from circuitmatch.experiment.criteria import ASTRAY, EXACT_PATTERN, UNEXPLAINED, WORTH_ITS_COST
+from circuitmatch.experiment.criteria import (
+    ASTRAY,
+    EXACT_PATTERN,
+    READS_MOST,
+    UNEXPLAINED,
+    WORTH_ITS_COST,
+)
 from circuitmatch.experiment.linear import FOLDS, Outputs, SparseMap
 from circuitmatch.heads import catalogue
 from circuitmatch.heads.cargoes import Remainder
@@ -135,7 +141,7 @@ class Fitter:
         read = attention * ~pairs.is_sink
         for x in catalogue.attention_patterns(every, self._replacer.attention(self._head, every)):
             assert x.reading
-            if 2 * read[x.reading.mask(pairs)].sum() >= read.sum():
+            if read[x.reading.mask(pairs)].sum() >= READS_MOST * read.sum():
                 pattern = Pattern.fit(x.reading, x.weighing, pairs, attention)
                 missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
                 tried.append(_Tried(x, missed + EXACT_PATTERN))

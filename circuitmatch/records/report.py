@@ -27,6 +27,7 @@ class Contest(Record):
     rival: str
     by: Literal["interventions", "edited inputs", "probe"]
     outcome: Literal["won", "lost", "not separable"]
+    """For the hypothesis: if it is `lost`, the rival has won."""
     must_win: bool
     """Whether the steps go uncredited if the two cannot be separated."""
     cases: int

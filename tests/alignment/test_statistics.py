@@ -7,9 +7,12 @@ import pytest
 
 import circuitmatch as cm
 from analyses.programs import OUTPUT, strings
+from circuitmatch.alignment import rivals
+from circuitmatch.alignment.verdict import grade
 from circuitmatch.experiment.binding import bind
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.splits import split_inputs
+from circuitmatch.records.scores import ScoreRecord
 
 VOCAB = cm.Vocab.parse("a b c <bos>")
 SETTINGS = cm.Settings(pairs=96, brief=True)
@@ -94,6 +97,27 @@ def test_a_close_call_is_measured_once_on_more_bases(monkeypatch):
     result = cm.analyze(model, program(THREE), inputs=strings(VOCAB, 300, 0), settings=settings)
     assert [pairs for *where, pairs in looks if where == [("C",), "L0H0"]] == [96]
     assert result.steps.pairs["C"] == 96 and result.verdict == "implements"
+
+
+def test_a_score_passes_only_above_chance_and_the_control():
+    def graded(chance, control):
+        figures = {"score": 0.92, "interval": (0.85, 0.96), "pairs": 256}
+        return grade(ScoreRecord.model_construct(**figures, chance=chance, control=control))
+
+    assert [graded(0.7, 0), graded(0.9, 0), graded(0, 0.7)] == ["passes", "uncertain", "uncertain"]
+
+
+def test_a_new_kind_of_rival_needs_only_its_function(three, monkeypatch):
+    def doubled(data):
+        (own,) = data.interchanges
+        if own.steps == ("C",):
+            values = 2 * own.source.trace["C"][own.cells[own.targets]]
+            yield rivals.VariantRival("doubled", "twice C", data.setting("C", values))
+
+    monkeypatch.setattr(rivals, "VARIANTS", [doubled])
+    result = cm.analyze(three, program(THREE), inputs=strings(VOCAB, 300, 0), settings=SETTINGS)
+    assert result.contests.query("kind == 'doubled'").outcome.tolist() == ["won"]
+    assert "twice C" in result.report.summary.partition("Rivals beaten")[2]
 
 
 def test_the_unnamed_terms_of_a_sum_need_not_be_found():

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from circuitmatch.alignment.search.racing import first_of_best
 from circuitmatch.experiment.hypothesis import Location, Subspace, Variable
-from circuitmatch.experiment.iia import score_record
+from circuitmatch.experiment.iia import is_testable, score_record
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.interventions import patch
 from circuitmatch.experiment.split import Selection
@@ -33,8 +33,31 @@ _RATE = 0.3
 
 
 def search(split: Selection, test: Experiment, variable: Variable) -> list[SubspaceRecord]:
-    """Learn a basis on parts of the selection split, choose its rank on all of it, and test it."""
-    model, pool, selection = split.model, split.sample, Experiment(split, test.pairs)
+    """Return the score on the test split of the subspace that the selection split gives, if any."""
+    if not is_testable(test.counterfactuals(variable.steps, variable.location.context)):
+        return []
+    if not (chosen := _choose(split, test.pairs, variable)):
+        return []
+    rank, best, control, placebo = chosen
+    data = test.data(best)
+    (real,), (untrained,) = test.outcomes([best]), test.outcomes([control], control=True)
+    record = SubspaceRecord(
+        **dict(score_record(data, best.steps, best.location, real, untrained)),
+        rank=rank,
+        placebo=test.iias([placebo])[placebo],
+        is_answer=not np.any(data.valid & (data.answers != data.moved_answers)),
+    )
+    return [record]
+
+
+def _choose(
+    split: Selection, pairs: int, variable: Variable
+) -> tuple[int, Variable, Variable, Variable] | None:
+    """Learn a basis on parts of the split, and choose its rank on all of it.
+
+    Return the rank, and subspaces of that rank: the model's, its control's, and a random one.
+    """
+    model, pool, selection = split.model, split.sample, Experiment(split, pairs)
     # The last stream is the logits in all but name.
     streams = model.sites_of("mid", "post")[:-1] or model.sites_of("post")
     options = [Variable(variable.steps, Location((x,), variable.location.context)) for x in streams]
@@ -43,8 +66,8 @@ def search(split: Selection, test: Experiment, variable: Variable) -> list[Subsp
     parts = (pool.take(np.unique((starts + k) % len(pool.batch))) for k in range(_BATCHES))
     batches = [Experiment(split.on(x), size) for x in parts if len(x.answered)]
     batches = [x for x in batches if x.data(options[0]).changed.any()]
-    if not batches or not all(x.can_test(options[0]) for x in (selection, test)):
-        return []
+    if not batches or not selection.can_test(options[0]):
+        return None
     moved = dict(zip(options, selection.outcomes(options), strict=True))
     whole = max(options, key=lambda x: round(float(moved[x].effects.sum()), 1))
     ranks = [rank for rank in RANKS if 2 * rank <= model.cfg.d_model] or [1]
@@ -52,16 +75,9 @@ def search(split: Selection, test: Experiment, variable: Variable) -> list[Subsp
     random = torch.randn(model.cfg.d_model, max(ranks), generator=generator).to(model.device)
     scores = selection.iias(_learned(batches, whole, random[:, :rank], False) for rank in ranks)
     best = first_of_best(scores)
-    rank, data = ranks[list(scores).index(best)], test.data(best)
-    (real,) = test.outcomes([best])
-    (untrained,) = test.outcomes([_learned(batches, whole, random[:, :rank], True)], control=True)
-    record = SubspaceRecord(
-        **dict(score_record(data, best.steps, best.location, real, untrained)),
-        rank=rank,
-        placebo=max(test.iias([_within(whole, random[:, :rank])]).values()),
-        is_answer=not np.any(data.valid & (data.answers != data.moved_answers)),
-    )
-    return [record]
+    rank = ranks[list(scores).index(best)]
+    start = random[:, :rank]
+    return rank, best, _learned(batches, whole, start, True), _within(whole, start)
 
 
 def _within(variable: Variable, span: Basis) -> Variable:

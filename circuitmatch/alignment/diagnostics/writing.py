@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from circuitmatch.alignment.variables import are_copies, unrelated
 from circuitmatch.experiment.counterfactuals import Counterfactuals
 from circuitmatch.experiment.encoder import Encoder
@@ -26,14 +24,7 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
     # A table is spread over positions, and an encoder sees one at a time.
     if location.sites[0].kind == "kv" or any(len(test.program.step(x).indices) > 1 for x in steps):
         return
-    seen = selection.design(steps)
-    fitted, control = (
-        Encoder(Scorer(model, selection.sample), seen, location)
-        for model in (selection.model, selection.control)
-    )
-    encoding = seen.encodings[0]
-    if len(seen.encodings) > 1:
-        encoding = max(seen.encodings, key=lambda x: fitted.explained(seen.known(), x))
+    fitted, control, encoding = _fit(selection, variable)
     report.encoders.append(_encoder_record(test, variable, encoding))
     is_one = are_copies(test.sample, steps)
     for own in [steps] if is_one else [(name,) for name in steps]:
@@ -42,6 +33,19 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
             shuffled = _written(test.scorer(control=True), control, encoding, variable, data)
             score = dict(score_record(data, own, location, real, shuffled))
             report.writing += [WritingRecord(**score | {"steps": [x]}, mode="add") for x in own]
+
+
+def _fit(selection: Selection, variable: Variable) -> tuple[Encoder, Encoder, str]:
+    """Return the encoders of the model and of its control, and the encoding that fits best."""
+    seen, location = selection.design(variable.steps), variable.in_whole_sites().location
+    fitted, control = (
+        Encoder(Scorer(model, selection.sample), seen, location)
+        for model in (selection.model, selection.control)
+    )
+    encoding = seen.encodings[0]
+    if len(seen.encodings) > 1:
+        encoding = max(seen.encodings, key=lambda x: fitted.explained(seen.known(), x))
+    return fitted, control, encoding
 
 
 def _encoder_record(test: Experiment, variable: Variable, encoding: str) -> EncoderRecord:
@@ -68,7 +72,7 @@ def _written(
 ) -> Outcome:
     """Add the encoding of the new values less that of the old, so that all else stays."""
     sample, design, parts = base.sample, encoder.design, variable.location.parts
-    cells = np.flatnonzero(data.interchanges[0].cells >= 0)
+    cells = data.interchanges[0].targets
     old, new = (design.values_in(x, variable.steps, cells) for x in (sample.trace, data.trace))
     change = new - old if encoding == "raw" else per_position(new - old, sample.batch, cells)
     others = unrelated(sample.program, variable.steps)

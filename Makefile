@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp --out out/demo
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

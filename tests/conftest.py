@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,11 @@ import circuitmatch as cm
 from circuitmatch.cli import main
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_finish():
+    # The collector would otherwise walk all of PyTorch and transformers, time after time.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,15 @@ def test_a_rival_with_the_same_answers_differs(analysed):
     assert result.steps.verdict["BACK2"] == "not-found"
 
 
+def test_a_wrong_program_does_not_change_the_account_of_the_heads(analysed):
+    heads = analysed("unique_copy", "unique_copy_two_back").heads.set_index("site")
+    assert heads.operation["L0H0"] == "#[j = i - 1] Q[a]" and heads.active["L0H0"] == "up to <sep>"
+    assert heads.reads["L1H0"] == "positions just after the current token"
+    assert (heads.kept >= 0.9).all() and (heads.control < 0.2).all()
+    for operation in heads.operation:
+        cm.parse_program(f"HEAD[a] := {operation}")
+
+
 def test_two_counts_share_a_head_and_writing_separates_them(analysed):
     result = analysed("bin_majority")
     assert result.verdict == "implements"

@@ -44,10 +44,11 @@ def assert_same(run, references):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dense", [False, True])
-@seeded
+@settings(seeded, max_examples=50)
 @given(seed=st.integers(0, 2**32))
 def test_matches_plain_loops_with_and_without_overrides(sparse, dense, seed):
-    rng, program, bases, sources = random_case(seed)
+    # Each way of evaluating gets programs of its own.
+    rng, program, bases, sources = random_case(4 * seed + 2 * sparse + dense)
     name = rng.choice(program.steps).name
     with pytest.MonkeyPatch.context() as patch:
         if sparse:

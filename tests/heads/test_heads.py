@@ -132,15 +132,6 @@ def test_interleaving_is_read_by_a_period_only_in_the_model_that_generalizes(sha
         assert (kept_by_hand(folder, sequences, scored, 0, 0, every(3)) >= 0.9) == is_periodic
 
 
-def test_a_wrong_program_does_not_change_the_account(analysed):
-    heads = analysed("unique_copy", "unique_copy_two_back").heads.set_index("site")
-    assert heads.operation["L0H0"] == "#[j = i - 1] Q[a]" and heads.active["L0H0"] == "up to <sep>"
-    assert heads.reads["L1H0"] == "positions just after the current token"
-    assert (heads.kept >= 0.9).all() and (heads.control < 0.2).all()
-    for operation in heads.operation:
-        cm.parse_program(f"HEAD[a] := {operation}")
-
-
 def test_brackets_are_counted_though_parity_gives_the_same_answers(shared, example):
     result = cm.analyze(shared / "data/models/d2", example("d2_parity"), settings=SETTINGS)
     (head,) = result.report.heads

@@ -82,7 +82,7 @@ def test_a_training_state_resumes(tmp_path):
     state, steps = shutil.copy(STORED / "training.state", tmp_path), []
     recipe = Recipe(max_length=8, steps=20, eval_size=200)
     done = train(TASK, recipe, "cpu", lambda stage, step, total: steps.append(step), state=state)
-    assert steps[0] == 8 and done.training["steps"] == 20
+    assert steps[0] == 8 and done.training["steps_taken"] == 20
 
 
 def test_a_sweep_a_probe_and_checkpoints_open():

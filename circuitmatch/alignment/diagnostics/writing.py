@@ -31,8 +31,10 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
         if is_testable(data := test.counterfactuals(own, location.context)):
             real = _written(test.scorer(), fitted, encoding, variable, data)
             shuffled = _written(test.scorer(control=True), control, encoding, variable, data)
-            score = dict(score_record(data, own, location, real, shuffled))
-            report.writing += [WritingRecord(**score | {"steps": [x]}, mode="add") for x in own]
+            score = score_record(data, own, location, real, shuffled)
+            for name in own:
+                alone = score.model_copy(update={"steps": [name]})
+                report.writing.append(WritingRecord(**dict(alone), mode="add"))
 
 
 def _fit(selection: Selection, variable: Variable) -> tuple[Encoder, Encoder, str]:

@@ -16,6 +16,8 @@ TOKENS_A_SEQUENCE = 32
 """The splits hold about this many tokens for each sequence that the settings allow."""
 REGRESSION_ROWS = 3_000
 """The most positions that a probe or an encoder is fitted on."""
+SCORED_ROWS = 1_500
+"""The most positions that a probe is scored on, which gives an accuracy to about 0.02."""
 POSITIONS_A_PAIR = 2.5
 """Other sites and other lengths get this many scored positions for each base of the tests."""
 RARE_ANSWER_SEQUENCES = 20

@@ -12,7 +12,7 @@ from circuitmatch.crasp.points import Points
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.experiment.design import commonest, thin
-from circuitmatch.experiment.sizes import REGRESSION_ROWS
+from circuitmatch.experiment.sizes import REGRESSION_ROWS, SCORED_ROWS
 from circuitmatch.experiment.views import View, views
 from circuitmatch.models import Model
 from circuitmatch.probes import linear
@@ -142,12 +142,12 @@ def _plans(
         for view in views(fit.trace, step, fit.points(step.name)):
             needed, rest = {}, {}
             for name, sample in samples.items():
-                batch = sample.batch
+                batch, most = sample.batch, REGRESSION_ROWS if name == "fit" else SCORED_ROWS
                 points = sample.needed[step.name] if view.fixed else sample.points(step.name)
-                needed[name] = thin(view.anchored(points), batch, REGRESSION_ROWS, seed)
+                needed[name] = thin(view.anchored(points), batch, most, seed)
                 if name != "longer" and len(step.indices) < 2:
                     others = np.flatnonzero(~batch.mask(points.cells))
-                    rest[name] = thin(Points.at(others), batch, REGRESSION_ROWS, seed)
+                    rest[name] = thin(Points.at(others), batch, most, seed)
             for encoding in view.encodings:
                 if main := job(view, encoding, needed):
                     plans.append((view, encoding, main, job(view, encoding, rest)))

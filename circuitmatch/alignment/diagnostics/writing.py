@@ -56,7 +56,10 @@ def _encoder_record(test: Experiment, variable: Variable, encoding: str) -> Enco
     if design.says_more_than_answer:
         known = design.known(design.answers)
         beyond_answer = encoder.explained(known, encoding)
-        readable = {x: 1 - encoder.unread(known, design.values(x)).share.value for x in readable}
+        is_one = are_copies(test.sample, variable.steps)
+        for own in [variable.steps] if is_one else [(name,) for name in variable.steps]:
+            missed = encoder.unread(known, design.values(own[0])).share.value
+            readable |= dict.fromkeys(own, 1 - missed)
     return EncoderRecord(
         steps=list(variable.steps),
         sites=names(variable.location.sites),

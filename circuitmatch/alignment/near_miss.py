@@ -70,7 +70,8 @@ def measure(proposal: Proposal, split: Split) -> tuple[NearMiss, Tally]:
 def on_edited_inputs(variant: Variant, split: Split) -> Contest:
     """Run the contest where real inputs were too few: each is edited until the two differ on it.
 
-    An input gives one case at most, and the model plays no part in finding them.
+    An input gives one case at most, and the model plays no part in finding them. If the split is
+    all the inputs that there are, no other can clear the program, so it must win here.
     """
     sample, rng = split.sample, split.rng("near miss")
     left = sample.batch.take(np.arange(min(len(sample.batch), MOST_EDITED)))
@@ -92,7 +93,7 @@ def on_edited_inputs(variant: Variant, split: Split) -> Contest:
         given = Scorer(split.model, cases).answers
         tally = Tally.of(given, own, _answers(variant, cases), cases.sequence)
     steps = (variant.step,) if variant.step else ()
-    return counted(steps, Rival(KIND, variant.line), "edited inputs", tally)
+    return counted(steps, Rival(KIND, variant.line), "edited inputs", tally, split.is_whole)
 
 
 def _tally(scorer: Scorer, other: Answers) -> Tally:

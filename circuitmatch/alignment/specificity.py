@@ -27,12 +27,13 @@ from circuitmatch.experiment.criteria import (
 )
 from circuitmatch.experiment.edits import edited
 from circuitmatch.experiment.encoder import Misses
-from circuitmatch.experiment.estimate import ratio
+from circuitmatch.experiment.estimate import Estimate, ratio
 from circuitmatch.experiment.hypothesis import Steps, Variable
 from circuitmatch.experiment.iia import iia_estimate
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import MORE, MOST_EDITED
+from circuitmatch.experiment.split import Selection
 from circuitmatch.records.report import Contest
 
 Result = Literal["won", "lost", "not separable"]
@@ -151,11 +152,18 @@ def _against_variants(experiment: Experiment, variable: Variable) -> Iterator[Co
             if contest.outcome == "lost":
                 # To win, a variant must pass as a hypothesis of its own.
                 (outcome,) = experiment.outcomes([tried])
-                if iia_estimate(rival.data, outcome.answers).reaches(PASSES):
+                if _may_pass(experiment, iia_estimate(rival.data, outcome.answers)):
                     found[rival.words] = contest
             elif contest.cases and (contest.outcome == "won" or tried is variable):
                 found.setdefault(rival.words, contest)
     yield from found.values()
+
+
+def _may_pass(experiment: Experiment, iia: Estimate) -> bool:
+    """Return whether a variant passes. The search also avoids one that might on the test split."""
+    return (
+        not iia.misses(PASSES) if isinstance(experiment.split, Selection) else iia.reaches(PASSES)
+    )
 
 
 def _against_cancelling(experiment: Experiment, variable: Variable) -> Iterator[Contest]:

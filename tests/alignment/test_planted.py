@@ -43,6 +43,14 @@ def test_a_sum_goes_to_the_mlp_that_writes_it_and_not_to_that_of_its_terms():
     assert result.steps.sites["D"] == case.truth["D"] == ["L1MLP"]
 
 
+def test_counts_are_sought_beyond_the_one_head_that_holds_their_difference():
+    case, settings = true_case(30_013), cm.Settings(seed=30_013, pairs=192, brief=True)
+    result = cm.analyze(case.model, case.program, inputs=case.inputs, settings=settings)
+    assert result.steps.verdict[["C1", "C2"]].tolist() == ["implemented"] * 2
+    # The answer is only the current token, so nothing shows that it is made from the counts.
+    assert result.verdict == "inconclusive"
+
+
 def test_steps_that_share_a_head_and_an_mlp_are_placed_and_wired():
     steps = "X := #[j <= i] Q_a\nY := #[j <= i] Q_b\nP := X >= 3\nR := Y < 4\nB := P and R"
     disguise = Disguise(rotate=True, share_heads=True, share_mlps=True, decoys=1)

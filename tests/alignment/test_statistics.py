@@ -56,6 +56,17 @@ def test_a_near_miss_is_tested_on_the_split_that_did_not_suggest_it(three):
     assert (few.verdict, many.verdict) == ("implements", "disagrees")
 
 
+def test_a_near_miss_that_a_small_language_cannot_settle_is_inconclusive():
+    def even(test):
+        return cm.parse_program(f"vocab a b <bos>\nB := {test}\n{OUTPUT.format('B')}")
+
+    inputs = [" ".join("a" * n) for n in range(2, 30, 2)]
+    model, tested = cm.compile(even("i % 2 == 0"), 32), even("i % 2 == 0 or i % 30 == 27")
+    report = cm.analyze(model, tested, inputs=inputs, settings=SETTINGS).report
+    assert report.inputs.split == "none" and report.behaviour.agreement > 0.99
+    assert report.verdict == "inconclusive" and "on 1 of 1 inputs" in report.summary
+
+
 def test_twenty_wrong_positions_of_one_sequence_are_one_observation(three):
     lines = "predict a when B and C < 13\npredict b when not B\npredict c when C >= 13"
     tested = program(THREE, f"{lines}\nscore token where not Q[<bos>]")

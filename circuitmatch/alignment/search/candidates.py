@@ -11,7 +11,7 @@ from itertools import chain, islice, tee
 import numpy as np
 import torch
 
-from circuitmatch.alignment.completeness import effects_of
+from circuitmatch.alignment.completeness import effects_of, spare_sites
 from circuitmatch.alignment.search.racing import Race, first_of_best
 from circuitmatch.alignment.specificity import contests
 from circuitmatch.alignment.variables import first_layer, unrelated
@@ -244,7 +244,19 @@ class Candidates:
             scores = self.race.rough(make(tuple(x for x in sites if x != y)) for y in sites)
             path.append(max(scores, key=scores.__getitem__))
             sites = path[-1].location.sites
-        return first_of_best(self.race.fine(reversed(path)))
+        scores = self.race.fine(reversed(path))
+        best = first_of_best(scores)
+        if best.location.subspace or scores[best] < PASSES.level:
+            return best
+        # A few sites can move the steps, and yet hold only what follows from them.
+        faithful = [best, *(x for x in scores if scores[x] >= PASSES.level)]
+        return next(filter(self.passes, map(self._trimmed, faithful)), best)
+
+    def _trimmed(self, variable: Variable) -> Variable:
+        """Return it without the sites that the test of minimality would call spare."""
+        spare = spare_sites(self._experiment, variable)
+        rest = tuple(x for x in variable.location.sites if x not in spare)
+        return variable.at(rest) if rest else variable
 
     def _looked_up(self, steps: Steps, heads: Sites) -> Options:
         """Yield the keys and values of these heads, for a table."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from circuitmatch.experiment.criteria import HOPELESS, SETTLED, TIE
+from circuitmatch.experiment.estimate import count_sequences
 from circuitmatch.experiment.hypothesis import Variable
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.sizes import MORE
@@ -48,8 +49,8 @@ class Race:
         """Return whether more bases could tell it from others that about pass."""
         if self.usual.model.is_large:
             return False
-        estimate = self.usual.estimate(variable)
-        if estimate.value == 1 and self.usual.data(variable).changed.sum() >= 1 / TIE:
+        estimate, data = self.usual.estimate(variable), self.usual.data(variable)
+        if estimate.value == 1 and count_sequences(data.changed, data.unit) >= 1 / TIE:
             return False
         return estimate.high - estimate.low > SETTLED
 

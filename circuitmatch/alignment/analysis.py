@@ -119,7 +119,7 @@ class Analysis:
                 self.behaviour.near_miss, tally = near_miss.measure(proposal, judging)
                 if tally.winner is not None:
                     return tally, []
-                return tally, [near_miss.on_edited_inputs(proposal.variant, judging)]
+                return tally, [near_miss.on_edited_inputs(proposal.variant, judging, tally)]
         return None, []
 
     def _limits(self) -> list[str]:

@@ -67,11 +67,12 @@ def measure(proposal: Proposal, split: Split) -> tuple[NearMiss, Tally]:
     return record, tally
 
 
-def on_edited_inputs(variant: Variant, split: Split) -> Contest:
+def on_edited_inputs(variant: Variant, split: Split, real: Tally) -> Contest:
     """Run the contest where real inputs were too few: each is edited until the two differ on it.
 
-    An input gives one case at most, and the model plays no part in finding them. If the split is
-    all the inputs that there are, no other can clear the program, so it must win here.
+    An input gives one case at most, and the model plays no part in finding them. The program must
+    win here if the model sided with the variant in `real`, the tally on this split: a slip would
+    hardly fall on just the inputs that the other split pointed to.
     """
     sample, rng = split.sample, split.rng("near miss")
     left = sample.batch.take(np.arange(min(len(sample.batch), MOST_EDITED)))
@@ -93,7 +94,8 @@ def on_edited_inputs(variant: Variant, split: Split) -> Contest:
         given = Scorer(split.model, cases).answers
         tally = Tally.of(given, own, _answers(variant, cases), cases.sequence)
     steps = (variant.step,) if variant.step else ()
-    return counted(steps, Rival(KIND, variant.line), "edited inputs", tally, split.is_whole)
+    must_win = real.second > real.first
+    return counted(steps, Rival(KIND, variant.line), "edited inputs", tally, must_win)
 
 
 def _tally(scorer: Scorer, other: Answers) -> Tally:

@@ -46,14 +46,17 @@ def test_a_near_miss_that_one_sequence_suggests_is_named_and_vetoes_nothing(thre
 
 def test_a_near_miss_is_tested_on_the_split_that_did_not_suggest_it(three):
     tested = program(f"{THREE} and C != 13")
-    few, many = (
+    few, some, many = (
         cm.analyze(three, tested, inputs=with_long_runs(n), settings=SETTINGS).report
-        for n in (4, 24)
+        for n in (4, 7, 24)
     )
-    for n, report in ((4, few), (24, many)):
+    for n, report in ((4, few), (7, some), (24, many)):
         miss = report.behaviour.near_miss
         assert miss.followed == miss.sequences == n - miss.proposed_on[1] < n
-    assert (few.verdict, many.verdict) == ("implements", "disagrees")
+    # The other split has none of the inputs, too few to settle it, and enough.
+    tests = [x.behaviour.near_miss.sequences for x in (few, some, many)]
+    assert tests[0] == 0 < tests[1] < 6 <= tests[2]
+    assert [x.verdict for x in (few, some, many)] == ["implements", "inconclusive", "disagrees"]
 
 
 def test_a_near_miss_that_a_small_language_cannot_settle_is_inconclusive():

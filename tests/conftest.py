@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 def pytest_collection_finish():
     # The collector would otherwise walk all of PyTorch and transformers, time after time.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +59,12 @@ def analysed(trained, example, small):
             )
         )
     )
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """For tests that look at no figure: they are still drawn, and saved as empty files."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

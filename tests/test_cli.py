@@ -28,6 +28,7 @@ def test_run_does_not_import_torch(examples):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_train_then_analyze_a_file_of_inputs(cli, examples, tmp_path):
     model, inputs = tmp_path / "m.pt", tmp_path / "inputs.txt"
     status, out, _ = cli("train", "bin_majority", "--out", model, "--steps", 2, "--max-length", 9)

@@ -41,6 +41,7 @@ def test_the_notebooks_run():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+@pytest.mark.usefixtures("unrendered")
 def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

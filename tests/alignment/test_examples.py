@@ -163,6 +163,7 @@ def test_subspaces_do_not_rescue_a_rival(analysed):
     assert found and max(x.strict for x in found) < 0.8
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_compare_ranks_the_true_program_first_and_cannot_separate_its_twin(cli, examples, tmp_path):
     twin = tmp_path / "twin.crasp"
     twin.write_text((examples / "unique_copy.crasp").read_text().replace("PRED", "BEFORE"))

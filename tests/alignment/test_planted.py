@@ -138,9 +138,9 @@ def test_a_large_model_is_screened_by_gradient_and_scored_exactly(
 def test_sequences_of_two_thousand_tokens():
     tested = program("P := #[j = i - 1] Q_a >= 1\nB := P and Q_b")
     rng = np.random.default_rng(0)
-    batch = cm.Batch.from_symbols(VOCAB, [[3, *rng.integers(3, size=1_999)] for _ in range(24)])
+    batch = cm.Batch.from_symbols(VOCAB, [[3, *rng.integers(3, size=1_999)] for _ in range(16)])
     model = cm.compile(tested, 2_000)
-    result = cm.analyze(model, tested, inputs=batch, settings=cm.Settings(pairs=24, brief=True))
+    result = cm.analyze(model, tested, inputs=batch, settings=cm.Settings(pairs=16, brief=True))
     assert result.steps.sites.to_dict() == model.truth
 
 

@@ -81,6 +81,7 @@ def test_a_model_that_reads_only_its_token_implements_only_a_program_that_does(s
     assert cm.analyze(cm.compile(parity, 40), program, settings=small).verdict == "differs"
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_saved_hypothesis_with_subspaces_gives_the_same_result(own, cli, tmp_path):
     found = own("lead")
     found.save(tmp_path / "first")

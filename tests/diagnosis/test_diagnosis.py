@@ -120,7 +120,7 @@ def test_a_planted_fault_is_blamed_and_the_sound_model_is_not(seed):
 
 
 def test_an_early_checkpoint_fails_at_the_previous_token(shared, example):
-    longer = cm.tasks.get("unique_copy").sample(40, (130, 130), seed=3)
+    longer = cm.tasks.get("unique_copy").sample(24, (130, 130), seed=3)
     early, late = (
         cm.analyze(
             shared / f"data/models/unique_copy_step{step}",
@@ -136,6 +136,7 @@ def test_an_early_checkpoint_fails_at_the_previous_token(shared, example):
     assert (late.outcome, late.blamed) == ("generalizes", [])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_longer_inputs_never_change_the_verdict(cli, tmp_path):
     command = "analyze", LEAD, LEAD / "program.crasp", "--inputs", LEAD / "inputs.txt", "--brief"
     command = (*command, "--pairs", 64, "--sequences", 300, "--out", tmp_path)

@@ -103,6 +103,7 @@ def test_the_clock_has_no_part_in_a_search(trained, monkeypatch):
     assert search() == idle
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_budget_that_is_too_small_gives_the_nearest_miss(cli, examples, tmp_path):
     flags = "--budget", 0.01, "--lengths", "6..14", "--sequences", 100, "--out", tmp_path
     status, _, _ = cli("discover", examples / "unique_copy.pt", *flags)
@@ -134,6 +135,7 @@ def test_copying_is_found_to_be_induction(trained):
     assert found.result.report.behaviour.left_out == 0
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_command_writes_a_program_that_analyze_accepts(cli, examples, tmp_path):
     status, out, _ = cli("discover", examples / "aastar.pt", "--out", tmp_path, "--brief")
     assert status == 0 and "i % 2 == 0" in out

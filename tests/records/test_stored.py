@@ -64,6 +64,7 @@ def test_a_hypothesis_with_subspaces_is_tested_as_it_stands():
     assert result.report.hypothesis.variables[0].sites == ["L0H0", "L0H1"]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_manifest_tells_our_files_from_those_that_were_changed(tmp_path):
     shutil.copytree(STORED / "analysis", tmp_path, dirs_exist_ok=True)
     (tmp_path / "hypothesis.json").write_text("mine")

@@ -52,6 +52,7 @@ def test_names_stay_text_everywhere(analysed, tmp_path):
     assert ElementTree.fromstring(svg.getvalue()).tag.endswith("svg")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_recorded_command_repeats_the_report(analysed, cli, tmp_path):
     report = analysed("bin_majority").report
     assert cli(*shlex.split(report.command)[1:], "--out", tmp_path, "--device", "cpu")[0] == 0

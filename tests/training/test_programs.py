@@ -32,6 +32,7 @@ def test_strings_reach_a_clause_that_random_ones_would_not():
     assert rare.run(batch)["R"][batch.is_last].sum() >= 5
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_label_is_learnt_and_analysed_with_no_other_file(tmp_path):
     lead = cm.parse_program("vocab a b <bos>\nA := #[j <= i] Q_a\nB := #[j <= i] Q_b\nM := A > B")
     checkpoint = train(lead, replace(BRIEF, steps=200, lr=3e-3, bins=2), "cpu")

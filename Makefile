@@ -14,9 +14,6 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp --out out/demo
 
-# With these thresholds, glibc reuses the memory of large arrays and spares the page faults.
-test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
-test: export MALLOC_TRIM_THRESHOLD_ = 1000000000
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 

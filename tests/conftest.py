@@ -15,7 +15,6 @@ ROOT = Path(__file__).parent.parent
 def pytest_collection_finish():
     # The collector would otherwise walk all of PyTorch and transformers, time after time.
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

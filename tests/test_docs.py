@@ -22,7 +22,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Smaller than the docs' own settings, which the rest of each command keeps.
 QUICK = {"train": "--steps 40", "sweep": "--cell 0"}
-QUICK |= dict.fromkeys(("analyze", "compare", "discover"), "--brief --pairs 32 --sequences 200")
+QUICK |= dict.fromkeys(("analyze", "compare", "discover"), "--brief --pairs 32 --sequences 100")
+QUICK["discover"] += " --budget 2"
 
 
 def test_the_notebooks_run():

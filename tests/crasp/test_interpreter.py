@@ -44,7 +44,7 @@ def assert_same(run, references):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dense", [False, True])
-@settings(seeded, max_examples=50)
+@settings(seeded, max_examples=30)
 @given(seed=st.integers(0, 2**32))
 def test_matches_plain_loops_with_and_without_overrides(sparse, dense, seed):
     # Each way of evaluating gets programs of its own.

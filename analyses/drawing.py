@@ -31,7 +31,7 @@ def headed(point: str, height: float, note: str = "") -> Figure:
 
 
 def band(ax: Axes, x: Any, share: Any, n: Any, **style: Any) -> None:
-    """With Wilson's 95% interval."""
+    """Plot a share with its 95% interval."""
     ax.plot(x, share, **style)
     ends = np.array(
         [share_of(round(p * k), int(k)).interval for p, k in zip(share, n, strict=True)]

@@ -81,7 +81,7 @@ def errors() -> Figure:
     figure = headed(
         "circuitmatch gives fewer wrong verdicts than four simpler methods",
         4.4,
-        "Models with a known circuit. Lines are 95% Wilson intervals. On compiled models, two "
+        "Models with a known circuit. Lines are 95% Jeffreys intervals. On compiled models, two "
         "baselines credit fewer decoy heads than we do.",
     )
     planted, trained = figure.subplots(2)

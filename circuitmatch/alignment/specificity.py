@@ -161,9 +161,9 @@ def _against_variants(experiment: Experiment, variable: Variable) -> Iterator[Co
 
 def _may_pass(experiment: Experiment, iia: Estimate) -> bool:
     """Return whether a variant passes. The search also avoids one that might on the test split."""
-    return (
-        not iia.misses(PASSES) if isinstance(experiment.split, Selection) else iia.reaches(PASSES)
-    )
+    if isinstance(experiment.split, Selection):
+        return not iia.misses(PASSES)
+    return iia.reaches(PASSES)
 
 
 def _against_cancelling(experiment: Experiment, variable: Variable) -> Iterator[Contest]:

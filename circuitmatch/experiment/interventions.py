@@ -113,7 +113,7 @@ def attributions(base: Scorer, data: Counterfactuals, sites: Sites) -> dict[Site
 def _merged(base: Scorer, source: Scorer, swap: Swap, earlier: Patch) -> dict[Site, Edit]:
     """Return edits that set a location from its sources, on top of the earlier edits."""
     interchange, location = swap
-    parts, cells = location.parts, np.flatnonzero(interchange.cells >= 0)
+    parts, cells = location.parts, interchange.targets
     if earlier:
         found = base.passes.everywhere(parts, earlier)
         olds = [found[x][base.tensor(cells)] for x in parts]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from circuitmatch.alignment.variables import are_copies, unrelated
 from circuitmatch.experiment.counterfactuals import Counterfactuals
 from circuitmatch.experiment.encoder import Encoder
-from circuitmatch.experiment.hypothesis import Variable
+from circuitmatch.experiment.hypothesis import Steps, Variable
 from circuitmatch.experiment.iia import is_testable, score_record
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.interventions import patched
@@ -26,8 +26,7 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
         return
     fitted, control, encoding = _fit(selection, variable)
     report.encoders.append(_encoder_record(test, variable, encoding))
-    is_one = are_copies(test.sample, steps)
-    for own in [steps] if is_one else [(name,) for name in steps]:
+    for own in _apart(test, steps):
         if is_testable(data := test.counterfactuals(own, location.context)):
             real = _written(test.scorer(), fitted, encoding, variable, data)
             shuffled = _written(test.scorer(control=True), control, encoding, variable, data)
@@ -35,6 +34,11 @@ def add(report: Report, selection: Selection, test: Experiment, variable: Variab
             for name in own:
                 alone = score.model_copy(update={"steps": [name]})
                 report.writing.append(WritingRecord(**dict(alone), mode="add"))
+
+
+def _apart(test: Experiment, steps: Steps) -> list[Steps]:
+    """Return each step by itself, unless they are copies, which are measured once."""
+    return [steps] if are_copies(test.sample, steps) else [(name,) for name in steps]
 
 
 def _fit(selection: Selection, variable: Variable) -> tuple[Encoder, Encoder, str]:
@@ -56,8 +60,7 @@ def _encoder_record(test: Experiment, variable: Variable, encoding: str) -> Enco
     if design.says_more_than_answer:
         known = design.known(design.answers)
         beyond_answer = encoder.explained(known, encoding)
-        is_one = are_copies(test.sample, variable.steps)
-        for own in [variable.steps] if is_one else [(name,) for name in variable.steps]:
+        for own in _apart(test, variable.steps):
             missed = encoder.unread(known, design.values(own[0])).share.value
             readable |= dict.fromkeys(own, 1 - missed)
     return EncoderRecord(

@@ -249,7 +249,7 @@ class Candidates:
         if best.location.subspace or scores[best] < PASSES.level:
             return best
         # A few sites can move the steps, and yet hold only what follows from them.
-        faithful = [best, *(x for x in scores if scores[x] >= PASSES.level)]
+        faithful = dict.fromkeys([best, *(x for x in scores if scores[x] >= PASSES.level)])
         return next(filter(self.passes, map(self._trimmed, faithful)), best)
 
     def _trimmed(self, variable: Variable) -> Variable:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from circuitmatch.experiment.criteria import AGREES, AHEAD, CLOSER, LEFT_OUT, UNDER_CONSTANT
 from circuitmatch.experiment.estimate import share_of
-from circuitmatch.records.behaviour import Behaviour, OtherHeads
+from circuitmatch.records.behaviour import Behaviour, NearMiss, OtherHeads
 from circuitmatch.records.report import Contest, Report, StepRecord
 from circuitmatch.records.scores import ScoreRecord
 from circuitmatch.sites import joined
@@ -221,10 +221,7 @@ def _on_answers(answers: Behaviour, row: str, share: str, has_guesses: bool) -> 
         "near miss": f"the model agrees at {share}.",
     }[row]
     miss = answers.near_miss
-    is_closer = miss and share_of(miss.followed, miss.sequences).low > AHEAD
-    if miss and row == "other answers":
-        is_closer = is_closer and 1 - miss.agreement <= CLOSER * (1 - answers.agreement)
-    if miss and is_closer:
+    if miss and (row == "near miss" or _explains(miss, answers, row)):
         return (
             f"{said} It is closer to the program with {miss.line}, which it follows on "
             f"{miss.followed:,} of the {miss.sequences:,} inputs where the two differ."
@@ -238,6 +235,13 @@ def _on_answers(answers: Behaviour, row: str, share: str, has_guesses: bool) -> 
             "check the order of the vocab line, and the predict lines."
         )
     return said
+
+
+def _explains(miss: NearMiss, answers: Behaviour, row: str) -> bool:
+    """Whether a near miss accounts for a disagreement that was found without it."""
+    if share_of(miss.followed, miss.sequences).low <= AHEAD:
+        return False
+    return row == "rare answer" or 1 - miss.agreement <= CLOSER * (1 - answers.agreement)
 
 
 def _near_miss(answers: Behaviour) -> str:

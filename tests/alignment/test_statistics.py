@@ -59,6 +59,21 @@ def test_a_near_miss_is_tested_on_the_split_that_did_not_suggest_it(three):
     assert [x.verdict for x in (few, some, many)] == ["implements", "inconclusive", "disagrees"]
 
 
+def test_a_near_miss_that_decides_the_verdict_is_named_though_the_model_often_follows_neither():
+    output = (
+        "predict a when B and not N\npredict b when not B and not N\npredict c when N\n"
+        "score token where not Q[<bos>]"
+    )
+    steps = f"{THREE}\nN := C == 1 or (C == 13 and #[j <= i] Q_b >= 3)"
+    model = cm.compile(program(steps, output), 48)
+    tested = program(f"{THREE} and C != 13\nN := C == 1", output)
+    inputs = with_long_runs(48) + strings(VOCAB, 1_200, 1, 12)
+    report = cm.analyze(model, tested, inputs=inputs, settings=SETTINGS).report
+    miss = report.behaviour.near_miss
+    assert report.verdict == "disagrees" and 6 <= miss.followed < 0.7 * miss.sequences
+    assert "closer to the program with B := C >= 3" in report.summary
+
+
 def test_a_near_miss_that_a_small_language_cannot_settle_is_inconclusive():
     def even(test):
         return cm.parse_program(f"vocab a b <bos>\nB := {test}\n{OUTPUT.format('B')}")

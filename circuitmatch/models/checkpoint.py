@@ -50,7 +50,7 @@ class Checkpoint(BaseModel):
 
     @classmethod
     def of(cls, stored: object, path: Path) -> "Checkpoint | None":
-        """None, if what was read from the file is not in our format."""
+        """Return the checkpoint that was read from a file, or None if it is not in our format."""
         if not isinstance(stored, dict) or _FORMAT_KEY not in stored:
             return None
         check_format(path, stored[_FORMAT_KEY], FORMAT)

@@ -19,7 +19,7 @@ _UNSTORED_BYTES = 500_000_000
 def difference(
     logits: torch.Tensor, wanted: torch.Tensor, rounding: float = 0.0
 ) -> tuple[float, bool]:
-    """The largest difference, and whether it is small enough, or within the model's rounding."""
+    """Return the largest difference, and whether it is small or within the model's rounding."""
     gap = float((logits - wanted).abs().max())
     return gap, gap <= max(PARITY * max(1.0, float(wanted.abs().max())), _ROUNDINGS * rounding)
 
@@ -27,8 +27,10 @@ def difference(
 def rounding_of(
     run: Callable[[], torch.Tensor], model: torch.nn.Module, logits: torch.Tensor
 ) -> float:
-    """How far the logits move when each layer's output changes in its last bit. Sharp attention
-    makes this large, and then no two ways of running the model agree more closely."""
+    """Measure how far the logits move when each layer's output changes in its last bit.
+
+    Sharp attention makes this large, and then no two ways of running the model agree more closely.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def rounded(_: torch.nn.Module, __: object, x: object) -> object:
@@ -71,6 +73,7 @@ def check_claims(build: Callable[[], torch.nn.Module], stored: int | None, name:
 
 
 def stored_bytes(*weights: Mapping[str, torch.Tensor]) -> int:
-    """A tensor can claim any shape over one number, so this goes by what lies behind them."""
+    """Return the size of the memory behind the tensors, since a tensor can claim any shape over one
+    number."""
     storages = (x.untyped_storage() for own in weights for x in own.values())
     return sum({x.data_ptr(): x.nbytes() for x in storages}.values())

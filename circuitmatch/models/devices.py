@@ -12,8 +12,11 @@ from circuitmatch.errors import InputError
 
 
 def pick_device(name: str) -> torch.device:
-    """`auto` takes CUDA if there is one. Like TransformerLens, which has seen wrong results on
-    MPS, it takes that only with `TRANSFORMERLENS_ALLOW_MPS=1`."""
+    """Return the device of that name.
+
+    `auto` takes CUDA if there is one. Like TransformerLens, which has seen wrong results on MPS, it
+    takes that only with `TRANSFORMERLENS_ALLOW_MPS=1`.
+    """
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if (name := str(name).lower()) == "auto":
         available["mps"] &= os.environ.get("TRANSFORMERLENS_ALLOW_MPS") == "1"
@@ -36,19 +39,22 @@ def precision_notes(device: torch.device) -> list[str]:
 
 
 def own_random_state(device: torch.device) -> AbstractContextManager[None]:
-    """Restores the random state afterwards. By default, PyTorch would start every GPU for that."""
+    """Restore the random state afterwards. By default, PyTorch would start every GPU for that."""
     if device.type == "cpu":
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def exact(x: torch.Tensor) -> torch.Tensor:
-    """In double precision, for solving regressions. MPS has none, so there it goes to the host."""
+    """Convert to double precision, for regressions. MPS has none, so there it goes to the host."""
     return (x.cpu() if x.device.type == "mps" else x).double()
 
 
 def solved(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
-    """A decomposition of `torch.linalg`. MPS lacks most of them, so there it runs on the host."""
+    """Run a decomposition of `torch.linalg`.
+
+    MPS lacks most of them, so there it runs on the host.
+    """
     if (device := tensors[0].device).type != "mps":
         return function(*tensors)
     return [x.to(device) for x in function(*(x.cpu() for x in tensors))]

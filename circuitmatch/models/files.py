@@ -41,7 +41,7 @@ class Inert(dict):
 
 
 def entries(value: Any) -> dict[Any, Any]:
-    """The items of a dict, or the attributes of an object. OmegaConf wraps both in nodes."""
+    """Return the items of a dict, or the attributes of an object. OmegaConf wraps both in nodes."""
     if not isinstance(value, Inert):
         return value if isinstance(value, dict) else {}
     own = vars(value)
@@ -51,7 +51,7 @@ def entries(value: Any) -> dict[Any, Any]:
 
 
 def check_real(path: Path) -> bytes:
-    """The file's first bytes, unless it is unreadable or only a pointer to the real one."""
+    """Return the file's first bytes; refuse one that is unreadable or only a pointer."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -63,7 +63,7 @@ def check_real(path: Path) -> bytes:
 
 
 def read(path: Path) -> Any:
-    """A PyTorch or safetensors file. Objects of classes that it names come back as `Inert`."""
+    """Read a PyTorch or safetensors file. Objects of classes that it names come back as `Inert`."""
     start = check_real(path)
     if start[8:9] != b"{" and not start.startswith((b"PK", b"\x80")):
         raise ModelError(
@@ -88,7 +88,7 @@ def read(path: Path) -> Any:
 
 
 def read_pickle(path: Path) -> Any:
-    """What `pickle.dump` or `torch.save` wrote, such as a config."""
+    """Read what `pickle.dump` or `torch.save` wrote, such as a config."""
     if check_real(path).startswith(b"PK"):
         return read(path)
     try:
@@ -134,7 +134,10 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
-        """Each callable is made afresh, since a pickle may set attributes on what it is given."""
+        """Return a harmless stand-in for a name.
+
+        It is made afresh, since a pickle may set attributes on what it is given.
+        """
         own = {
             "_rebuild_tensor_v2": lambda data, offset, size, stride, *_: Tensor.as_strided(
                 data, size, stride, offset
@@ -152,6 +155,6 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _scalar(dtype: Any, raw: bytes) -> Any:
-    """A NumPy scalar as a Python one."""
+    """Return a NumPy scalar as a Python one."""
     code = _SCALARS.get(dtype.arguments[0])
     return struct.unpack((">" if dtype.state[1] == ">" else "<") + code, raw)[0] if code else None

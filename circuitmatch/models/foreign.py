@@ -88,7 +88,8 @@ def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
 
 
 def _split(weights: Weights, prefix: str, options: Options) -> tuple[Weights, Weights | None]:
-    """The transformer's weights, which start with `prefix` if any do, and the output layer's."""
+    """Return the transformer's weights, which start with `prefix` if any do, and the output
+    layer's."""
     head = {k: x for k, x in weights.items() if _HEAD.fullmatch(k)}
     prefix = next((k[: k.index(prefix)] + prefix for k in weights if prefix in k), "")
     if rest := [k for k in weights if not k.startswith(prefix) and k not in head]:
@@ -152,7 +153,7 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
 
 
 def _rotation(sines: Tensor) -> Config:
-    """The table of sines shows how dimensions are paired, and the base of their frequencies."""
+    """Read from the table of sines how dimensions are paired, and their frequencies' base."""
     turned = sines.shape[1]
     adjacent = bool(torch.equal(sines[:, 0], sines[:, 1]))
     second = math.asin(sines[1, 2 if adjacent else 1]) if turned > 2 else 1
@@ -166,7 +167,7 @@ def _rotation(sines: Tensor) -> Config:
 
 
 def _gpt2(body: Weights, options: Options) -> Config:
-    """Changes `body` to Hugging Face's layout, if it has nanoGPT's."""
+    """Return GPT-2's config, and change `body` to Hugging Face's layout if it has nanoGPT's."""
     width = body["wte.weight"].shape[1]
     config, size = options.chosen(_GPT2_OPTIONS), options.merged.get("model_type")
     config["layer_norm_epsilon"] = options.get(EPSILON, "the epsilon") or 1e-5
@@ -198,7 +199,7 @@ def _gpt2(body: Weights, options: Options) -> Config:
 
 
 def _rotary(kind: str, body: Weights, options: Options) -> Config:
-    """Llama and GPT-NeoX, most of whose options leave no trace in the weights."""
+    """Return the config of Llama or GPT-NeoX, whose options mostly leave no trace in weights."""
     config = options.chosen(_ROTARY_OPTIONS)
     config["hidden_act"] = options.assume(
         ACTIVATION, "the activation", "silu" if kind == "llama" else "gelu", "--activation"

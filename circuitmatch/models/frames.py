@@ -60,7 +60,7 @@ class Stacked:
 
 
 def stacked(patches: Sequence[Patch]) -> Mapping[Site, Edit | Stacked]:
-    """Several patches as one, for a frame that is repeated once for each."""
+    """Join several patches into one, for a frame that is repeated once for each."""
     if len(patches) == 1:
         return patches[0]
     sites = dict.fromkeys(site for patch in patches for site in patch)
@@ -68,7 +68,7 @@ def stacked(patches: Sequence[Patch]) -> Mapping[Site, Edit | Stacked]:
 
 
 def copies(edits: Mapping[Site, Edit | Stacked], times: int) -> list[Patch]:
-    """The patch of each copy of a repeated frame."""
+    """Return the patch of each copy of a repeated frame."""
     each = {x: y.edits if isinstance(y, Stacked) else [y] * times for x, y in edits.items()}
     return [{x: edit for x, own in each.items() if (edit := own[k])} for k in range(times)]
 
@@ -90,12 +90,12 @@ class Rows:
         return x if len(x) == len(self.real) else x.index_select(0, self.real)
 
     def of(self, x: Float[Tensor, "seq all d"]) -> Float[Tensor, "seq pos d"]:
-        """Our entries of a tensor that has every place."""
+        """Take our entries of a tensor that has every place."""
         rows = self.places + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
         return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
     def apply(self, function: Callable[[Tensor], Tensor], x: Float[Tensor, "seq pos d"]) -> Tensor:
-        """A function of single entries. Repeats are skipped, if that saves more than it costs."""
+        """Apply a function to each entry. Repeats are skipped, if that saves more than it costs."""
         if (1 - len(self.real) / self.cells.numel()) * x.shape[-1] < _WORTH_SKIPPING:
             return function(x)
         return function(self.pick(x)).index_select(0, self._spread).unflatten(0, self.cells.shape)
@@ -107,7 +107,7 @@ class Rows:
         return torch.searchsorted(self.real, entries, right=True) - 1
 
     def only(self, entries: Int[Tensor, "n"]) -> "Rows":
-        """Some entries of the flattened rectangle, in one row. They must be on the host."""
+        """Keep some entries of the flattened rectangle, in one row. They must be on the host."""
         cells, places, positions = (
             x.flatten()[entries][None] for x in (self.cells, self.places, self.positions)
         )
@@ -145,7 +145,10 @@ def frame(
     device: torch.device,
     own_ids: tuple[int, ...] | None = None,
 ) -> Frame:
-    """Each of the sequences must have a cell in `at`. `own_ids` are the model's for the batch's."""
+    """Lay out sequences for one pass.
+
+    Each of the sequences must have a cell in `at`. `own_ids` are the model's for the batch's.
+    """
     cells = batch.cells(sequences)
     wanted = cells[at[cells]]
     sizes = np.add.reduceat(at[cells], np.flatnonzero(batch.place[cells] == 0), dtype=np.int64)
@@ -166,7 +169,7 @@ def frame(
 
 
 def groups(batch: Batch, at: Bool[np.ndarray, "cell"], tokens: int) -> Iterator[np.ndarray]:
-    """The sequences with a cell in `at`, in groups of like length and about this many tokens."""
+    """Group the sequences that have a cell in `at` by length, about this many tokens a group."""
     reach = np.zeros(len(batch), np.int64)
     reach[batch.sequence[at]] = batch.place[at] + 1
     order = np.argsort(-reach, kind="stable")[: np.count_nonzero(reach)]

@@ -46,7 +46,7 @@ class Unbridged(ModelError):
 
 
 def check_architecture(kind: object, name: str) -> None:
-    """Any decoder that both libraries know will do. Its logits are checked afterwards."""
+    """Refuse anything but a decoder that both libraries know. Logits are checked afterwards."""
     stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(kind))
     if stock not in SUPPORTED_ARCHITECTURES or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise Unbridged(
@@ -56,13 +56,16 @@ def check_architecture(kind: object, name: str) -> None:
 
 
 def prefix(config: Config) -> str:
-    """What the names of a language model's weights start with, outside its output layer."""
+    """Return what the names of a language model's weights start with, outside its output layer."""
     stock = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]])
     return f"{stock.base_model_prefix}."
 
 
 def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -> Model:
-    """`head` has a `weight` and maybe a `bias`, of any number of logits. None ties it."""
+    """Build a model from a config and weights.
+
+    `head` has a `weight` and maybe a `bias`, of any number of logits. None ties it.
+    """
     check_architecture(config.get("model_type"), name)
     rotary = config.get("rope_parameters") or config.get("rope_scaling")
     if isinstance(rotary, dict) and any(isinstance(x, list) for x in rotary.values()):
@@ -92,7 +95,7 @@ def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -
 
 
 def from_live(hf: Any, name: str) -> Model:
-    """The model is taken over, so give a copy of one that is to be kept."""
+    """Wrap a Hugging Face model. It is taken over, so give a copy of one that is to be kept."""
     check_architecture(hf.config.model_type, name)
     notes = [NO_POSITIONS] if _fill_positions(hf) else []
     if hf.get_output_embeddings() is not None:
@@ -187,7 +190,8 @@ def _config(options: Config, name: str) -> Any:
 
 
 def _fill_positions(hf: Any) -> bool:
-    """Huang et al. remove GPT-2's positions by a module that returns 0; a table replaces it."""
+    """Put a table in place of the module that returns 0, by which Huang et al. remove GPT-2's
+    positions."""
     table, size = getattr(hf.base_model, "wpe", None), getattr(hf.config, "n_positions", 0)
     if table is None or isinstance(table, torch.nn.Embedding):
         return False
@@ -198,7 +202,7 @@ def _fill_positions(hf: Any) -> bool:
 
 
 def token_id(tokenizer: Any, token: str) -> int | None:
-    """A word is read as it would be inside a text, after a space, if that is one token."""
+    """Return a token's id. A word is read as inside a text, after a space, if that is one token."""
     special = {BOS: _document_start(tokenizer), EOS: "eos", SEP: "sep", PAD: "pad"}
     if token in special:
         return getattr(tokenizer, f"{special[token]}_token_id")
@@ -207,7 +211,10 @@ def token_id(tokenizer: Any, token: str) -> int | None:
 
 
 def _document_start(tokenizer: Any) -> str:
-    """A chat model's own `bos` may open a turn, after which it expects a role and not a text."""
+    """Return which special token opens a text.
+
+    A chat model's own `bos` may open a turn, after which it expects a role and not a text.
+    """
     template = str(tokenizer.chat_template or "")
     if not template or tokenizer.bos_token_id in tokenizer.encode(""):
         return "bos"

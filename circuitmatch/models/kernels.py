@@ -16,13 +16,13 @@ def linear(
     bias: Tensor | None = None,
     gelu: str | None = None,
 ) -> Float[Tensor, "*rows out"]:
-    """Followed by a GELU, if its approximation is named: `tanh` or `none`."""
+    """Apply a linear layer, and then a GELU if its approximation is named: `tanh` or `none`."""
     y = F.linear(x, weight, bias)
     return _gelu(y, gelu) if gelu else y
 
 
 def _gelu(x: Tensor, approximation: str) -> Tensor:
-    """Overwrites `x`, if no gradient is wanted."""
+    """Apply a GELU, which overwrites `x` if no gradient is wanted."""
     if approximation != "tanh" or not x.is_cpu or x.requires_grad or x.dtype != torch.float32:
         return F.gelu(x, approximate=approximation)
     # The same function through a sigmoid, which a CPU computes several times faster than tanh.
@@ -40,7 +40,7 @@ def attend(
     visible: Bool[Tensor, "seq 1 query key"] | None,
     scale: float | None = None,
 ) -> Float[Tensor, "seq query head d"]:
-    """Causal attention, unless `visible` says which keys each query sees."""
+    """Attend causally, unless `visible` says which keys each query sees."""
     spare = -k.shape[1] % _VECTOR
     if q.is_cpu and visible is None and 0 < spare < _VECTOR // 2:
         # Keys past the last whole vector are handled one by one. The causal mask hides padding.

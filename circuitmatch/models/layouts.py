@@ -12,7 +12,7 @@ _TABLES = {"embed": "W_E", "pos_embed": "W_pos"}
 
 
 def as_hooked(weights: Weights, options: Options) -> Weights:
-    """Weights in any other layout come back as they are."""
+    """Convert a bridge's or the grokking code's weights. Any others come back as they are."""
     if {"embed.weight", "blocks.0.attn.q.weight"} <= weights.keys():
         return _from_bridge(weights, options)
     if "embed.W_E" in weights and weights.get("blocks.0.attn.W_O", torch.zeros(0)).ndim == 2:
@@ -21,7 +21,8 @@ def as_hooked(weights: Weights, options: Options) -> Weights:
 
 
 def _from_grokking(weights: Weights) -> Weights:
-    """The code of Nanda et al. (arXiv 2301.05217) stores most matrices the other way round."""
+    """Convert weights from the code of Nanda et al. (arXiv 2301.05217), which stores most matrices
+    the other way round."""
     found = dict(weights)
     for key, x in weights.items():
         if key.endswith(("W_E", "W_Q", "W_K", "W_V", "W_in", "W_out")):
@@ -35,8 +36,11 @@ def _from_grokking(weights: Weights) -> Weights:
 
 
 def _from_bridge(weights: Weights, options: Options) -> Weights:
-    """A TransformerLens 4 bridge gives every family the same names. What else tells them apart is
-    the order of the weights, and GPT-2's way of storing its MLP."""
+    """Convert the weights of a bridge.
+
+    A TransformerLens 4 bridge gives every family the same names. What else tells them apart is the
+    order of the weights, and GPT-2's way of storing its MLP.
+    """
     first = next(key for key in weights if key.startswith("blocks."))
     rows, columns = weights.get("blocks.0.mlp.in.weight", torch.zeros(0, 1)).shape
     is_gpt2 = ".ln1" not in first if rows == columns else rows == weights["embed.weight"].shape[1]

@@ -166,7 +166,7 @@ def _agreed(options: Options) -> None:
 
 
 def _is_hub_name(source: str | Path) -> bool:
-    """`owner/name`, unless it looks like a mistyped local path."""
+    """Whether this is `owner/name`, and does not look like a mistyped local path."""
     path = Path(source)
     is_file = path.suffix in (*MODEL_SUFFIXES, ".crasp")
     local = is_file or path.parent.exists() or str(source).startswith((".", "/", "~"))

@@ -89,7 +89,7 @@ class Model:
         return weights > _LARGE_WEIGHTS and len(self.sites_of("head")) > _LARGE_HEADS
 
     def limited_to(self, vocab: Vocab) -> "Model":
-        """Seen through a part of its vocabulary, so that the other logits cost nothing."""
+        """Return the model with only these tokens, so that the other logits cost nothing."""
         ids = tuple(self.ids[k] for k in vocab.ids) if self.ids else vocab.ids
         return replace(self, ids=ids, vocab=Vocab.of(vocab.tokens), token_id=None)
 
@@ -127,7 +127,7 @@ class Model:
         return tuple(sorted(x for x in found if usable.issuperset(x.parts)))
 
     def site(self, name: Site | str) -> Site:
-        """The site of that name, or an error that says why this model has none."""
+        """Return the site of that name, or raise an error that says why this model has none."""
         site, cfg = Site.parse(name), self.cfg
         if site in self.sites:
             return site
@@ -160,17 +160,18 @@ class Model:
         return 1 if self.network else int(self.cfg.n_heads // shared)
 
     def values_of(self, head: Site) -> Site | None:
-        """Where the head's values can be read, though other heads may share them."""
+        """Return where the head's values can be read, though other heads may share them."""
         site = Site("v", head.layer, head.head // self._group)
         is_hooked = hook_name(site) in self.bridge.hook_dict and site not in self.unhooked
         return site if is_hooked else None
 
     def sites_of(self, *kinds: str) -> Sites:
-        """The sites of these kinds, such as `head`, `mlp` or `post`."""
+        """Return the sites of these kinds, such as `head`, `mlp` or `post`."""
         return tuple(site for site in self.sites if site.kind in kinds)
 
     def vocab_for(self, declared: Vocab | None, fallback: Vocab | None = None) -> Vocab:
-        """The vocabulary to run with: a program's, checked against ours; ours; or the fallback."""
+        """Return the vocabulary to run with: a program's, checked against ours; ours; or the
+        fallback."""
         vocab = declared or self.vocab or fallback
         if vocab is None:
             raise ModelError(
@@ -198,7 +199,7 @@ class Model:
         return vocab
 
     def with_classes(self, program: Program) -> Program:
-        """The program with our classes, if it has none. Where both have some, they must agree."""
+        """Give the program our classes, if it has none. Where both have some, they must agree."""
         if self.classes and program.classes not in (None, self.classes):
             raise ModelError(
                 f"the program's classes are {str(program.classes)[:80]}, but {self.name} has "
@@ -221,7 +222,8 @@ class Model:
         return Vocab(vocab.tokens, tuple(words))
 
     def bound(self, program: Program, inputs: Sequences) -> tuple[Program, Readout, Batch]:
-        """The program and the inputs in the vocabulary to run with, and how the output is read."""
+        """Return the program and the inputs in the vocabulary to run with, and how the output is
+        read."""
         vocab = self.vocab_for(program.vocab, inputs.vocab if isinstance(inputs, Batch) else None)
         program = self.with_classes(program).with_vocab(vocab)
         return program, Readout.of(program, self.n_logits), read_inputs(inputs, vocab)
@@ -242,7 +244,10 @@ class Model:
             )
 
     def hook_name(self, site: Site | str) -> str:
-        """The bridge's hook for a site. For a head it has every head's, on its third axis."""
+        """Return the bridge's hook for a site.
+
+        For a head it has every head's, on its third axis.
+        """
         if (found := self.site(site)).kind == "kv":
             raise InputError(f"the model has no one hook for {site}; it has one for .k and for .v")
         return hook_name(found)
@@ -268,7 +273,7 @@ class Model:
         return Run(run.logits, BySite(run.activations))
 
     def predict(self, program: Program, batch: Sequences) -> Int[np.ndarray, "n"]:
-        """The output, read how and where the program says, in the form of `Program.predict`."""
+        """Return the output in the form of `Program.predict`, read as the program says."""
         program, readout, batch = self.bound(program, batch)
         (outputs,) = self.outputs(readout, batch, readout.scored(program.run(batch)))
         return readout.answers(outputs)
@@ -280,7 +285,8 @@ class Model:
         at: Bool[np.ndarray, "cell"],
         patches: Sequence[Patch] = ({},),
     ) -> list[csr_array]:
-        """What it predicts at the cells of `at` under each patch, in the form of a program's."""
+        """Return what it predicts at the cells of `at` under each patch, in the form of a
+        program's."""
         runner = Runner(self, batch, at, resume=len(patches) > 1)
         found = dict(runner.each(patches, partial(choices, readout)))
         chosen = torch.stack([found[k] for k in range(len(patches))]).cpu().numpy()
@@ -290,7 +296,7 @@ class Model:
     def attention(
         self, batch: Batch, heads: Iterable[Site | str]
     ) -> dict[Site, Float[Tensor, "seq query key"]]:
-        """The heads' attention patterns, padded to the longest sequence."""
+        """Return the heads' attention patterns, padded to the longest sequence."""
         self.check(batch)
         whole = frame(
             batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device, self.ids
@@ -301,14 +307,14 @@ class Model:
         return BySite(attention(self.bridge, whole, sites))
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
-        """What the activation of a head or an MLP adds to the residual stream."""
+        """Return what the activation of a head or an MLP adds to the residual stream."""
         if site.kind != "head":
             return activation
         weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach().float()
         return einsum(activation, weights, "n head, head model -> n model")
 
     def shuffled(self, seed: int) -> "Model":
-        """The control: a copy with the entries of each weight tensor in random order."""
+        """Return the control: a copy with the entries of each weight tensor in random order."""
         bridge = copy.deepcopy(self.bridge)
         generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():

@@ -75,7 +75,10 @@ def _check(config: dict[str, Any], weights: Weights, name: str) -> None:
 
 
 def _folded(config: dict[str, Any], weights: Weights) -> Weights:
-    """The native model always divides scores by sqrt(d_head), and rotates neighbours together."""
+    """Fold the scale of the scores and the rotary pairing into the weights.
+
+    The native model always divides scores by sqrt(d_head), and rotates neighbours together.
+    """
     d_head = config["d_head"]
     scale = (config.get("attn_scale") or -1) if config.get("use_attn_scale", True) else 1
     gain = math.sqrt(d_head) / scale if scale > 0 else 1.0

@@ -71,7 +71,7 @@ class Network:
 
 
 def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Network | None:
-    """None for an architecture or option that only TransformerLens' own pass can run."""
+    """Gather the bridge's parts for our own pass, or None if only TransformerLens can run them."""
     cfg = bridge.cfg
     capped = max(cfg.attn_scores_soft_cap or 0, cfg.output_logits_soft_cap or 0) > 0
     family = str(cfg.architecture).partition("For")[0].removesuffix("LMHeadModel")
@@ -94,12 +94,12 @@ def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Netw
 
 
 def _own(parent: Any, name: str) -> Any:
-    """The module that a part of the bridge wraps, which has no hooks to pay for."""
+    """Return the module that a part of the bridge wraps, which has no hooks to pay for."""
     return getattr(getattr(parent, name, None), "original_component", None)
 
 
 def _extra(module: Any, name: str) -> Map:
-    """A part that only the copy of a user's module can have."""
+    """Return a part that only the copy of a user's module can have."""
     return getattr(module, name, None) or (lambda x: x)
 
 
@@ -144,7 +144,10 @@ def _mlp(block: Any, cfg: Any) -> Map:
 
 
 def _rotation(bridge: Any) -> Callable[[Heads, Positions], Heads] | None:
-    """Hugging Face pairs the two halves of a head; TransformerLens' own model, neighbours."""
+    """Return the function that applies rotary positions, if the model has them.
+
+    Hugging Face pairs the two halves of a head; TransformerLens' own model, neighbours.
+    """
     theirs, native = _own(bridge, "rotary_emb"), getattr(bridge.original_model, "rotary", None)
 
     def rotate(x: Heads, positions: Positions) -> Heads:

@@ -55,13 +55,13 @@ class Options:
         }
 
     def chosen(self, keys: Iterable[str]) -> Config:
-        """Those of these options that any source gives."""
+        """Return those of these options that any source gives."""
         for key in keys:
             self.get((key,), f"the option {key}")
         return {key: x for key, x in self.merged.items() if key in keys}
 
     def get(self, keys: tuple[str, ...], what: str, known: Any = None) -> Any:
-        """`known` is what the weights themselves show."""
+        """Return an option, on which all sources must agree. `known` is what the weights show."""
         said = {} if known is None else {"the weights": known}
         for source, config in self.sources.items():
             given = map(_flat(config).get, keys)
@@ -99,13 +99,13 @@ class Options:
 
 
 def _flat(config: Config) -> Config:
-    """With the rotary options at the top, where older configs have them."""
+    """Return the config with its rotary options at the top, where older configs have them."""
     inner = config.get("rope_parameters")
     return config | inner if isinstance(inner, dict) else config
 
 
 def _typed(value: Any) -> Any:
-    """The metadata of a safetensors file is all text."""
+    """Parse a value that may be text, as all the metadata of a safetensors file is."""
     try:
         return json.loads(value.lower() if value in ("True", "False") else value)
     except (TypeError, ValueError):

@@ -22,7 +22,7 @@ class Request:
     """Read at every cell that can reach a wanted one, not just at those."""
 
     def rows(self, frame: Frame, site: Site, layers: int) -> Rows:
-        """Where a site is read. Past the last keys and values, no cell reaches another."""
+        """Return where a site is read. Past the last keys and values, no cell reaches another."""
         is_late = site.layer == layers - 1 and site.kind in ("q", "head", "mid", "mlp", "post")
         return frame.every if self.everywhere and not is_late else frame.wanted
 

@@ -105,7 +105,7 @@ class Runner:
     def each(
         self, patches: Sequence[Patch], function: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Iterator[tuple[int, Tensor]]:
-        """Each patch's number and a function of each cell's logits, in no fixed order.
+        """Yield each patch's number and a function of each cell's logits, in no fixed order.
 
         Patches that start at the same point share a pass, as far as the budget has room.
         """
@@ -177,11 +177,11 @@ class Runner:
         return self._retrying(fill)
 
     def stream(self, read: Iterable[Site]) -> Iterator[tuple[Frame, Run]]:
-        """The parts of the sites, a frame at a time, at the cells `frame.wanted.flat`."""
+        """Yield the parts of the sites, a frame at a time, at the cells `frame.wanted.flat`."""
         return self._passes(self._request(read, None, logits=False, everywhere=False))
 
     def edited(self, edits: Patch) -> Iterator[tuple[Frame, Run]]:
-        """The logits a frame at a time, so that only one frame's gradients are ever held."""
+        """Yield the logits a frame at a time, so that only one frame's gradients are ever held."""
         return self._passes(self._request((), edits, logits=True, everywhere=False))
 
     def _request(
@@ -198,7 +198,8 @@ class Runner:
         return Request(parts, edits, logits, everywhere)
 
     def _start(self, patch: Patch) -> tuple[int, bool] | None:
-        """The layer at which a pass resumes, and whether it runs that layer's attention again."""
+        """Return the layer at which a pass resumes, and whether it runs that layer's attention
+        again."""
         first = min(patch, default=Site("head", self._model.cfg.n_layers - 1))
         resumes = self._resumes and first.kind not in ("embed", "pos")
         return (first.layer, first.is_read) if resumes else None

@@ -36,7 +36,7 @@ class Saved:
 
 
 def save(network: Network, frame: Frame) -> Saved:
-    """An unedited pass that later ones can resume from."""
+    """Make an unedited pass that later ones can resume from."""
     return _saved_to(network, frame, Site("post", len(network.blocks) - 1))
 
 
@@ -122,7 +122,10 @@ class _Pass:
         return Run(network.after_output(logits), self.found)
 
     def _resumed(self, layer: int, saved: Saved, rows: Rows) -> Stream:
-        """The layer's output. After attention no cell reaches another, so most are as saved."""
+        """Return the layer's output.
+
+        After attention no cell reaches another, so most are as saved.
+        """
         (before, heads), unedited = saved.attended[layer], saved.inputs[layer + 1]
         edits = {x: y for x, y in self.request.edits.items() if x.layer == layer}
         times = len(self.frame.ids) // len(before)
@@ -168,7 +171,7 @@ class _Pass:
         return self._tap("embed", 0, network.after_embedding(x), every)
 
     def _attended(self, layer: int, x: Stream, rows: Rows) -> tuple[Stream, Heads]:
-        """`x` has every place, and the results have those of `rows`."""
+        """Run a layer's attention. `x` has every place, and the results have those of `rows`."""
         heads = self._attend(layer, self.network.blocks[layer].before_attention(x), rows)
         attended = x if rows is self.frame.every else rows.of(x), heads
         if self.saving:
@@ -227,9 +230,10 @@ class _Pass:
 
 
 def _attend_folded(block: Block, q: Heads, x: Stream, visible: Tensor) -> Heads:
-    """For a few queries: take them back through the key weights, and average before the values.
+    """Attend from a few queries by taking them back through the key weights, and averaging before
+    the values. No key or value is then computed.
 
-    No key or value is then computed. The key bias moves all of a query's scores alike.
+    The key bias moves all of a query's scores alike.
     """
     _, queries, heads, d_head = q.shape
 

@@ -46,7 +46,7 @@ _DEPTH = 3
 
 
 def unwrapped(key: str) -> str:
-    """A weight's name without what DataParallel, torch.compile and a bridge add."""
+    """Return a weight's name without what DataParallel, torch.compile and a bridge add."""
     return _WRAPPERS.sub("", key)
 
 
@@ -57,7 +57,10 @@ def weights_in(stored: Any, options: Options) -> Weights:
 
 
 def config_in(stored: Any, depth: int = _DEPTH) -> Config:
-    """The plain values of every config in the file. Where they overlap, the model's own wins."""
+    """Return the plain values of every config in the file.
+
+    Where they overlap, the model's own wins.
+    """
     own = entries(stored)
     config = {k: x for k, x in own.items() if isinstance(k, str) and _is_plain(x)}
     if (depth == _DEPTH and _weights(stored, Options("", {}), 1)) or "_modules" in own:
@@ -69,7 +72,7 @@ def config_in(stored: Any, depth: int = _DEPTH) -> Config:
 
 
 def add_neighbours(options: Options, path: Path, widths: set[int], layers: int) -> None:
-    """Configs beside the file, as JSON or pickled, unless they plainly describe another model."""
+    """Add the configs beside the file, JSON or pickled, unless they describe another model."""
     pattern = re.compile(_NEIGHBOUR.format(stem=re.escape(path.stem)), re.I)
     beside = [x for x in sorted(path.parent.iterdir()) if pattern.fullmatch(x.name)]
     for file in [] if options.sources["--config"] else beside:
@@ -88,7 +91,7 @@ def config_file(path: Path) -> Config:
 
 
 def _weights(stored: Any, options: Options, depth: int) -> Weights:
-    """A state dict, a whole pickled module, or either under a usual key of a training state."""
+    """Find a state dict or a pickled module, at the top or under a training state's usual key."""
     own = entries(stored)
     if "_modules" in own:
         return _module_state(stored, "", 20)

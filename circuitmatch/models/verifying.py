@@ -17,8 +17,11 @@ _STREAM = ("mid", "post")
 
 
 def verified(model: Model) -> Model:
-    """Our short pass is used if it equals the bridge's. If not, each hook must be seen to work,
-    and the model must not look ahead."""
+    """Check that the model can be read and patched.
+
+    Our short pass is used if it equals the bridge's. If not, each hook must be seen to work, and
+    the model must not look ahead.
+    """
     rng, cfg = np.random.default_rng(0), model.cfg
     vocab = Vocab.of(map(str, range(min(cfg.d_vocab, 1_000))))
     rows = rng.integers(len(vocab), size=(4, min(cfg.n_ctx, 32)))

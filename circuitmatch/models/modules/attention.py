@@ -42,7 +42,7 @@ def head_groups(graph: Graph, n_tokens: int) -> list[HeadGroup]:
 
 
 def _group(graph: Graph, scores: Node, z: Node, side: int, n_tokens: int) -> HeadGroup:
-    """`side` says which factor of `z` is the pattern."""
+    """Read a group of heads off the graph. `side` says which factor of `z` is the pattern."""
     length, node = graph.length, z.factors[side]
     if scores.shape[-2:] != (length, length) or node.shape.numel() != scores.shape.numel():
         raise Unmapped(scores, "does not score each position against each other, once a head")
@@ -88,8 +88,11 @@ def attention(
     bases: tuple[list[Node], list[Node]],
     output: nn.Linear,
 ) -> Attention:
-    """`graphs` are a short pass and one of the whole context. Queries are affine in the first of
-    `bases` at each position, and keys and values in the second."""
+    """Build a layer's attention from its groups of heads.
+
+    `graphs` are a short pass and one of the whole context. Queries are affine in the first of
+    `bases` at each position, and keys and values in the second.
+    """
     graph, scales = graphs[0], torch.cat([x.scales for x in groups])
     nodes = [[getattr(x, name) for x in groups] for name in "qkv"]
     sources = [bases[0]], [bases[1]], [bases[1]]
@@ -114,7 +117,10 @@ def attention(
 def _rotation(
     graphs: tuple[Graph, Graph], bases: list[Node], queries: list[Node], heads: int
 ) -> Rotation:
-    """Each dimension of a query is a mix of itself and one partner, as they are at position 0."""
+    """Measure how queries turn with position.
+
+    Each dimension of a query is a mix of itself and one partner, as they are at position 0.
+    """
     short, whole = graphs
     rows = short.random(_SAMPLES, 1, short.width(bases[0]))
     bases, queries = whole.like(short, bases), whole.like(short, queries)

@@ -15,7 +15,7 @@ _IMPORTED_AS = "circuitmatch_user_module"
 
 
 def build(reference: str, weights: Weights, name: str) -> nn.Module:
-    """The module that `NAME()` of `FILE.py` returns, with these weights from the file `name`."""
+    """Call `NAME()` of `FILE.py`, and give its module these weights from the file `name`."""
     module = _built(reference)
     keys = {unwrapped(key): key for key in module.state_dict()}
     own = module.state_dict(keep_vars=True)

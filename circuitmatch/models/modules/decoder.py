@@ -199,7 +199,7 @@ class Decoder(nn.Module):
 
 
 def bridged(decoder: Any) -> TransformerBridge:
-    """The decoder is rewired in place."""
+    """Wrap the decoder in a bridge, which rewires it in place."""
     first, mlps = decoder.layers[0].attn, [x.mlp for x in decoder.layers if x.mlp]
     is_parallel = any(x.is_parallel for x in decoder.layers)
     cfg = TransformerBridgeConfig(

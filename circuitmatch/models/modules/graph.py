@@ -61,7 +61,7 @@ class Node:
         return [*map(_widened, self.arguments)]
 
     def compute(self, values: Mapping["Node", Tensor]) -> Tensor:
-        """In double precision, so that a part's form can be told from a near one."""
+        """Run the node in double precision, so that a part's form can be told from a near one."""
         given = [values[x] if isinstance(x, Node) else x for x in self._precise]
         args, kwargs = tree_unflatten(given, self.layout)
         if self.name.endswith("_"):
@@ -89,7 +89,7 @@ class Graph:
         self._generator = torch.Generator().manual_seed(0)
 
     def between(self, given: Collection[Node], wanted: Sequence[Node]) -> list[Node]:
-        """The nodes that are computed on the way from `given` to `wanted`, in order."""
+        """Return the nodes that are computed on the way from `given` to `wanted`, in order."""
         found, rest = set(), list(wanted)
         while rest:
             if (node := rest.pop()) not in found and node not in given and node.operation:
@@ -115,7 +115,7 @@ class Graph:
         return a.dtype != torch.bool and close(between, (a + b) / 2)
 
     def axis(self, node: Node) -> int | None:
-        """That of the positions. None if the node has the last position alone."""
+        """Return the axis of the positions, or None if the node has the last position alone."""
         if node not in self._axes:
             axes = [k for k, size in enumerate(node.shape) if size == self.length]
             if len(axes) > 1:
@@ -130,7 +130,7 @@ class Graph:
         return node.shape.numel() // (1 if self.axis(node) is None else self.length)
 
     def at_positions(self, given: Mapping[Node, Rows], wanted: Sequence[Node]) -> Rows:
-        """Like `run`, with one row a position, and the wanted nodes side by side."""
+        """Run as `run` does, with one row a position, and the wanted nodes side by side."""
         values = self.run({x: self._laid_out(x, rows) for x, rows in given.items()}, wanted)
         found = [
             x.reshape(1, -1) if (k := self.axis(node)) is None else x.movedim(k, 0)
@@ -139,7 +139,8 @@ class Graph:
         return torch.cat([x.reshape(len(x), -1) for x in found], 1)
 
     def like(self, other: "Graph", nodes: Sequence[Node]) -> list[Node]:
-        """Our nodes that stand where these do in a pass of the same module at another length."""
+        """Return our nodes that stand where these do in a pass of the same module at another
+        length."""
         ours, theirs = (x.between((), [x.output]) for x in (self, other))
         for one, two in zip(ours, theirs, strict=False):
             if one.name != two.name:
@@ -156,7 +157,7 @@ class Graph:
 
 
 def close(a: Tensor, b: Tensor) -> bool:
-    """Constants of the module are in single precision, so equal parts agree to about that."""
+    """Whether two tensors agree to about single precision, that of the module's constants."""
     return a.shape == b.shape and bool((a - b).abs().max() <= 2e-6 * b.abs().max() + 1e-12)
 
 

@@ -15,7 +15,7 @@ _CHECKS = 4
 
 
 def from_module(module: nn.Module, name: str) -> Model:
-    """The module is only copied."""
+    """Map a copy of a user's module to a model."""
     check_finite(module, name)
     with plain_kernels():
         subject = Subject(module, name)

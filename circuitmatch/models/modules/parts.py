@@ -31,7 +31,8 @@ def given(graph: Graph, sources: Sources, rows: Rows) -> Mapping[Node, Rows]:
 def affine(
     graph: Graph, sources: Sources, targets: Sequence[Node], at_first: bool = False
 ) -> nn.Linear:
-    """The map that a stretch is if it is affine, read off its values at zero and at unit vectors.
+    """Return the map that a stretch is if it is affine, read off its values at zero and at unit
+    vectors.
 
     With `at_first`, it may depend on the position, and this is the map at the first.
     """
@@ -64,7 +65,7 @@ def fits(
 
 
 def scale(graph: Graph, source: Node, target: Node) -> Gain | None:
-    """The stretch as a gain and a bias for each dimension, if it is that."""
+    """Return the stretch as a gain and a bias for each dimension, if it is that."""
     if (width := graph.width(source)) != graph.width(target):
         return None
     zero = torch.zeros(1, width, dtype=torch.float64)
@@ -78,7 +79,7 @@ def is_identity(found: Gain | None) -> bool:
 
 
 def norm(graph: Graph, source: Node, target: Node) -> Norm | None:
-    """The stretch as a LayerNorm or RMSNorm, if it is one."""
+    """Return the stretch as a LayerNorm or RMSNorm, if it is one."""
     if (width := graph.width(source)) != graph.width(target):
         return None
 
@@ -101,7 +102,7 @@ def norm(graph: Graph, source: Node, target: Node) -> Norm | None:
 
 
 def hidden_layer(graph: Graph, base: Node, hidden: Node) -> tuple[list[nn.Linear], str, float]:
-    """An MLP's input maps and activation, and the constant by which `hidden` exceeds that."""
+    """Return an MLP's input maps and activation, and by what constant `hidden` exceeds that."""
     nodes = [base, *graph.between([base], [hidden])]
     inputs = [x for x in nodes if x.shape.numel() == hidden.shape.numel()]
     inputs = [x for x in inputs if x.dtype.is_floating_point and graph.is_affine([base], x)]

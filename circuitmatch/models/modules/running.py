@@ -47,7 +47,7 @@ class Subject:
         self.n_tokens = 1 + _largest(0, _MAX_TOKENS, lambda x: self._takes(found, x))
 
     def logits(self, ids: Int[Tensor, "pos"], module: Any = None) -> Float[Tensor, "at logit"]:
-        """At every position, or at the last if the module gives no more."""
+        """Return the logits at every position, or at the last if the module gives no more."""
         found = self._output(ids, self.module if module is None else module)
         if self._axis is None:
             return found.reshape(1, -1)
@@ -96,7 +96,7 @@ class Subject:
 
 
 def private_copy(module: nn.Module, name: str) -> Any:
-    """On the CPU, in single precision, and without dropout."""
+    """Copy the module to the CPU, in single precision and without dropout."""
     try:
         with _Detaching():
             return copy.deepcopy(module).cpu().float().eval()
@@ -106,7 +106,7 @@ def private_copy(module: nn.Module, name: str) -> Any:
 
 @contextmanager
 def plain_kernels() -> Iterator[None]:
-    """A fused or compiled kernel would hide the heads."""
+    """Turn off fused and compiled kernels, which would hide the heads."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -59,7 +59,7 @@ class Structure:
         return decoder
 
     def _chain(self, start: Node, end: Node) -> list[Node]:
-        """From `start` to `end`, the nodes that every path to `end` goes through."""
+        """Return the nodes from `start` to `end` that every path to `end` goes through."""
         found = [end]
         while found[-1].number > start.number:
             found.append(self._dominators[found[-1]])
@@ -82,7 +82,8 @@ class Structure:
         )
 
     def _along(self, at: Node, norms: Sequence[Node], end: Node) -> list[Gain]:
-        """The stream from `at` to `end`, where it has no sublayer and these nodes end its norms."""
+        """Return the stream from `at` to `end`, where it has no sublayer and these nodes end its
+        norms."""
         found: list[Gain] = []
         for node in (*norms, None):
             start, scale = self._scaled(at, self._dominators[node] if node else end)
@@ -102,14 +103,14 @@ class Structure:
         return found
 
     def _scaled(self, start: Node, end: Node) -> tuple[Node, Gain]:
-        """The last node on the way that is only `start` with a gain and a bias, and those."""
+        """Return the last node that is only `start` with a gain and a bias, and those two."""
         tries = ((x, parts.scale(self._graph, start, x)) for x in self._chain(start, end)[::-1])
         return next((node, scale) for node, scale in tries if scale)
 
     def _add_last_norms(
         self, decoder: Any, after: nn.Sequential, at: Node, norms: list[Node], end: Node
     ) -> Node:
-        """Gives the node that the output layer reads."""
+        """Add the norms after the last block, and return the node that the output layer reads."""
         if not norms:
             return at
         end = self._scaled(norms[-1], end)[0]
@@ -121,7 +122,7 @@ class Structure:
         return end
 
     def _add_sublayer(self, blocks: Any, a: Node, b: Node) -> nn.Sequential:
-        """Gives the list of what follows it on the stream."""
+        """Add a sublayer to the blocks, and return the list of what follows it on the stream."""
         graph = self._graph
         inside = graph.between([a], [b])
         groups = [x for x in self._groups if x.z in inside and x.z.number > a.number]
@@ -165,11 +166,11 @@ class Structure:
         return DecoderBlock(next(iter(queries.values())), found, memory)
 
     def _memory(self, key: Node) -> Node:
-        """The point of the stream that a key is made from."""
+        """Return the point of the stream that a key is made from."""
         return next(x for x in self._chain(self._graph.input, key)[::-1] if x in self._stream)
 
     def _normed(self, start: Node, end: Node) -> tuple[Node, nn.Module]:
-        """The norm with which a sublayer's branch begins, and its last node; or no norm."""
+        """Return the norm with which a sublayer's branch begins, and its last node; or no norm."""
         graph = self._graph
         node = next((x for x in self._chain(start, end) if not graph.is_affine([start], x)), None)
         norm = node and parts.norm(graph, start, node)

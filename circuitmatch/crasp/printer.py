@@ -23,8 +23,9 @@ def format_output(output: s.Output) -> str:
     return f"predict {printer.symbol(output.token)} when {printer.text(output.expr)}{ranges}"
 
 
-def format_expr(expr: s.Expr, position: str = "i") -> str:
-    return _Printer(expr.free, position).text(expr)
+def format_expr(expr: s.Expr, position: str = "i", indices: frozenset[str] = frozenset()) -> str:
+    """A token is put in quotes if it has the name of a free index, or of one of `indices`."""
+    return _Printer(expr.free | indices, position).text(expr)
 
 
 def format_scoring(scoring: s.Scoring) -> str:

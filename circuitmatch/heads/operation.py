@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from circuitmatch.crasp.printer import format_expr
 from circuitmatch.heads.cargoes import AbsolutePosition, Cargo, Remainder, Token
 from circuitmatch.heads.readings import (
     PREFIX,
@@ -12,6 +11,7 @@ from circuitmatch.heads.readings import (
     Matching,
     Reading,
     all_of,
+    written,
 )
 from circuitmatch.heads.weighings import ByDistance, ByPeriod, ByPosition, Weighing
 
@@ -70,11 +70,11 @@ class Operation:
         if self.reading is None and self._has_position_table:
             return "a table over the token and the absolute position i"
         if self.reading is None:
-            return format_expr(carried) + remark
+            return written(carried) + remark
         if isinstance(self.weighing, ByPosition):
-            text = f"{format_expr(carried, 'j')}, weighted by the absolute positions i and j"
+            text = f"{written(carried, 'j')}, weighted by the absolute positions i and j"
         elif self._weighs_every_distance:
-            text = f"{format_expr(carried, 'j')}, weighted by i - j over all j <= i"
+            text = f"{written(carried, 'j')}, weighted by i - j over all j <= i"
         elif isinstance(self.weighing, ByPeriod):
             period = Remainder(self.weighing.modulus)
             text = self.reading.text(all_of(period.expression, carried))

@@ -11,6 +11,7 @@ from circuitmatch.heads.pairs import Mask, Pairs, earlier, separator, values
 
 TRUE = s.Truth(True)
 _CURRENT = s.Symbol("s", is_index=True)
+_INDICES = frozenset({"a", "b", _CURRENT.name})
 
 
 class Reading(ABC):
@@ -41,7 +42,7 @@ class Counting(Reading):
         """Return the count of the positions read at which `carried` holds."""
 
     def text(self, carried: s.Expr) -> str:
-        return format_expr(self.expression(carried))
+        return written(self.expression(carried))
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ class Latest(Reading):
         return pairs.key == last[pairs.row]
 
     def text(self, carried: s.Expr) -> str:
-        return f"{format_expr(carried, 'j')} at the latest j <= i with {self.among.condition}"
+        return f"{written(carried, 'j')} at the latest j <= i with {self.among.condition}"
 
     @property
     def words(self) -> str:
@@ -240,7 +241,7 @@ class FromSeparator(Reading):
         return (n >= 0) & (place[pairs.key] == wanted + self.shift)
 
     def text(self, carried: s.Expr) -> str:
-        return f"{format_expr(carried, 'j')} at {self.words}"
+        return f"{written(carried, 'j')} at {self.words}"
 
     @property
     def words(self) -> str:
@@ -255,9 +256,14 @@ def held_at(back: int, test: s.Expr) -> s.Expr:
     return s.Compare(">=", s.Count(test, back, back), s.Number(1)) if back else test
 
 
+def written(expr: s.Expr, position: str = "i") -> str:
+    """Write part of an operation. `Q[a]` is for each token in turn, and `Q["a"]` for that one."""
+    return format_expr(expr, position, _INDICES)
+
+
 def at_key(test: s.Expr) -> str:
     """Write a test of position `j`, in brackets if it has several words."""
-    text = format_expr(test, "j")
+    text = written(test, "j")
     return f"({text})" if " " in text else text
 
 

@@ -15,6 +15,7 @@ REPAIRS: dict[RepairKind, str] = {
     "written": "its true value written in",
     "copied": "its activation copied from a training length",
 }
+INDICES = 'In an operation, Q[a], Q[b] and Q[s] range over the tokens; Q["a"] is the token a.'
 _SHOWN = 5
 _RUNS = {
     "implements": "Yes, on inputs of {}.",
@@ -44,8 +45,7 @@ def brief(head: HeadRecord) -> str:
         return f"{head.site} is not described"
     if head.carries == NOT_DESCRIBED:
         return f"{head.site} reads {head.reads}"
-    weighted = ", with fitted weights" if head.weights else ""
-    return f"{head.site} computes {head.operation.partition(' //')[0]}{weighted}"
+    return f"{head.site} computes {head.operation}"
 
 
 def head(x: HeadRecord) -> str:

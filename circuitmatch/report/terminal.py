@@ -52,7 +52,7 @@ def summary(report: Report) -> Group:
     describe = explaining.head if len(report.heads) <= _MOST_HEADS else explaining.brief
     heads = [Text(describe(x)) for x in report.heads]
     if heads:
-        heads.append(Text())
+        heads += [Text(explaining.INDICES), Text()]
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     return Group(
         verdict,

@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
+import networkx as nx
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
 from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say
+from circuitmatch.records.diagnostics import EdgeRecord
 from circuitmatch.records.report import Report
 from circuitmatch.sites import Site, joined
 
@@ -17,6 +19,11 @@ _LABELLED_EDGES = 20
 _FILLS = {"implemented": "#c9ecdc", "partial": "#fbe6b4"}
 _LINES = {"confirmed": ("-", "black"), "partial": ("--", COLOURS[4]), "absent": (":", COLOURS[1])}
 _THROUGH = {"q": "queries", "k": "keys", "v": "values"}
+
+_Box = tuple[tuple[str, ...], str]
+"""The sites and the verdict that some steps share."""
+_Height = tuple[tuple[int, int], int]
+"""A site's depth, and a number of rows above it."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class _Node:
 
 
 def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
-    """Plot the steps at their sites, with one box for those that share and later sites higher."""
+    """Plot the steps at their sites, with one box for those that share, above those they read."""
     ax = ax or new_axes(size(report))
     nodes = _nodes(report)
     if not nodes:
@@ -97,15 +104,15 @@ def size(report: Report) -> tuple[float, float]:
 
 
 def _nodes(report: Report) -> list[_Node]:
-    together: dict[tuple[tuple[str, ...], str], list[str]] = {}
+    together: dict[_Box, list[str]] = {}
     for step in (x for x in (*report.parts, *report.steps) if x.sites):
         sites = step.sites if set(step.sites) <= set(step.tested_at) else step.tested_at
         together.setdefault((tuple(sites), step.verdict), []).append(step.name)
-    depth = {key: sorted(Site.parse(x).depth for x in key[0])[len(key[0]) // 2] for key in together}
+    height = _heights(together, report.wiring)
     nodes = []
     y = 0
-    for level in sorted(set(depth.values())):
-        keys = [key for key in together if depth[key] == level]
+    for level in sorted(set(height.values())):
+        keys = [key for key in together if height[key] == level]
         # A crowded layer takes several rows, so that the figure stays as wide as a page.
         across = ceil(len(keys) / ceil(len(keys) / _MOST_ACROSS))
         for row in (keys[k : k + across] for k in range(0, len(keys), across)):
@@ -115,3 +122,21 @@ def _nodes(report: Report) -> list[_Node]:
             ]
             y += 1
     return nodes
+
+
+def _heights(together: dict[_Box, list[str]], wiring: list[EdgeRecord]) -> dict[_Box, _Height]:
+    """Return each box's middle depth, raised until the box stands above those that it reads."""
+    box_of = {step: box for box, steps in together.items() for step in steps}
+    graph = nx.DiGraph()
+    graph.add_nodes_from(together)
+    for edge in wiring:
+        if edge.source in box_of and edge.target in box_of:
+            graph.add_edge(box_of[edge.source], box_of[edge.target])
+    # Boxes can read each other, since each may hold several steps.
+    groups, heights = nx.condensation(graph), dict[_Box, _Height]()
+    for group in nx.topological_sort(groups):
+        read = [heights[x] for k in groups.predecessors(group) for x in groups.nodes[k]["members"]]
+        for box in groups.nodes[group]["members"]:
+            middle = sorted(Site.parse(x).depth for x in box[0])[len(box[0]) // 2]
+            heights[box] = max([(middle, 0), *((depth, row + 1) for depth, row in read)])
+    return heights

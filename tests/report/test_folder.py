@@ -12,6 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
+from circuitmatch.plots.circuit import plot_circuit
 from circuitmatch.records.report import Report
 from circuitmatch.report.tables import tables, to_latex
 
@@ -111,3 +112,15 @@ def test_latex_tables_are_ascii_whatever_the_names():
     latex = to_latex(pd.DataFrame({"name": ["φ_1", "Δé", "深"]})).decode("ascii")
     assert r"\ensuremath{\phi}\_1" in latex and r"\ensuremath{\Delta}\'{e}" in latex
     assert "U+6DF1" in latex
+
+
+def test_the_circuit_draws_a_step_above_those_that_it_reads(analysed):
+    result = analysed("bin_majority")
+    report = result.report.model_copy(deep=True)
+    # The sites of learned locations overlap, so their depths need not follow the program.
+    places = [["L1H0"], ["L1H1"], ["L0MLP", "L1H0", "L0H0"]]
+    for step, sites in zip(report.steps, places, strict=True):
+        step.sites = step.tested_at = sites
+    ax = plot_circuit(report, Figure().subplots())
+    rows = {x.get_text().split("\n")[0]: x.get_position()[1] for x in ax.texts}
+    assert rows["C_1"] == rows["C_0"] < rows["M"]

@@ -12,6 +12,7 @@ from circuitmatch.crasp.readout import UNDEFINED, Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.discovery.budget import Budget
+from circuitmatch.experiment.criteria import AGREES
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import usual_pairs
 from circuitmatch.experiment.split import Selection
@@ -31,6 +32,14 @@ class Fit:
     @property
     def share(self) -> float:
         return self.agreement * self.coverage
+
+    @property
+    def worth(self) -> float:
+        """The coverage, less for each wrong answer, since no answer is better than a wrong one.
+
+        It is 0 where the agreement is at the floor of its mark.
+        """
+        return self.coverage * max(self.agreement - AGREES.floor, 0) / (1 - AGREES.floor)
 
 
 @dataclass(frozen=True, eq=False)

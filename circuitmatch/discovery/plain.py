@@ -4,7 +4,7 @@ Where many heads share the work, what probes read is near a step and seldom is o
 that is written over it is long. A short one that gives the same answers is then worth testing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from circuitmatch.crasp import syntax as s
 from circuitmatch.discovery import features
@@ -21,8 +21,9 @@ _MOST_TESTS = 150
 _MOST_NESTED = 2
 
 
-def plain_steps(seen: Observed, windows: Iterable[Window], budget: Budget) -> Pool:
-    """Return the counts of each letter over these ranges, and whether each test has ever held."""
+def plain_steps(seen: Observed, windows: Iterable[Window], budget: Budget) -> Iterator[Pool]:
+    """Yield ever larger pools: the counts of each letter over these ranges, and then whether each
+    test so far has ever held."""
     batch, pool = seen.batch, Pool(seen.batch)
     used = (k for k, is_letter in enumerate(batch.vocab.sigma) if is_letter and k in batch.symbols)
     letters = [x for k in used if (x := pool.add(features.token(batch, k)))]
@@ -30,7 +31,8 @@ def plain_steps(seen: Observed, windows: Iterable[Window], budget: Budget) -> Po
         for letter in letters:
             pool.add(features.counted(batch, letter, window, GUESS_COST), leads=window == PREFIX)
     tests = [x for x in pool.tests if x.inputs and _constants(x) <= _NEAR_ZERO]
-    for _ in range(min(seen.model.cfg.n_layers - 1, _MOST_NESTED)):
+    yield pool
+    for _ in range(_MOST_NESTED):
         tests = sorted(tests, key=lambda x: x.cost + _constants(x))[:_MOST_TESTS]
         bodies = [*tests, *map(features.negated, tests)]
         bodies += [features.both(x, y) for x in letters for y in bodies]
@@ -38,7 +40,7 @@ def plain_steps(seen: Observed, windows: Iterable[Window], budget: Budget) -> Po
         counts = (features.counted(batch, x, PREFIX, GUESS_COST) for x in bodies)
         ever = (features.compared(x, ">=", 1) for x in counts)
         tests = [x for x in ever if pool.add(x) is x]
-    return pool
+        yield pool
 
 
 def _constants(test: Feature) -> int:

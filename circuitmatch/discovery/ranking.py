@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.verdict import alignment
 from circuitmatch.crasp import Program
@@ -19,6 +21,7 @@ from circuitmatch.experiment.criteria import (
     FAR_BEHIND,
     GOOD_ENOUGH,
     LEAST_COVERAGE,
+    STRAY_SEQUENCES,
 )
 from circuitmatch.experiment.sizes import multiplications
 from circuitmatch.experiment.splits import split_inputs
@@ -64,6 +67,7 @@ class Shortlist:
 
     def take(self, waves: Iterable[tuple[Wave, bool]], budget: Budget) -> None:
         """Take in rounds, until the model clearly implements one of the programs that fit best."""
+        waiting = set[Draft]()
         for wave, is_settled in waves:
             # A program with next to no answers could not even be analysed as the nearest miss.
             wave = {x: fit for x, fit in wave.items() if fit.coverage >= LEAST_COVERAGE}
@@ -71,9 +75,11 @@ class Shortlist:
             if not self._fits:
                 continue
             self._found = {x: candidate(x.program, y) for x, y in wave.items()} | self._found
+            waiting.update(wave)
             if is_settled:
                 best = [*filter(self._is_best, self._close())]
-                self._analyse([x for x in best if x in wave] or best, budget)
+                self._analyse([x for x in best if x in waiting] or best, budget)
+                waiting.clear()
                 if self._clear:
                     return
         self._analyse(self._close(), budget)
@@ -83,7 +89,9 @@ class Shortlist:
         if not self._fits:
             return {}
         fits, found, close = self._fits, self._found, self._close()
-        rest = sorted(fits.keys() - close, key=lambda x: (-fits[x].share, self._size(x)))
+        rest = sorted(
+            fits.keys() - close, key=lambda x: (-fits[x].worth, -fits[x].share, self._size(x))
+        )
 
         def standing(x: CandidateRecord) -> int:
             # What could not be tested counts neither for a program nor against it.
@@ -112,8 +120,10 @@ class Shortlist:
 
     def _is_best(self, draft: Draft, slack: float = 0) -> bool:
         """Return whether it fits about as well as any."""
-        least = 1 - max(x.share for x in self._fits.values())
-        return 1 - self._fits[draft].share <= AS_EXACT * least + slack
+        fit, best = self._fits[draft], max(self._fits.values(), key=lambda x: x.share)
+        if len(np.setdiff1d(fit.wrong, best.wrong)) <= STRAY_SEQUENCES and is_fit(fit, GOOD_ENOUGH):
+            return True
+        return 1 - fit.share <= AS_EXACT * (1 - best.share) + slack
 
     def _close(self) -> list[Draft]:
         """Return those that fit about as well as any: the best fits, and then the smallest."""

@@ -19,7 +19,7 @@ from circuitmatch.discovery.repair import as_features, repair
 from circuitmatch.discovery.search import Searcher
 from circuitmatch.discovery.values import integer_programs
 from circuitmatch.discovery.writing import Draft
-from circuitmatch.experiment.criteria import AGREES, COVERS, GOOD_ENOUGH
+from circuitmatch.experiment.criteria import AGREES, COVERS, GOOD_ENOUGH, STRAY_SEQUENCES
 from circuitmatch.heads.readings import PREFIX
 from circuitmatch.progress import Progress, silent, track
 
@@ -32,7 +32,7 @@ EFFORTS = (
 _WORKING_TOKENS, _WORKING_ENTRIES = 16_000, 1_500_000
 _BREAKERS = 60
 _ALTERNATIVES = 4
-_FOR_PLAIN = 0.1
+_FOR_PLAIN = 0.25
 _AT_SEP = s.IsToken(s.Symbol(SEP))
 
 Wave = dict[Draft, Fit]
@@ -77,7 +77,8 @@ def waves(
         wave, before = searched(effort), best
         best = max(best, *wave.values(), key=lambda x: x.share)
         # What another round does not mend may be the model's own slips.
-        is_settled = best.share == 1 or (best is before and is_fit(best, GOOD_ENOUGH))
+        is_stuck = best is before or len(best.wrong) <= STRAY_SEQUENCES
+        is_settled = is_stuck and is_fit(best, GOOD_ENOUGH)
         yield wave, is_settled
         if is_settled and budget.left:
             yield searched(replace(effort, every_head=True, follows_heads=True, share=1)), True
@@ -106,6 +107,10 @@ def _written(
         forms = list(searcher.drafts(as_family, frozenset(), budget.share(0.5)))
         found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program, budget))
         steps, spare = forms[0].gathered, budget.share(0.1)
+        if as_family and not is_fit(fit):
+            # The model may follow one rule where that has an answer, and none elsewhere.
+            forms = list(searcher.drafts(as_family, frozenset(), spare, most=1))
+            found |= dict.fromkeys(forms, pool.fit(forms[0].program, budget))
         if is_fit(fit) and not effort.follows_heads:
             periodic = frozenset(x for x in layers.pool.tests if x.expr.has(s.Periodic))
             bans = [periodic if x in periodic else frozenset([x]) for x in reversed(steps)]
@@ -118,12 +123,17 @@ def _written(
 
 
 def _plain(pool: Observed, seen: Observed, layers: Layers, budget: Budget) -> Wave:
-    """Return the program over plain steps, if it gives the model's answers."""
+    """Return the least nested programs over plain steps that give the model's answers."""
     windows = sorted(layers.windows, key=lambda x: (x != PREFIX, x.near, x.far or 0))
-    searcher = Searcher(seen, plain_steps(seen, windows, budget), [], EFFORTS[0].width)
-    forms = list(searcher.drafts(False, frozenset(), budget))
-    fit = pool.fit(forms[0].program, budget)
-    return dict.fromkeys(forms, fit) if is_fit(fit) else {}
+    found = Wave()
+    for steps in plain_steps(seen, windows, budget):
+        searcher = Searcher(seen, steps, [], EFFORTS[0].width, mends_all=False)
+        forms = list(searcher.drafts(False, frozenset(), budget.share(0.6)))
+        if is_fit(fit := pool.fit(forms[0].program, budget)):
+            found |= dict.fromkeys(forms, fit)
+        if is_fit(fit, GOOD_ENOUGH) or not budget.left:
+            break
+    return found
 
 
 def is_fit(fit: Fit, least: float = AGREES.level) -> bool:

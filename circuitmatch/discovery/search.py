@@ -18,6 +18,7 @@ from circuitmatch.discovery.tuning import RARE_TOKEN
 from circuitmatch.discovery.writing import Draft, assemble
 
 _MOST_CLASSES = 8
+_MOST_TESTS = 8
 _FAMILY_ROWS, _FAMILY_CELLS = 200_000, 3_000
 _MOST_PLAIN = 150
 """Plain tests that a formula over families may use."""
@@ -25,10 +26,13 @@ _MOST_PLAIN = 150
 
 class Searcher:
     """Writes programs from one set of steps, with any of them left out. The `given` steps are
-    families, and those of the `pool` are plain."""
+    families, and those of the `pool` are plain. `mends_all` is as in a `Query`."""
 
-    def __init__(self, seen: Observed, pool: Pool, given: list[Feature], width: int) -> None:
+    def __init__(
+        self, seen: Observed, pool: Pool, given: list[Feature], width: int, mends_all: bool = True
+    ) -> None:
         self._seen, self._pool, self._families, self._width = seen, pool, given, width
+        self._mends_all = mends_all
         tokens = ["true"] if seen.readout.mode == "label" else seen.readout.names.tokens
         said = seen.said(tokens)
         common = (x for x in said if said[x].sum() >= RARE_TOKEN * len(seen.cells) or x == "true")
@@ -49,9 +53,12 @@ class Searcher:
         return sum(map(self._is_letter, self._said)) > 2
 
     def drafts(
-        self, as_family: bool, banned: frozenset[Feature], budget: Budget
+        self, as_family: bool, banned: frozenset[Feature], budget: Budget, most: int = _MOST_TESTS
     ) -> Iterator[Draft]:
-        """Yield one program, with its intermediate steps named and then without."""
+        """Yield one program, with its intermediate steps named and then without.
+
+        Each of its formulas joins at `most` this many tests.
+        """
         seen, pool, mode = self._seen, self._pool, self._seen.readout.mode
         said = {x: y for x, y in self._said.items() if not self._is_letter(x) or not as_family}
         care, used = seen.batch.mask(seen.cells), list[Feature]()
@@ -66,14 +73,15 @@ class Searcher:
             expr: s.Expr = s.Truth(True)
             if mode != "token" or left > 1:
                 own = budget.share(1 / min(left, 2))
-                found, _ = pool.explain(Query(target, care, own, self._width, 8, banned, used))
+                query = Query(target, care, own, self._width, most, banned, used, self._mends_all)
+                found, _ = pool.explain(query)
                 used.append(self._named(found, token))
                 expr = used[-1].ref()
             outputs.append(s.Output(s.Symbol(token), s.Logic("and", (*earlier, expr))))
             if mode == "token":
                 earlier, care = [*earlier, s.Not(expr)], care & ~target
         if as_family:
-            used.append(self._answer(care, banned, used, budget))
+            used.append(self._answer(care, banned, used, budget, most))
             letters = used[-1].values.reshape(len(self._closure[0]), -1)
             guards = earlier if letters[~care[self._closure[0]]].any() else []
             outputs.append(s.Output(X, s.Logic("and", (*guards, used[-1].ref(X))), LETTER))
@@ -124,14 +132,20 @@ class Searcher:
         return tests
 
     def _answer(
-        self, care: Marks, banned: frozenset[Feature], paid: list[Feature], budget: Budget
+        self,
+        care: Marks,
+        banned: frozenset[Feature],
+        paid: list[Feature],
+        budget: Budget,
+        most: int,
     ) -> Feature:
         cells, vocab = self._closure[0], self._seen.batch.vocab
         never = np.zeros(len(care), bool)
         letters = (x for x in vocab.tokens if not is_special(x))
         target = np.stack([self._every.get(x, never)[cells] for x in letters], 1).ravel()
         rows = care[cells].repeat(vocab.sigma.sum())
-        found, _ = self._members.explain(Query(target, rows, budget, self._width, 8, banned, paid))
+        query = Query(target, rows, budget, self._width, most, banned, paid)
+        found, _ = self._members.explain(query)
         says = "the letter to predict"
         return replace(found, hint="NEXT", says=says, indices=(LETTER,), is_optional=True)
 

@@ -35,6 +35,11 @@ def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
             "No program was found: the model is as unsure as an untrained one, with a median "
             f"probability of {chosen.confidence:.2f} for its own answers. The nearest miss {text}."
         )
+    elif agrees and not covers and report.verdict != "disagrees":
+        text = (
+            f"No program was found for all the positions. This one has {gap}. "
+            f"Elsewhere it {text}. Verdict there: {report.verdict}."
+        )
     elif not fits:
         cause = " before the budget ran out" if chosen.out_of_time else ""
         rest = f", and has {gap}" if answers.left_out else ""

@@ -38,6 +38,8 @@ class Query:
     banned: frozenset[Feature] = frozenset()
     paid: Collection[Feature] = ()
     """What the program already has comes free."""
+    mends_all: bool = True
+    """Whether a formula with no errors is worth any cost. It may follow the model's own slips."""
 
     @property
     def rarer(self) -> int:
@@ -88,7 +90,8 @@ class Tests:
         query.budget.spend("formula", len(self.tests) / 4)
         search = formulas.Search(offered(0), query.target, query.care, query.most, fitted)
         formula = search.best(query.width, max(query.rarer / SLIPS, 1), query.budget)
-        if 0 < sum(search.errors(formula)) < query.rarer / 20 and query.rarer > SLIPS:
+        has_few_errors = 0 < sum(search.errors(formula)) < query.rarer / 20
+        if query.mends_all and has_few_errors and query.rarer > SLIPS:
             exact = search.best(query.width, 1, query.budget, formula)
             formula = formula if sum(search.errors(exact)) else exact
         used = [self.tests[tried[k]] for k in formulas.tests_in(formula)]

@@ -219,6 +219,9 @@ CONFIDENT = 0.9
 """A model whose median probability for its own answers is under this may be untrained."""
 AS_EXACT = 2
 """Programs fit alike if one has at most this many times the other's errors, which may be slips."""
+STRAY_SEQUENCES = 2
+"""They also fit alike if one is wrong on at most this many more inputs: a clause that was fitted
+to so few says nothing of others."""
 FAR_BEHIND = 0.1
 """A program whose agreement is this far under the winner's is not listed."""
 AS_ALIGNED = 0.1

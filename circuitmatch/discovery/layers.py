@@ -123,6 +123,10 @@ class Layers:
             return
         self.families.append(family)
         self._keep([(families.contracted(x, family), family.is_boolean) for x in self._singles])
+        if not family.is_boolean:
+            # That a token has occurred claims less of a model than how often it has.
+            occurs = families.at_least(family, 1)
+            self._keep([(families.contracted(x, occurs), False) for x in self._singles])
         if family.is_boolean and family.gathers:
             self._singles.append(family)
             counts = [x for x in family.expr.walk() if isinstance(x, s.Count)]

@@ -197,3 +197,15 @@ def test_a_head_outside_crasp_is_named():
     found = cm.discover(folder, **given, settings=replace(BRIEF, sequences=300), budget=3)
     assert list(found.summary.outside_crasp) == ["L1H0"] and found.verdict == "disagrees"
     assert "The operation of L1H0 lies outside C-RASP" in found.summary.summary
+
+
+def test_a_model_that_knows_only_which_tokens_occurred_is_not_given_their_counts():
+    steps = "SEEN[s] := #[j < i] Q[s] >= 1 for s in Sigma\nB := any s in Sigma: Q[s] and SEEN[s]"
+    planted = cm.parse_program(f"vocab a b c d e f g h k l <bos>\n{steps}\n{OUTPUT.format('B')}")
+    found = cm.discover(
+        cm.compile(planted, 32),
+        inputs=strings(planted.vocab, 400, 0),
+        where="not Q[<bos>]",
+        settings=BRIEF,
+    )
+    assert any("any x: Q[x] and" in x.program for x in found.summary.candidates)

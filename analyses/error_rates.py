@@ -42,7 +42,7 @@ class Benchmark:
 BENCHMARKS = {
     "planted": Benchmark(planted, range(10_000, 10_108), range(30_000, 30_162)),
     "trained": Benchmark(trained, range(40_000, 40_016), range(50_000, 50_064), objective),
-    "ordinary": Benchmark(ordinary, range(60_000, 60_024), range(70_008, 70_056), fit, by_hooks),
+    "ordinary": Benchmark(ordinary, range(60_000, 60_024), range(70_016, 70_064), fit, by_hooks),
 }
 PAIRS = 192
 COVERAGE_EVERY = 11

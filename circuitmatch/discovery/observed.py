@@ -35,7 +35,7 @@ class Fit:
 
     @property
     def worth(self) -> float:
-        """The coverage, less for each wrong answer, since no answer is better than a wrong one.
+        """The coverage, less for each wrong answer, since a wrong answer is worse than none.
 
         It is 0 where the agreement is at the floor of its mark.
         """

@@ -26,6 +26,11 @@ def blind(name):
     return replace(cm.tasks.get(name), targets=None, program_path=None, name="unnamed")
 
 
+def rediscovered(planted, **options):
+    model, inputs = cm.compile(planted, 32), strings(planted.vocab, 400, 0)
+    return cm.discover(model, inputs=inputs, where="not Q[<bos>]", settings=BRIEF, **options)
+
+
 def test_a_formula_is_found_among_thousands_of_tests():
     tests = np.random.default_rng(0).random((2_000, 1_500)) < 0.5
     target = (tests[3] & ~tests[77]) | (tests[500] & (tests[9] | tests[1_200]))
@@ -46,10 +51,7 @@ def test_a_formula_is_found_among_thousands_of_tests():
 )
 def test_constants_are_read_from_the_model(steps):
     planted = cm.parse_program(f"vocab a b c <bos>\n{steps}\n{OUTPUT.format('B')}")
-    inputs, longer = strings(planted.vocab, 400, 0), strings(planted.vocab, 100, 1, 60)
-    found = cm.discover(
-        cm.compile(planted, 32), inputs=inputs, where="not Q[<bos>]", settings=BRIEF, budget=600
-    )
+    found, longer = rediscovered(planted, budget=600), strings(planted.vocab, 100, 1, 60)
     assert np.array_equal(found.program.predict(longer), planted.predict(longer))
     assert found.verdict == "implements"
 
@@ -72,13 +74,7 @@ def test_a_shorter_program_loses_to_the_one_that_the_model_runs():
     # The answer is only whether the position is below 12.
     steps = "E := i % 7 == 3\nP := #[j = i - 9] E >= 1\nN := #[j <= i] P\nB := N < 1"
     planted = cm.parse_program(f"vocab a b <bos>\n{steps}\n{OUTPUT.format('B')}")
-    found = cm.discover(
-        cm.compile(planted, 32),
-        inputs=strings(planted.vocab, 400, 0),
-        where="not Q[<bos>]",
-        settings=BRIEF,
-        budget=600,
-    )
+    found = rediscovered(planted, budget=600)
     winner, *others = found.summary.candidates
     assert found.verdict == "implements" and "j = i - 9" in winner.program
     assert any(x.size < winner.size and x.agreement == 1 for x in others)
@@ -199,13 +195,8 @@ def test_a_head_outside_crasp_is_named():
     assert "The operation of L1H0 lies outside C-RASP" in found.summary.summary
 
 
-def test_a_model_that_knows_only_which_tokens_occurred_is_not_given_their_counts():
+def test_a_candidate_asks_whether_the_current_token_has_occurred():
     steps = "SEEN[s] := #[j < i] Q[s] >= 1 for s in Sigma\nB := any s in Sigma: Q[s] and SEEN[s]"
     planted = cm.parse_program(f"vocab a b c d e f g h k l <bos>\n{steps}\n{OUTPUT.format('B')}")
-    found = cm.discover(
-        cm.compile(planted, 32),
-        inputs=strings(planted.vocab, 400, 0),
-        where="not Q[<bos>]",
-        settings=BRIEF,
-    )
+    found = rediscovered(planted)
     assert any("any x: Q[x] and" in x.program for x in found.summary.candidates)

@@ -67,17 +67,30 @@ def plot_attention(
         table[k, : len(row)] = row
     # Even attention over many positions would be invisible on a linear scale.
     ax.imshow(np.sqrt(table), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
-    labels, font = [x[:10] for x in picture.tokens], min(8, 190 / n)
-    ax.set_xticks(range(n), labels, rotation=90, fontsize=font)
-    ax.set_yticks(range(n), labels, fontsize=font)
-    ax.tick_params(length=0)
+    pad = _write_tokens(ax, [x[:10] for x in picture.tokens])
     ax.set_facecolor("#ececec")
     ax.spines[:].set_visible(False)
-    ax.set_xlabel("Key (darker is more, by the square root)", color=GREY, size=8)
-    ax.set_ylabel("Query", color=GREY, size=8)
+    ax.set_xlabel("Key (darker is more, by the square root)", color=GREY, size=8, labelpad=pad)
+    ax.set_ylabel("Query", color=GREY, size=8, labelpad=pad)
     source = f"What {picture.step} prescribes" if picture.step else "Its operation's pattern"
     ax.set_title(source if prescribed else f"Attention of {head}", loc="left", size=10)
     return plain(ax)
+
+
+def _write_tokens(ax: Axes, tokens: list[str]) -> float:
+    """Write the tokens along both axes, and return about how many points they take.
+
+    Ticks would take several times as long to draw, and a report has such a figure for each head.
+    """
+    size = min(8, 190 / len(tokens))
+    ax.set(xticks=[], yticks=[])
+    below, beside = ax.get_xaxis_transform(), ax.get_yaxis_transform()
+    for place, token in enumerate(tokens):
+        ax.text(
+            place, -0.015, token, transform=below, size=size, ha="center", va="top", rotation=90
+        )
+        ax.text(-0.015, place, token, transform=beside, size=size, ha="right", va="center")
+    return 8 + 0.7 * size * max(map(len, tokens))
 
 
 def side_by_side(report: Report, head: str) -> Figure:

@@ -70,9 +70,10 @@ class Rotation(nn.Module):
             self.register_buffer(name, table)
 
     def forward(self, x: Heads, positions: Positions) -> Heads:
-        cos, sin = self.cos[positions][:, :, None], self.sin[positions][:, :, None]
+        cos, sin = (F.embedding(positions, table)[:, :, None] for table in (self.cos, self.sin))
         # A product with a permutation is several times faster than indexing the last axis.
-        return x * cos + (x @ F.one_hot(self.partner, len(self.partner)).T.to(x)) * sin
+        partners = x @ F.one_hot(self.partner, len(self.partner)).T.to(x)
+        return partners.mul_(sin).addcmul_(x, cos)
 
 
 class Attention(nn.Module):

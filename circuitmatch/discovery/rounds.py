@@ -103,20 +103,23 @@ def _written(
     if any(is_fit(x, GOOD_ENOUGH) for x in found.values()):
         return found
     searcher = Searcher(seen, layers.pool, layers.families, effort.width)
+
+    def add(drafts: Iterator[Draft]) -> tuple[Draft, Fit]:
+        forms, fit = _fitted(pool, drafts, budget)
+        found.update(dict.fromkeys(forms, fit))
+        return forms[0], fit
+
     for as_family in searcher.styles:
-        forms = list(searcher.drafts(as_family, frozenset(), budget.share(0.5)))
-        found |= dict.fromkeys(forms, fit := pool.fit(forms[0].program, budget))
-        steps, spare = forms[0].gathered, budget.share(0.1)
+        first, fit = add(searcher.drafts(as_family, frozenset(), budget.share(0.5)))
+        steps, spare = first.gathered, budget.share(0.1)
         if as_family and not is_fit(fit):
             # The model may follow one rule where that has an answer, and none elsewhere.
-            forms = list(searcher.drafts(as_family, frozenset(), spare, most=1))
-            found |= dict.fromkeys(forms, pool.fit(forms[0].program, budget))
+            add(searcher.drafts(as_family, frozenset(), spare, most=1))
         if is_fit(fit) and not effort.follows_heads:
             periodic = frozenset(x for x in layers.pool.tests if x.expr.has(s.Periodic))
             bans = [periodic if x in periodic else frozenset([x]) for x in reversed(steps)]
             for banned in (x for x in [*dict.fromkeys(bans)][:_ALTERNATIVES] if spare.left):
-                forms = list(searcher.drafts(as_family, banned, spare))
-                found |= dict.fromkeys(forms, pool.fit(forms[0].program, budget))
+                add(searcher.drafts(as_family, banned, spare))
         if is_fit(fit, GOOD_ENOUGH) and not searcher.has_symmetry:
             break
     return found
@@ -128,12 +131,18 @@ def _plain(pool: Observed, seen: Observed, layers: Layers, budget: Budget) -> Wa
     found = Wave()
     for steps in plain_steps(seen, windows, budget):
         searcher = Searcher(seen, steps, [], EFFORTS[0].width, mends_all=False)
-        forms = list(searcher.drafts(False, frozenset(), budget.share(0.6)))
-        if is_fit(fit := pool.fit(forms[0].program, budget)):
+        forms, fit = _fitted(pool, searcher.drafts(False, frozenset(), budget.share(0.6)), budget)
+        if is_fit(fit):
             found |= dict.fromkeys(forms, fit)
         if is_fit(fit, GOOD_ENOUGH) or not budget.left:
             break
     return found
+
+
+def _fitted(pool: Observed, drafts: Iterator[Draft], budget: Budget) -> tuple[list[Draft], Fit]:
+    """Return the forms of one program, and the fit that they share."""
+    forms = list(drafts)
+    return forms, pool.fit(forms[0].program, budget)
 
 
 def is_fit(fit: Fit, least: float = AGREES.level) -> bool:

@@ -30,6 +30,7 @@ def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
     )
     text = f"agrees with the model at {answers.agreement:.1%} of {answers.positions:,} positions"
     gap = f"no answer at {answers.left_out:,} of the {scored:,} scored positions"
+    cause = " before the budget ran out" if chosen.out_of_time else ""
     if is_chance:
         text = (
             "No program was found: the model is as unsure as an untrained one, with a median "
@@ -37,11 +38,10 @@ def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
         )
     elif agrees and not covers and report.verdict != "disagrees":
         text = (
-            f"No program was found for all the positions. This one has {gap}. "
+            f"No program was found for all the positions{cause}. This one has {gap}. "
             f"Elsewhere it {text}. Verdict there: {report.verdict}."
         )
     elif not fits:
-        cause = " before the budget ran out" if chosen.out_of_time else ""
         rest = f", and has {gap}" if answers.left_out else ""
         text = f"No program was found that fits{cause}. The nearest miss {text}{rest}."
     elif answers.left_out:

@@ -11,7 +11,9 @@ import circuitmatch as cm
 from analyses.programs import OUTPUT, strings
 from circuitmatch.discovery import formulas, heads
 from circuitmatch.discovery.budget import Budget
+from circuitmatch.discovery.choosing import Chosen
 from circuitmatch.discovery.observed import Observed
+from circuitmatch.discovery.summary import summarise
 from circuitmatch.experiment.framing import framed
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.readings import Matching, Window
@@ -179,6 +181,19 @@ def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
     assert found.summary.fits and found.summary.summary.startswith("The program leaves out 50.0%")
     first, *_, last = found.summary.candidates
     assert (first.coverage, last.coverage) == (0.5, 1) and last.agreement < 0.98
+
+
+@pytest.mark.parametrize("out_of_time", [False, True])
+def test_a_program_for_only_some_positions_is_not_called_found(out_of_time):
+    steps = "vocab a b <bos>\nB := #[j = i - 1] Q_a >= 1\n"
+    whole = cm.parse_program(steps + "predict a when B\npredict b when not B")
+    part = cm.parse_program(steps + "predict a when B")
+    inputs = strings(whole.vocab, 400, 0)
+    report = cm.analyze(cm.compile(whole, 32), part, inputs=inputs, settings=BRIEF).report
+    chosen = Chosen({}, {}, sought=1, confidence=1, out_of_time=out_of_time, pairs=0, notes=[])
+    summary = summarise(report, chosen, part)
+    assert not summary.fits and summary.summary.startswith("No program was found for all the")
+    assert ("before the budget ran out" in summary.summary) == out_of_time
 
 
 def test_when_nothing_fits_it_says_so_and_shows_where():

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test lint examples figures results
+.PHONY: setup demo test test-all lint examples figures results
 
 setup: $(READY)
 
@@ -15,7 +16,10 @@ demo: $(READY)
 	$(BIN)/circuitmatch analyze examples/unique_copy.pt examples/unique_copy.crasp --out out/demo
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow and not download"
+
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,6 +12,11 @@ from circuitmatch.cli import main
 ROOT = Path(__file__).parent.parent
 
 
+def slow(*values):
+    """Values of a parametrized test that only `make test-all` runs."""
+    return [pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
 def pytest_collection_finish():
     # The collector would otherwise walk all of PyTorch and transformers, time after time.
     gc.freeze()

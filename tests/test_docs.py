@@ -26,6 +26,7 @@ QUICK |= dict.fromkeys(("analyze", "compare", "discover"), "--brief --pairs 32 -
 QUICK["discover"] += " --budget 2"
 
 
+@pytest.mark.slow
 def test_the_notebooks_run():
     """In one kernel, since the imports take longer than the cells."""
     paths = sorted((ROOT / "examples/notebooks").glob("*.ipynb"))

@@ -54,6 +54,7 @@ def test_a_periodic_step_needs_shifted_pairs_and_a_constant_is_untestable(traine
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_a_detour_that_the_model_does_not_take_is_not_credited(trained, small, seed):
     """Directions that move the whole count by half get an IIA of about 0.9 for each part."""
     steps = """
@@ -167,6 +168,7 @@ def test_differs_names_its_evidence(analysed):
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_compare_ranks_the_true_program_first_and_cannot_separate_its_twin(cli, examples, tmp_path):
     twin = tmp_path / "twin.crasp"
     twin.write_text((examples / "unique_copy.crasp").read_text().replace("PRED", "BEFORE"))

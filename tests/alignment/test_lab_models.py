@@ -16,6 +16,7 @@ def analyse(shared, example, small):
     return run
 
 
+@pytest.mark.slow
 def test_heads_share_the_counts_of_majority(analyse):
     counts = analyse("majority", lengths=(1, 30), brief=False).steps.loc["C"]
     assert counts.verdict == "implemented"
@@ -38,6 +39,7 @@ def test_d2_counts_brackets_relative_to_the_token_and_uses_no_parity(shared, exa
     assert depth.sites == ["L0H0"] and "token" in depth.context
 
 
+@pytest.mark.slow
 def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
     result = analyse("unique_copy_step1100", "unique_copy", lengths=(20, 40), sequences=96)
     assert result.verdict == "disagrees"
@@ -45,6 +47,7 @@ def test_a_half_trained_model_disagrees_but_shows_its_head(analyse):
     assert pred.control + 0.2 < pred.changed < 0.9
 
 
+@pytest.mark.slow
 def test_a_search_finds_inputs_that_the_sampler_never_draws(analyse):
     found = analyse("012_0_2", "012_0_2_window", lengths=(1, 24), pairs=48, brief=False).report
     assert found.counterexamples.shortest[0].input.endswith("2 2 2 2 2")

@@ -21,6 +21,7 @@ def given(name):
     return {"inputs": FOLDER / name / "inputs.txt", "settings": SETTINGS}
 
 
+@pytest.mark.slow
 def test_two_counts_lie_in_directions_of_many_heads(tmp_path, unrendered):
     model, program = loaded("both"), FOLDER / "both/program.crasp"
     result = cm.analyze(model, program, **given("both"))
@@ -48,6 +49,7 @@ def test_two_counts_lie_in_directions_of_many_heads(tmp_path, unrendered):
         cm.validate(model, program, saved, **given("both"))
 
 
+@pytest.mark.slow
 def test_counts_that_the_model_lacks_are_not_fitted():
     halves = "ODD := #[j <= i] Q_a and j % 2 == 1\nEVEN := #[j <= i] Q_a and j % 2 == 0\n"
     text = (FOLDER / "both/program.crasp").read_text()
@@ -58,6 +60,7 @@ def test_counts_that_the_model_lacks_are_not_fitted():
     assert result.steps.verdict["Y"] == "implemented"
 
 
+@pytest.mark.slow
 def test_heads_that_cover_for_each_other_are_described_together():
     program = cm.load_program(FOLDER / "first/program.crasp")
     frame = {"vocab": program.vocab, "classes": program.classes, "where": "not Q[<bos>]"}

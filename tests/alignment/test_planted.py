@@ -13,6 +13,7 @@ from analyses.planted_cases import true_case
 from analyses.programs import OUTPUT, strings
 from circuitmatch.alignment.search import candidates, spread
 from circuitmatch.compiler import Disguise
+from tests.conftest import slow
 
 VOCAB = cm.Vocab.parse("a b c <bos>")
 
@@ -29,7 +30,7 @@ def analyse(planted, tested, disguise=None, **settings):
     )
 
 
-@pytest.mark.parametrize("seed", [7, 9, 1_016])
+@pytest.mark.parametrize("seed", [9, *slow(7, 1_016)])
 def test_a_slice_of_the_benchmark(seed):
     rows = pd.DataFrame(run_seed("planted", seed, coverage=False)).query("method == 'circuitmatch'")
     assert rows.kind.nunique() == 2 and rows.placeable.sum() >= 3
@@ -47,6 +48,7 @@ def test_a_sum_goes_to_the_mlp_that_writes_it_and_not_to_that_of_its_terms():
 @pytest.mark.parametrize(
     ("seed", "step"), [(30_076, "B3"), (30_117, "E3")], ids=["a narrow pass", "a masked subspace"]
 )
+@pytest.mark.slow
 def test_one_site_that_holds_a_step_is_preferred_to_directions_of_many(seed, step):
     case, settings = true_case(seed), cm.Settings(seed=seed, pairs=192, brief=True)
     result = cm.analyze(case.model, case.program, inputs=case.inputs, settings=settings)
@@ -145,6 +147,7 @@ def test_with_no_work_for_a_sweep_learning_finds_the_same_heads(
     ]
 
 
+@pytest.mark.slow
 def test_sequences_of_two_thousand_tokens():
     tested = program("P := #[j = i - 1] Q_a >= 1\nB := P and Q_b")
     rng = np.random.default_rng(0)

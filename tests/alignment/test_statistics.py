@@ -151,6 +151,7 @@ def test_a_new_kind_of_rival_needs_only_its_function(three, monkeypatch):
     assert "twice C" in result.report.summary.partition("Rivals beaten")[2]
 
 
+@pytest.mark.slow
 def test_the_unnamed_terms_of_a_sum_need_not_be_found():
     model = cm.compile(program("SUM := #[j < i, j >= i - 10] Q_a\nB := SUM >= 4"), 32)
     terms = " + ".join(f"2 * #[j = i - {k}] Q_a" for k in range(1, 11))

@@ -11,7 +11,7 @@ import circuitmatch as cm
 from analyses.fault_cases import planted
 from circuitmatch.report import explaining
 from circuitmatch.training import Recipe, train
-from tests.conftest import ROOT
+from tests.conftest import ROOT, slow
 
 LEAD = ROOT / "tests/data/own/lead"
 BRIEF = cm.Settings(pairs=96, sequences=400, brief=True)
@@ -104,7 +104,7 @@ def test_a_tasks_strings_have_all_that_it_draws(task):
     assert drawn <= {*map(tuple, every)} and len(every) < len(task.alphabet) ** 6
 
 
-@pytest.mark.parametrize("seed", [0, 3, 11, 22, 49])
+@pytest.mark.parametrize("seed", [0, 11, 22, *slow(3, 49)])
 def test_a_planted_fault_is_blamed_and_the_sound_model_is_not(seed):
     case = planted(seed)
     given = {"inputs": case.inputs, "longer": case.longer, "settings": BRIEF}
@@ -119,6 +119,7 @@ def test_a_planted_fault_is_blamed_and_the_sound_model_is_not(seed):
     assert (sound.outcome, sound.blamed, sound.exact_match) == ("generalizes", [], 1)
 
 
+@pytest.mark.slow
 def test_an_early_checkpoint_fails_at_the_previous_token(shared, example):
     longer = cm.tasks.get("unique_copy").sample(24, (130, 130), seed=3)
     early, late = (

@@ -17,7 +17,7 @@ from circuitmatch.discovery.summary import summarise
 from circuitmatch.experiment.framing import framed
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.readings import Matching, Window
-from tests.conftest import ROOT
+from tests.conftest import ROOT, slow
 from tests.models.tiny import tiny
 
 BRIEF = cm.Settings(pairs=48, sequences=200, brief=True)
@@ -46,8 +46,10 @@ def test_a_formula_is_found_among_thousands_of_tests():
     [
         "E := i % 9 == 0\nP := #[j = i - 11] Q_a >= 1\nB := E or P",
         "A := #[j <= i] Q_a\nC := #[j <= i] Q_b\nB := A > 4 * C",
-        "W := #[j <= i, j >= i - 9] Q_c\nF := W >= 5\nN := #[j <= i] (F and Q_a)\nB := N < 1",
-        "A := #[j <= i] Q_a\nW := #[j <= i, j >= i - 6] Q_a\nN := 6 * A - W\nB := N >= 23",
+        *slow(
+            "W := #[j <= i, j >= i - 9] Q_c\nF := W >= 5\nN := #[j <= i] (F and Q_a)\nB := N < 1",
+            "A := #[j <= i] Q_a\nW := #[j <= i, j >= i - 6] Q_a\nN := 6 * A - W\nB := N >= 23",
+        ),
     ],
     ids=["period and offset", "weight", "nested window", "weights that outputs leave open"],
 )
@@ -90,6 +92,7 @@ def test_a_language_of_a_few_strings_is_not_refused(examples):
     assert "held-out" not in found.result.report.summary
 
 
+@pytest.mark.slow
 def test_the_clock_has_no_part_in_a_search(trained, monkeypatch):
     def search():
         settings = replace(BRIEF, lengths=(1, 12))
@@ -115,12 +118,13 @@ def untrained(task):
     return cm.discover(tiny(), task=blind(task), settings=replace(BRIEF, lengths=(1, 20)), budget=1)
 
 
-@pytest.mark.parametrize("task", ["tomita2", "tomita5"])
+@pytest.mark.parametrize("task", ["tomita5", *slow("tomita2")])
 def test_an_untrained_model_gets_no_program(task):
     found = untrained(task)
     assert not found.summary.fits and found.program.source.startswith("// No program was found")
 
 
+@pytest.mark.slow
 def test_copying_is_found_to_be_induction(trained):
     settings = replace(BRIEF, lengths=(6, 14))
     found = cm.discover(
@@ -163,6 +167,7 @@ def test_a_program_is_mended_and_keeps_its_names():
     assert np.array_equal(found.program.predict(inputs), right.predict(inputs))
 
 
+@pytest.mark.slow
 def test_an_erratic_answer_position_stays_scored_and_is_counted_as_left_out():
     # After the answer it gives the parity of a count, up to a bound, which is no short formula.
     odd = " or ".join(f"N == {k}" for k in range(1, 24, 2))
@@ -202,6 +207,7 @@ def test_when_nothing_fits_it_says_so_and_shows_where():
     assert "No program was found" in found.program.source and found.summary.wrong_on
 
 
+@pytest.mark.slow
 def test_a_head_outside_crasp_is_named():
     folder = ROOT / "tests/data/own/flipflop"
     given = {"vocab": "w r i 0 1 <bos>", "inputs": folder / "inputs.txt", "where": "Q_r"}

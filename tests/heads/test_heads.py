@@ -107,6 +107,7 @@ def test_abc_counts_by_token_and_divides_by_the_position():
         assert kept_by_hand(*given, 0, head, back(0)) < 0.5
 
 
+@pytest.mark.slow
 def test_interleaving_is_read_by_a_period_only_in_the_model_that_generalizes(shared):
     task = cm.tasks.get("bin_majority_interleave")
     batch = task.sample(40, (12, 48))

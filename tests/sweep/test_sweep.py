@@ -43,6 +43,7 @@ def test_a_failed_cell_is_recorded_and_a_rerun_skips_the_rest(grid, examples, tm
     assert stamps and stamps == {x: x.stat().st_mtime_ns for x in stamps}
 
 
+@pytest.mark.slow
 def test_one_cell_at_a_time_gives_what_local_processes_do(grid, tmp_path):
     path = grid(f"analyze = false\n{TRAIN}steps = 3\nseed = [0, 1]")
     assert sweep(path, tmp_path / "a", cell=1).status.tolist() == ["pending", "done"]
@@ -69,6 +70,7 @@ def test_a_bad_grid_is_refused_before_any_work(grid, text, cause):
         read_grid(grid(text))
 
 
+@pytest.mark.slow
 def test_a_cluster_finishes_after_a_worker_is_killed(grid, tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     path, out = (

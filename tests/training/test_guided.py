@@ -39,6 +39,7 @@ def started(towards, **recipe):
     return GuidedRun(data, replace(BRIEF, **recipe), towards, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_count_holds_at_ten_times_the_length_and_is_found_at_its_sites(cli, examples, tmp_path):
     path, out, truth = examples / "d4.crasp", tmp_path / "m.pt", tmp_path / "truth.json"
     flags = "--max-length", 14, "--bins", 10, "--steps", 300
@@ -92,6 +93,7 @@ def test_the_checkpoint_is_an_ordinary_gpt2(tmp_path):
     torch.testing.assert_close(loaded, logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     recipe, state, steps = replace(BRIEF, steps=8), tmp_path / "state", []

@@ -61,6 +61,7 @@ def test_a_curriculum_lengthens_the_inputs():
     assert longest.tolist() == [*(1 + k // 2 for k in range(1, 16)), *[8] * 5]
 
 
+@pytest.mark.slow
 def test_soap_fits_a_period_on_which_adamw_stalls():
     recipe = Recipe(d_model=32, max_length=16, steps=250, batch_size=16, dropout=0, eval_size=50)
     runs = (train(cm.tasks.get("aastar"), replace(recipe, optimizer=x)) for x in ("adamw", "soap"))

@@ -100,6 +100,7 @@ class Alignment:
         """Each head's share of each step that is located: a row a site, and a column a step.
 
         A share is a Shapley value. A column sums to 1, and a head outside the location has 0.
+        `steps.shapley_margin` has half the width of each one's 95% interval.
         """
         return shares(self.report)
 

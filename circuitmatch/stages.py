@@ -92,7 +92,8 @@ def _leads(analysis: Analysis) -> Leads:
         dict[str, int](),
         dict[Site, float](),
     )
-    for variable, shares in analysis.shares.items():
+    for variable, measured in analysis.shares.items():
+        shares = {site: x.value for site, x in measured.items()}
         for site in (x for x in shares if x.owner):
             greatest[site.owner or site] = max(shares[site], greatest.get(site.owner or site, 0))
         sums = zip(shares, accumulate(shares.values()), strict=True)

@@ -12,7 +12,7 @@ from circuitmatch.alignment.completeness import completeness
 from circuitmatch.alignment.diagnostics.scores import score_table
 from circuitmatch.alignment.instead import with_accounts
 from circuitmatch.alignment.search.placing import plan
-from circuitmatch.alignment.shares import shares
+from circuitmatch.alignment.shares import Share, shares
 from circuitmatch.alignment.steps import step_records
 from circuitmatch.alignment.validate.behaviour import behaviour
 from circuitmatch.alignment.validate.faithfulness import faithfulness
@@ -107,9 +107,9 @@ class Analysis:
         return report
 
     @cached_property
-    def shares(self) -> dict[Variable, dict[Site, float]]:
+    def shares(self) -> dict[Variable, dict[Site, Share]]:
         """The shares of each credited variable's sites, on the test split."""
-        found, learned = {}, dict[Location, dict[Site, float]]()
+        found, learned = {}, dict[Location, dict[Site, Share]]()
         for variable in track(self.credited, "Sharing steps among heads", self._progress):
             experiment = self.test if self.test.can_test(variable) else self.test.larger
             # Steps have the same learned directions only if setting one is setting the other.

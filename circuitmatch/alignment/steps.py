@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from circuitmatch.alignment import sentences
+from circuitmatch.alignment.shares import Share
 from circuitmatch.alignment.variables import are_copies
 from circuitmatch.alignment.verdict import STEP_VERDICTS, Finding
 from circuitmatch.crasp import Program
@@ -22,13 +23,15 @@ def step_records(
     sample: Sample,
     findings: Mapping[str, Finding],
     scores: list[ScoreRecord],
-    shares: Mapping[Variable, Mapping[Site, float]],
+    shares: Mapping[Variable, Mapping[Site, Share]],
 ) -> tuple[list[StepRecord], list[StepRecord]]:
     """Return the program's own steps, each answering for the counts inside it; and those counts."""
     records = {name: _record(name, sample, x, scores) for name, x in findings.items()}
     for name, finding in findings.items():
         if finding.credited:
-            records[name].shapley = {str(x): y for x, y in shares.get(finding.credited, {}).items()}
+            own = shares.get(finding.credited, {})
+            records[name].shapley = {str(x): y.value for x, y in own.items()}
+            records[name].shapley_margin = {str(x): y.margin for x, y in own.items()}
     parts = [x for name, x in records.items() if whole_of(name) != name]
     for step in written.steps:
         record, inner = records[step.name], [x for x in parts if whole_of(x.name) == step.name]

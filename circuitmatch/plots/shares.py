@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuitmatch.errors import InputError
-from circuitmatch.plots.style import new_axes, plain, room
+from circuitmatch.plots.style import caption, new_axes, plain, room
 from circuitmatch.records.report import Report, StepRecord
 from circuitmatch.sites import Site, joined
 
@@ -53,6 +53,8 @@ def plot_shares(report: Report, step: str, ax: Axes | None = None) -> Axes:
     ax.set_facecolor("#e4e4e4")
     named = joined([step, *record.tested_with], 3, ", ")
     ax.set_title(f"Shares of {named} ({record.verdict})", loc="left", size=10)
+    if widest := max(record.shapley_margin.values(), default=0):
+        caption(ax, f"The widest 95% interval is ± {widest:.2f}.")
     return plain(ax)
 
 
@@ -72,4 +74,4 @@ def panels(report: Report) -> Figure:
 
 def _size(report: Report) -> tuple[float, float]:
     width = float(np.clip(1.2 + _CELL * (report.model.heads + 1), 3.4, _WIDEST))
-    return width, 0.8 + min(0.3 * report.model.layers, _WIDEST)
+    return width, 1.0 + min(0.3 * report.model.layers, _WIDEST)

@@ -68,6 +68,8 @@ class StepRecord(Record):
     """Steps that no intervention tells from this one."""
     shapley: dict[str, float] = {}
     """Each site's share of the step. They sum to 1, and any other head or MLP has none."""
+    shapley_margin: dict[str, float] = {}
+    """Half the width of each share's 95% interval."""
 
 
 class LengthRecord(Record):

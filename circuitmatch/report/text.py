@@ -44,6 +44,20 @@ def featured(report: Report) -> str:
     return max(report.steps, key=lambda x: (x.is_evidence, x.score is not None)).name
 
 
+def _shares(step: StepRecord) -> str:
+    """List the shares that can be told from 0, the greatest first."""
+    shares, margins = step.shapley, step.shapley_margin
+    clear = [x for x in shares if abs(shares[x]) > margins.get(x, 0)]
+    if not clear:
+        return "No site's share can be told from 0."
+    listed = ", ".join(
+        f"{x} {number(shares[x])}" + (f" ± {number(margins[x])}" if margins.get(x) else "")
+        for x in sorted(clear, key=lambda x: -shares[x])
+    )
+    others = len(shares) - len(clear)
+    return f"Shares: {listed}" + (f", and {others} that cannot be told from 0." if others else ".")
+
+
 def remarks(step: StepRecord) -> str:
     parts = [step.reason]
     if step.tested_with:
@@ -51,8 +65,7 @@ def remarks(step: StepRecord) -> str:
     if others := [x for x in step.indistinguishable_from if x not in step.tested_with]:
         parts.append(f"No intervention tells it from {', '.join(others)}.")
     if step.shapley:
-        shares = ", ".join(f"{site} {number(share)}" for site, share in step.shapley.items())
-        parts.append(f"Shares: {shares}.")
+        parts.append(_shares(step))
     if step.carriers:
         label = "Also carried by" if step.sites else "Passes, but is not credited, at"
         more = f" and {len(step.carriers) - 8} more" if len(step.carriers) > 8 else ""

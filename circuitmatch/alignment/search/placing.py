@@ -66,7 +66,8 @@ def plan(selection: Selection, claimed: Claimed | None, progress: Progress) -> P
         hypothesis = separated(claimed, selection.sample)
     else:
         hypothesis = _Placer(experiment, spread, claimed, progress).hypothesis()
-    hypothesis = replace(hypothesis, variables=tuple(spread.with_controls(hypothesis.variables)))
+    fitted = spread.with_controls(hypothesis.variables, progress)
+    hypothesis = replace(hypothesis, variables=tuple(fitted))
     testable = filter(experiment.can_test, hypothesis.variables)
     return Plan(hypothesis, {x: experiment.estimate(x) for x in testable}, spread.rounds)
 

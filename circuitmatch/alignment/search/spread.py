@@ -29,6 +29,7 @@ from circuitmatch.experiment.hypothesis import (
 from circuitmatch.experiment.iia import iia
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.learning import Learner
+from circuitmatch.progress import Progress, track
 from circuitmatch.sites import Site, Sites, site_set
 
 _MOST_RIVALS = 2
@@ -94,14 +95,14 @@ class Spread:
             self._fittings[new[old].directions] = fitting
         return {x: replace(x, location=new[x.location]) for x in variables if x.location in new}
 
-    def with_controls(self, variables: Sequence[Variable]) -> list[Variable]:
+    def with_controls(self, variables: Sequence[Variable], progress: Progress) -> list[Variable]:
         """Return them with what the same fitting gives the control and the rivals."""
         sharing: dict[Directions, list[Variable]] = {}
         for variable in variables:
             if (own := variable.location.directions) and self._can_test(variable):
                 sharing.setdefault(own, []).append(variable)
         new: dict[Variable, Variable] = {}
-        for own, group in sharing.items():
+        for own, group in track(list(sharing.items()), "Fitting controls and rivals", progress):
             control = self._refitted(group[0], self._experiment.larger.data(group[0]), True)
             others = dict(x for variable in group for x in self._rivals(variable))
             fitted = Directions(own.bases, control, others)
@@ -152,7 +153,7 @@ class Spread:
 
     def _trimmed(self, variable: Variable, kept: Collection[Site]) -> Variable:
         """Return it without the sites that have no share, or next to none in all."""
-        own = shares(self._sized(variable), variable)
+        own = {x: y.value for x, y in shares(self._sized(variable), variable).items()}
         *others, _ = sorted(own, key=own.__getitem__)
         sums = accumulate(max(own[x], 0) for x in others)
         idle = [x for x, total in zip(others, sums, strict=True) if total <= LEAST_SHARE]

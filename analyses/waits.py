@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -19,6 +20,13 @@ from circuitmatch import training
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DEMO = EXAMPLES / "unique_copy.pt", EXAMPLES / "unique_copy.crasp"
+_BOTH = EXAMPLES.parent / "tests" / "data" / "ordinary" / "both"
+TWELVE_HEADS = (
+    _BOTH / "model.safetensors",
+    _BOTH / "program.crasp",
+    f"--module={_BOTH.parent / 'models.py'}:both",
+    f"--inputs={_BOTH / 'inputs.txt'}",
+)
 SEQUENCES, FILE_LINES = 2_048, 10_000
 CHECKPOINTS = {
     **PUBLISHED,
@@ -98,12 +106,12 @@ def growth(what: str, device: str) -> Row:
     return {"seconds": [small, large], "peak_kb": list(memory), **ratios}
 
 
-def process(device: str) -> Row:
-    """The demo from the command line, figures included, against a bare import."""
+def process(arguments: Sequence[str | Path], device: str) -> Row:
+    """An analysis from the command line, figures included, against a bare import."""
     run = partial(subprocess.run, check=True, capture_output=True)
     import_s, _ = timed(lambda: run([sys.executable, "-c", "import torch, transformer_lens"]))
     with tempfile.TemporaryDirectory() as folder:
-        command = [Path(sys.executable).with_name("circuitmatch"), "analyze", *DEMO]
+        command = [Path(sys.executable).with_name("circuitmatch"), "analyze", *arguments]
         ours_s, _ = timed(lambda: run([*command, "--out", folder, "--device", device]))
     return {"import_s": import_s, "ours_s": ours_s, "imports": ours_s / import_s}
 

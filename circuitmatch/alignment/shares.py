@@ -88,13 +88,29 @@ def _sampled(experiment: Experiment, variable: Variable, stages: int) -> Gains:
         for stage in range(stages)
     ]
     moves = _moves(data, experiment.swapped(trials))
-    gains = np.diff(moves, axis=0, prepend=0)
-    is_added = turns == np.arange(stages)[:, None, None]
+    is_added = turns[:, None] == np.arange(stages)[:, None]
+    return regressed(is_added * 1.0, np.diff(moves, axis=0, prepend=0).T)
+
+
+def regressed(
+    is_added: Float[np.ndarray, "base stage site"], gains: Float[np.ndarray, "base stage"]
+) -> Gains:
+    """Share out each stage's gain among the sites that it added.
+
+    A base's pull on the fit is measured by leaving it out. Residuals would understate it, since
+    a large model has nearly as many sites as there are gains.
+    """
+    bases, _, sites = is_added.shape
     # Bases differ far more than sites do, so each is compared with its own even split.
-    even = moves[-1] / len(sites)
-    beyond = gains - is_added.sum(2) * even
-    solver = np.linalg.pinv(is_added.reshape(-1, len(sites)) * 1.0)
-    fitted = solver @ beyond.ravel()
-    # These sum to nothing over the bases, and say how far each one pulls the fit.
-    pulls = np.einsum("ksb,sb->bk", solver.reshape(-1, *beyond.shape), beyond - is_added @ fitted)
-    return pulls + (fitted + even[:, None]) / len(batch)
+    even = gains.sum(1, keepdims=True) / sites
+    squares = is_added.swapaxes(1, 2) @ is_added
+    products = is_added.swapaxes(1, 2) @ (gains - is_added.sum(2) * even)[..., None]
+    fitted = _solved(squares.sum(0), products.sum(0))
+    without = _solved(squares.sum(0) - squares, products.sum(0) - products)
+    return without.mean(0) - without + (fitted + even) / bases
+
+
+def _solved(
+    squares: Float[np.ndarray, "*fit site site"], products: Float[np.ndarray, "*fit site 1"]
+) -> Float[np.ndarray, "*fit site"]:
+    return (np.linalg.pinv(squares, 1e-10, hermitian=True) @ products)[..., 0]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import circuitmatch as cm
-from circuitmatch.alignment.shares import shares
+from circuitmatch.alignment.shares import regressed, shares
 from circuitmatch.experiment.binding import bind
 from circuitmatch.experiment.hypothesis import Location, Variable
 from circuitmatch.experiment.interchanges import Experiment
@@ -34,6 +34,18 @@ def test_the_margin_is_how_far_a_share_moves_between_samples(heads):
     assert values.sum(1) == pytest.approx(1)
     spread = np.sqrt(values.var(0, ddof=1).mean())
     assert 0.7 < np.sqrt(np.mean(margins**2)) / 2 / spread < 1.4
+
+
+@pytest.mark.parametrize("sites", [12, 92])
+def test_few_bases_for_many_sites_do_not_understate_the_error(sites):
+    rng, errors = np.random.default_rng(0), []
+    truth = np.linspace(0, 1, sites)
+    for _ in range(10):
+        turns = rng.permuted(np.tile(np.arange(sites) % 4, (48, 1)), axis=1)
+        is_added = (turns[:, None] == np.arange(4)[:, None]) * 1.0
+        found = regressed(is_added, is_added @ truth + rng.normal(size=(48, 4)))
+        errors += [*(found.sum(0) - truth) / np.linalg.norm(found - found.mean(0), axis=0)]
+    assert 0.5 < np.std(errors) < 1.15
 
 
 def test_the_text_leaves_out_shares_that_may_be_noise():

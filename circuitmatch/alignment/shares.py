@@ -47,10 +47,10 @@ def _as_shares(gains: Gains, data: Counterfactuals) -> list[Share]:
     total = max(gains.sum(), 1e-9)
     values = gains.sum(0) / total
     errors = (gains - values * gains.sum(1, keepdims=True)) / total
-    bases, first = np.unique(data.sequence, return_index=True)
-    units, which = np.unique(data.unit[first], return_inverse=True)
+    scored = np.unique(data.sequence)
+    units, which = np.unique(data.units[scored], return_inverse=True)
     by_unit = np.zeros((len(units), len(values)))
-    np.add.at(by_unit, which, errors[bases])
+    np.add.at(by_unit, which, errors[scored])
     margins = stdtrit(max(len(units) - 1, 1), 0.975) * np.linalg.norm(by_unit, axis=0)
     return [Share(*x) for x in zip(values.tolist(), margins.tolist(), strict=True)]
 

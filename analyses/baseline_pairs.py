@@ -15,7 +15,7 @@ from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.relevance import needed
 from circuitmatch.crasp.trace import Borrowed
 from circuitmatch.data.batch import Cells
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from circuitmatch.models.runner import Runner
 from circuitmatch.sites import Sites
 

@@ -21,6 +21,7 @@ import circuitmatch as cm
 from analyses.baselines import BASELINES, Baselines, Placed
 from analyses.error_summary import ENGINE, judged, side_by_side, tune
 from analyses.ordinary_cases import by_hooks, fit, ordinary
+from analyses.ordinary_models import ALIBI
 from analyses.planted_cases import SEQUENCES, Case, planted, sample
 from analyses.running import RESULTS, Row, run_all
 from analyses.trained_cases import objective, trained
@@ -31,8 +32,8 @@ from circuitmatch.records.report import StepRecord
 @dataclass(frozen=True)
 class Benchmark:
     cases: Callable[[int], Sequence[Case]]
-    calibration: range
-    report: range
+    calibration: Sequence[int]
+    report: Sequence[int]
     models: Callable[[int], list[Row]] | None = None
     """If its models are trained, this says whether a seed's is kept."""
     check: Callable[[int, cm.Alignment], dict[str, float | None]] | None = None
@@ -42,7 +43,9 @@ class Benchmark:
 BENCHMARKS = {
     "planted": Benchmark(planted, range(10_000, 10_108), range(30_000, 30_162)),
     "trained": Benchmark(trained, range(40_000, 40_016), range(50_000, 50_064), objective),
-    "ordinary": Benchmark(ordinary, range(60_000, 60_024), range(70_016, 70_064), fit, by_hooks),
+    "ordinary": Benchmark(
+        ordinary, range(60_000, 60_024), (*range(70_016, 70_064), *ALIBI), fit, by_hooks
+    ),
 }
 PAIRS = 192
 COVERAGE_EVERY = 11
@@ -180,7 +183,9 @@ def main(name: str) -> None:
     parser.add_argument("--summary", action="store_true", help="only read the tables")
     options = parser.parse_args()
     usual = getattr(BENCHMARKS[name], options.half)
-    first = usual.start if options.first is None else options.first
+    seeds = usual[: options.seeds]
+    if options.first is not None:
+        seeds = range(options.first, options.first + len(seeds))
     table = partial(path, options.out, name, options.half)
     work: dict[str, Callable[[int], list[Row]]] = {
         ENGINE: partial(run_seed, name, coverage=options.coverage),
@@ -190,7 +195,6 @@ def main(name: str) -> None:
     if models := BENCHMARKS[name].models:
         work["models"], parts = models, ["models", *parts]
     for part in [] if options.summary else parts:
-        seeds = range(first, first + (options.seeds or len(usual)))
         run_all(work[part], seeds, table(part), options.jobs)
     if table("models").exists():
         holds = pd.read_csv(table("models")).holds

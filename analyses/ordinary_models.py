@@ -19,6 +19,8 @@ from circuitmatch.crasp.readout import UNDEFINED, Readout
 MODELS = Path("out") / "ordinary"
 FITS = 0.99
 """Training stops when this share of fresh sequences is wholly right. A model fits if it does."""
+ALIBI = range(80_000, 80_012)
+"""The seeds whose models have ALiBi, one for each task."""
 _MOST_STEPS, _CHECK_EVERY, _WARMUP = 3_000, 250, 100
 _BATCH, _POOL, _RATE = 64, 3_000, 2e-3
 _CONTEXT = 4 * LONGEST + 1
@@ -33,7 +35,7 @@ class Shape:
     layers: int
     heads: int
     positions: str
-    """`learned`, `rotary` or `none`."""
+    """`learned`, `rotary`, `alibi` or `none`."""
     is_llama: bool
     """Whether it has RMS norms and gated MLPs, in place of GPT-2's LayerNorm and GELU."""
     width: int = 48
@@ -44,7 +46,7 @@ class Shape:
         turn, number = divmod(seed, len(TASKS))
         name, rng = list(TASKS)[number], random.Random(f"ordinary {seed}")
         kinds = ["learned", "rotary"] + ([] if TASKS[name].needs_positions else ["none"])
-        positions = kinds[(turn + number) % len(kinds)]
+        positions = "alibi" if seed in ALIBI else kinds[(turn + number) % len(kinds)]
         layers, heads = rng.choice([2, 3, 3, 3, 4, 4, 5, 6]), rng.choice([4, 4, 6, 8])
         return cls(name, layers, heads, positions, rng.random() < 0.3)
 
@@ -53,7 +55,7 @@ class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         width, norm = shape.width, nn.RMSNorm if shape.is_llama else nn.LayerNorm
-        self.heads, self.is_rotary = shape.heads, shape.positions == "rotary"
+        self.heads, self.positions = shape.heads, shape.positions
         self.attention_norm, self.mlp_norm = norm(width, eps=1e-5), norm(width, eps=1e-5)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.gate = nn.Linear(width, 2 * width) if shape.is_llama else None
@@ -62,9 +64,10 @@ class Block(nn.Module):
     def forward(self, x: Stream) -> Stream:
         qkv = self.qkv(self.attention_norm(x))
         q, k, v = rearrange(qkv, "seq pos (n head d) -> n seq head pos d", n=3, head=self.heads)
-        if self.is_rotary:
+        if self.positions == "rotary":
             q, k = _rotated(q), _rotated(k)
-        z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mask = _alibi(self.heads, x.shape[1]) if self.positions == "alibi" else None
+        z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         x = x + self.out(rearrange(z, "seq head pos d -> seq pos (head d)"))
         y = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(y)) * self.up(y) if self.gate else F.gelu(self.up(y)))
@@ -143,6 +146,12 @@ def _examples(
 def _accuracy(net: Transformer, examples: list[Examples]) -> float:
     right = [((net(x).argmax(-1) == y) | (y == UNDEFINED)).all(1) for x, y in examples]
     return float(torch.cat(right).float().mean())
+
+
+def _alibi(heads: int, length: int) -> Float[Tensor, "1 head query key"]:
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1) / heads)
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    return (-slopes[None, :, None, None] * distance).masked_fill(distance < 0, -torch.inf)
 
 
 def _rotated(x: Float[Tensor, "seq head pos d"]) -> Float[Tensor, "seq head pos d"]:

@@ -32,7 +32,7 @@ def on(device, source):
         return
     model = cm.load_model(source, "cpu")
     with far.simulated() as copies:
-        model.bridge.to(far.DEVICE, print_details=False)
+        model.network.move(far.DEVICE)
         yield replace(model), copies
 
 
@@ -77,7 +77,7 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
         np.testing.assert_allclose(ours, theirs, atol=0.03)
     # Answers and figures go to the host, and a few sequences' attention for the report.
     # The weights go too, once, to be hashed.
-    weights = {x.shape for x in model.bridge.parameters()}
+    weights = {x.shape for x in model.transformer.parameters()}
     # Operations and repairs are fitted on the host.
     early = copies[: max(counts["Writing steps"].values())]
     early += copies[counts["Scoring by length"][0] : max(counts["Probing"].values())]

@@ -15,7 +15,7 @@ from circuitmatch.records.report import InputsRecord, ModelRecord, ProgramRecord
 
 def model_record(model: Model) -> ModelRecord:
     digest, cfg = hashlib.sha256(), model.cfg
-    for weight in model.bridge.parameters():
+    for weight in model.network.module.parameters():
         digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
     return ModelRecord(
         name=model.name,

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from circuitmatch.compiler.circuit import Circuit, Dim, Form, Neuron
 from circuitmatch.compiler.layout import Disguise, Layer
 from circuitmatch.data.vocab import Vocab
-from circuitmatch.models.native import MODEL_TYPE
-from circuitmatch.models.stored import Weights
+from circuitmatch.models.importers.hooked import MODEL_TYPE
+from circuitmatch.models.importers.stored import Weights
 
 Matrix = Float[np.ndarray, "row column"]
 

@@ -30,7 +30,7 @@ from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import REPAIRING, can_survey
 from circuitmatch.experiment.split import Selection
 from circuitmatch.heads.prescribed import Prescription, prescriptions
-from circuitmatch.models.frames import Edit, Patch
+from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.records.diagnosis import RepairKind
 from circuitmatch.sites import Site, Sites, site_set
 

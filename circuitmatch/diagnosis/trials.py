@@ -12,7 +12,7 @@ from circuitmatch.experiment.estimate import Estimate, share
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import TRAINED
 from circuitmatch.experiment.split import Split
-from circuitmatch.models.frames import Patch
+from circuitmatch.models.edits import Patch
 from circuitmatch.records.base import Lengths
 
 Right = Bool[np.ndarray, "answered"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from circuitmatch.experiment.counterfactuals import Counterfactuals, Interchange
 from circuitmatch.experiment.hypothesis import Location, Subspace
 from circuitmatch.experiment.scorer import Logits, Outcome, Scorer
-from circuitmatch.models.frames import Edit, Patch
+from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.sites import Site
 
 Swap = tuple[Interchange, Location]

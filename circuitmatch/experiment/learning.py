@@ -23,7 +23,7 @@ from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sensitivity import scales
 from circuitmatch.experiment.sizes import learning_schedule
 from circuitmatch.models import Model
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from circuitmatch.models.outputs import aligned
 from circuitmatch.sites import Site, Sites
 

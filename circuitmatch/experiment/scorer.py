@@ -21,7 +21,7 @@ from circuitmatch.data.batch import Cells
 from circuitmatch.experiment.estimate import Estimate, share
 from circuitmatch.experiment.sizes import RECORDED_FLOATS
 from circuitmatch.models import Model
-from circuitmatch.models.frames import Edit, Patch
+from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.models.outputs import aligned, choices
 from circuitmatch.models.passes import Recording
 from circuitmatch.models.runner import Runner
@@ -116,7 +116,7 @@ class Scorer:
         model, written = self.model, self.model.sites_of("head", "mlp")
         parts = (Site("embed"), *written, *(Site("post", n) for n in range(model.cfg.n_layers)))
         floats = len(self._at) * sum(map(model.width, parts))
-        if model.network is None or floats > RECORDED_FLOATS or self._can_resume:
+        if model.transformer is None or floats > RECORDED_FLOATS or self._can_resume:
             return
         runner = Runner(model, self.sample.batch, self._at)
         run = runner.record(parts, partial(choices, self.sample.readout))

@@ -17,7 +17,7 @@ from circuitmatch.experiment.criteria import LEAST_EFFECT
 from circuitmatch.experiment.hypothesis import Axes
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models.devices import solved
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from circuitmatch.sites import Site, Sites
 
 Matrix = Float[Tensor, "d d"]

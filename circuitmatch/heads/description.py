@@ -14,7 +14,7 @@ from circuitmatch.heads.pairs import Pairs, Roles, Weights, duties
 from circuitmatch.heads.patterns import Pattern
 from circuitmatch.heads.readings import Reading, Window
 from circuitmatch.heads.replacing import Replacer
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from circuitmatch.sites import Site
 
 SIDES = (f"up to {SEP}", f"after {SEP}")

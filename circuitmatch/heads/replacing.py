@@ -17,7 +17,7 @@ from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import HEADS, Allowance
 from circuitmatch.experiment.split import Split
 from circuitmatch.heads.pairs import Pairs, Roles, Weights, duties, separator
-from circuitmatch.models.frames import Patch
+from circuitmatch.models.edits import Patch
 from circuitmatch.sites import Site, Sites
 
 _FEWEST_EDITED = 4

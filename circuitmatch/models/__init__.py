@@ -1,6 +1,7 @@
-"""Loading transformers into TransformerLens, and running them."""
+"""Loading transformers, and running them."""
 
+from circuitmatch.models.edits import Edit
 from circuitmatch.models.loading import load_model
 from circuitmatch.models.model import Model
 
-__all__ = ["Model", "load_model"]
+__all__ = ["Edit", "Model", "load_model"]

@@ -71,10 +71,11 @@ def read(path: Path) -> Any:
             "file, or a Hugging Face folder, as the model, and the program after it"
         )
     try:
-        if start.startswith(b"PK"):
-            return _from_archive(path)
+        # A safetensors file starts with the size of its header, which may be any bytes.
         if start[8:9] == b"{":
             return _from_safetensors(path)
+        if start.startswith(b"PK"):
+            return _from_archive(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ModelError(

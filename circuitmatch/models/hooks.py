@@ -9,6 +9,7 @@ from torch import Tensor
 
 from circuitmatch.models.frames import Frame
 from circuitmatch.models.passes import Request, Run
+from circuitmatch.models.transformer import Transformer
 from circuitmatch.sites import EVERY_HEAD, Site
 
 _HOOKS = {
@@ -29,32 +30,33 @@ def hook_name(site: Site) -> str:
 
 
 def hooked_pass(bridge: Any, frame: Frame, request: Request, columns: Tensor | None) -> Run:
-    found = {}
+    every, found = frame.every, {}
 
     def part(activation: Tensor, site: Site) -> Float[Tensor, "seq pos d"]:
+        if site.head == EVERY_HEAD:
+            return activation.flatten(2)
         return activation[:, :, site.head] if site.owner else activation
 
     def whole(activation: Tensor) -> Tensor:
         # Position embeddings may come as one row, or as rows that share memory.
-        return activation.expand(len(frame.ids), *activation.shape[1:])
+        return activation.expand(len(frame.lengths), *activation.shape[1:])
 
     def edit(site: Site, activation: Tensor, hook: object) -> Tensor:
-        if site.head == EVERY_HEAD:
-            joined = request.edits[site].applied(activation.flatten(2), frame.every.cells)
-            return joined.view(activation.shape)
-        new = request.edits[site].applied(part(whole(activation), site), frame.every.cells)
+        old = every.unpadded(part(whole(activation), site))
+        new = every.padded(request.edits[site].applied(old, every.cells))
         # A tensor returned from the middle of a block would miss the skip connection.
-        edited = activation if site.kind == "mid" else whole(activation).clone()
+        edited = activation if site.kind == "mid" else whole(activation).contiguous().clone()
         part(edited, site).copy_(new)
         return edited
 
     def read(site: Site, activation: Tensor, hook: object) -> None:
-        rows = request.rows(frame, site, bridge.cfg.n_layers)
-        found[site] = rows.pick(rows.of(part(whole(activation), site)))
+        values = every.unpadded(part(whole(activation), site))
+        is_everywhere = request.rows(frame, site, bridge.cfg.n_layers) is every
+        found[site] = values if is_everywhere else frame.of_wanted(values)
 
     hooks: list[tuple[str, Any]] = [(hook_name(x), partial(edit, x)) for x in request.edits]
     hooks += [(hook_name(site), partial(read, site)) for site in request.read]
-    logits = frame.wanted.pick(frame.wanted.of(_run(bridge, frame, hooks)))
+    logits = frame.of_wanted(every.unpadded(_run(bridge, frame, hooks)))
     logits = logits if columns is None else logits[:, columns]
     return Run(logits if request.logits else logits[:, :0], found)
 
@@ -70,10 +72,13 @@ def attention(bridge: Any, frame: Frame, heads: list[Site]) -> dict[Site, Tensor
 
 
 def _run(bridge: Any, frame: Frame, hooks: list[tuple[str, Any]]) -> Tensor:
+    ids = frame.every.padded(frame.ids)
+    own = {"lengths": frame.lengths} if isinstance(bridge.original_model, Transformer) else {}
     # Without a mask, Hugging Face reads repeated position ids as packed sequences.
     return bridge.run_with_hooks(
-        frame.ids,
-        position_ids=frame.every.positions,
-        attention_mask=torch.ones_like(frame.ids),
+        ids,
+        position_ids=frame.every.padded(frame.every.positions),
+        attention_mask=torch.ones_like(ids),
         fwd_hooks=hooks,
+        **own,
     )

@@ -1,36 +1,31 @@
 """From a file, folder, hub name or live model to a `Model` that gives the same logits."""
 
-import copy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
-from transformer_lens.model_bridge import TransformerBridge
-from transformers import PretrainedConfig, PreTrainedModel
 
 from circuitmatch.data.files import MODEL_SUFFIXES
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, suggest
-from circuitmatch.models import files, huggingface
+from circuitmatch.models import files
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.models.checks import check_finite
-from circuitmatch.models.devices import pick_device, precision_notes
-from circuitmatch.models.foreign import from_foreign
-from circuitmatch.models.hints import Hints
+from circuitmatch.models.devices import pick_device, plain_defaults, precision_notes
+from circuitmatch.models.importers import gpt2, hooked
+from circuitmatch.models.importers.foreign import from_foreign, from_weights
+from circuitmatch.models.importers.hints import Hints
+from circuitmatch.models.importers.live import from_live, is_bridge
+from circuitmatch.models.importers.module.building import build
+from circuitmatch.models.importers.options import ACTIVATION, HEADS, Config, Options, read_config
+from circuitmatch.models.importers.stored import Weights, weights_in
 from circuitmatch.models.model import Model
-from circuitmatch.models.modules.building import build
-from circuitmatch.models.modules.mapping import from_module
-from circuitmatch.models.modules.running import private_copy
-from circuitmatch.models.native import MODEL_TYPE, native_model
-from circuitmatch.models.options import ACTIVATION, HEADS, Config, Options, read_config
-from circuitmatch.models.stored import weights_in
-from circuitmatch.models.verifying import verified
+from circuitmatch.models.network import Network
 
 Source = str | Path | Model | Checkpoint | nn.Module
 
 
+@plain_defaults()
 def load_model(
     source: Source,
     device: str = "auto",
@@ -74,7 +69,8 @@ def load_model(
     model = _built(source, module) if module else _loaded(source, hints)
     if module or isinstance(source, nn.Module):
         own = {HEADS[0]: model.cfg.n_heads, ACTIVATION[0]: model.cfg.act_fn}
-        own |= getattr(model.bridge.original_model, "config", PretrainedConfig()).to_dict()
+        if (theirs := model.network.own_bridge) and hasattr(theirs.original_model, "config"):
+            own |= theirs.original_model.config.to_dict()
         _agreed(Options(model.name, hints.sources() | {"the model": own}))
     flags = {
         "--n-heads": n_heads,
@@ -86,13 +82,11 @@ def load_model(
     if bf16:
         words.append("--bf16")
     typed = all(isinstance(x, str | Path | int) for x in words)
-    # On the CPU, where no setting of a GPU's precision blurs the comparison.
-    model.bridge.to("cpu", print_details=False)
-    model = verified(model)
-    model.bridge.to(where, print_details=False)
     notes = [*model.notes, *precision_notes(where)]
+    # It was checked on the CPU, where no setting of a GPU's precision blurs the comparison.
+    if where.type != "cpu" or bf16:
+        model.network.move(where, torch.bfloat16 if bf16 else torch.float32)
     if bf16:
-        model.bridge.to(torch.bfloat16, print_details=False)
         notes.append(
             "The model was run in bfloat16, so its logits differ a little from the file's."
         )
@@ -100,35 +94,48 @@ def load_model(
 
 
 def _built(source: Source, reference: str) -> Model:
-    if not isinstance(source, str | Path) or not Path(source).expanduser().is_file():
-        raise ModelError(f"with --module, the model is a file of its weights, and {source} is none")
-    options = Options(str(source), {})
-    weights = weights_in(files.read(Path(source).expanduser()), options)
-    model = _from_live(build(reference, weights, str(source)), str(source))
+    path = Path(source).expanduser() if isinstance(source, str | Path) else None
+    if path is None or not path.exists():
+        raise ModelError(
+            f"with --module, the model is a file or a folder of its weights, and {source} is neither"
+        )
+    options, weights = Options(str(source), {}), Weights()
+    for file in _shards(path) if path.is_dir() else [path]:
+        weights |= weights_in(files.read(file), options)
+    model = from_live(build(reference, weights, str(source)), str(source))
     return replace(model, notes=(*options.notes, *model.notes))
 
 
-def _from_live(source: nn.Module, name: str) -> Model:
-    if isinstance(source, TransformerBridge):
-        check_finite(source, "the bridge")
-        lookup = partial(huggingface.token_id, source.tokenizer) if source.tokenizer else None
-        return Model(copy.deepcopy(source).float().eval(), name, token_id=lookup)
-    if isinstance(source, PreTrainedModel):
-        try:
-            return huggingface.from_live(private_copy(source, name), name)
-        except huggingface.Unbridged as error:
-            # A class or an option of the user's own may still compute a plain transformer.
-            try:
-                return from_module(source, name)
-            except ModelError as other:
-                raise ModelError(f"{error}. As a plain module: {other}") from None
-    return from_module(source, name)
+def _shards(folder: Path) -> list[Path]:
+    """Return the files of weights that Hugging Face saved in a folder, or its one checkpoint."""
+    for pattern in ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model*.bin"):
+        if found := sorted(folder.glob(pattern)):
+            return found
+    return [_only_checkpoint(folder)]
+
+
+def _only_checkpoint(folder: Path) -> Path:
+    found = sorted(x for x in folder.iterdir() if x.suffix in MODEL_SUFFIXES)
+    if len(found) != 1:
+        raise ModelError(
+            f"the folder {folder} has no config.json of a Hugging Face model, and {len(found)} "
+            "checkpoints; give the path of one file"
+        )
+    return found[0]
+
+
+def _pretrained(name: str, hints: Hints) -> Model:
+    # Hugging Face and TransformerLens take seconds to import, and only their models need them.
+    from circuitmatch.models.importers import huggingface
+
+    return huggingface.from_pretrained(name, hints)
 
 
 def _loaded(source: Source, hints: Hints) -> Model:
     if isinstance(source, nn.Module):
-        is_bridge = isinstance(source, TransformerBridge)
-        return _from_live(source, "a TransformerBridge" if is_bridge else type(source).__name__)
+        return from_live(
+            source, "a TransformerBridge" if is_bridge(source) else type(source).__name__
+        )
     if isinstance(source, Checkpoint):
         return _from_checkpoint(source, "a checkpoint", hints)
     if not isinstance(source, str | Path):
@@ -137,21 +144,15 @@ def _loaded(source: Source, hints: Hints) -> Model:
     if path.is_dir():
         config = path / "config.json"
         if config.is_file() and "model_type" in read_config(config):
-            return huggingface.from_pretrained(str(path), hints)
-        found = sorted(x for x in path.iterdir() if x.suffix in MODEL_SUFFIXES)
-        if len(found) != 1:
-            raise ModelError(
-                f"the folder {path} has no config.json of a Hugging Face model, and {len(found)} "
-                "checkpoints; give the path of one file"
-            )
-        path = found[0]
+            return _pretrained(str(path), hints)
+        path = _only_checkpoint(path)
     if path.is_file():
         stored = files.read(path)
         if checkpoint := Checkpoint.of(stored, path):
             return _from_checkpoint(checkpoint, str(path), hints)
         return from_foreign(stored, path, hints)
     if _is_hub_name(source):
-        return huggingface.from_pretrained(str(source), hints)
+        return _pretrained(str(source), hints)
     if path.parent.is_dir() and len(path.parts) > 1:
         near = suggest(path.name, (x.name for x in path.parent.iterdir()))
         raise ModelError(
@@ -175,17 +176,13 @@ def _is_hub_name(source: str | Path) -> bool:
 
 def _from_checkpoint(stored: Checkpoint, name: str, hints: Hints) -> Model:
     _agreed(Options(name, hints.sources() | {"the file": stored.config}))
-    if stored.config.get("model_type") == MODEL_TYPE:
-        model = native_model(stored.config, stored.weights, name)
+    kind, config, weights = stored.config.get("model_type"), stored.config, stored.weights
+    if kind == hooked.MODEL_TYPE:
+        model = from_weights(lambda: Network(hooked.transformer(config, weights, name)), name)
+    elif kind in gpt2.MODEL_TYPES.values():
+        model = from_weights(lambda: gpt2.network(config, weights, name), name)
     else:
-        body = {key.partition(".")[2]: x for key, x in stored.weights.items() if key.count(".") > 1}
-        head = {
-            key.partition(".")[2]: x for key, x in stored.weights.items() if key.count(".") == 1
-        }
-        is_tied = stored.config.get(
-            "tie_word_embeddings", stored.config.get("model_type") == "gpt2"
-        )
-        model = huggingface.from_parts(stored.config, body, None if is_tied else head, name)
+        raise ModelError(f"{name} holds a model of the type {kind}; upgrade circuitmatch")
     if len(stored.vocab) != model.cfg.d_vocab:
         raise ModelError(
             f"{name} names {len(stored.vocab)} tokens, but its model has {model.cfg.d_vocab}"

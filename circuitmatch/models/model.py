@@ -1,6 +1,5 @@
-"""A transformer in TransformerLens, run on batches with sites read and edited."""
+"""A transformer, run on batches with sites read and edited."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,7 +11,6 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 from torch import Tensor
-from transformer_lens.model_bridge import TransformerBridge
 
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
@@ -20,21 +18,23 @@ from circuitmatch.data.batch import Batch
 from circuitmatch.data.inputs import Sequences, read_inputs
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import InputError, ModelError
-from circuitmatch.models.frames import Edit, Patch, frame
+from circuitmatch.models.edits import Edit, Patch
+from circuitmatch.models.frames import frame
 from circuitmatch.models.hooks import attention, hook_name
-from circuitmatch.models.network import Network, network_of
+from circuitmatch.models.network import Network
 from circuitmatch.models.outputs import choices
 from circuitmatch.models.passes import BySite, Run
 from circuitmatch.models.runner import Runner
 from circuitmatch.models.shortcut import patterns
+from circuitmatch.models.transformer import Sizes, Transformer
 from circuitmatch.sites import READS, Site, Sites
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`bridge` is the TransformerLens model. The rest is what its file said about it."""
+    """A loaded model, with what its file said about it. `load_model` makes one."""
 
-    bridge: TransformerBridge = field(repr=False)
+    network: Network = field(repr=False)
     name: str = ""
     vocab: Vocab | None = None
     task: str | None = None
@@ -42,9 +42,9 @@ class Model:
     training: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The recipe, steps and accuracy by length of a model that `train` made."""
     parity: float | None = None
-    """The largest difference between the bridge's logits and the source model's, at load."""
+    """How far its logits were from those of the user's model at load. None for bare weights."""
     notes: tuple[str, ...] = ()
-    """What had to be assumed to load it."""
+    """What had to be assumed to load it, and any hooks that were left on it."""
     labels: tuple[str, ...] = field(default=(), repr=False)
     """What each dimension of the residual stream holds, in a compiled model."""
     origin: tuple[str, ...] = field(default=(), repr=False)
@@ -64,14 +64,21 @@ class Model:
     has_guesses: bool = field(default=False, repr=False)
     """Whether an option that its file does not give, such as the activation, had to be guessed."""
 
+    @property
+    def bridge(self) -> Any:
+        """The TransformerLens model. It has the same weights, and is made when first asked for."""
+        return self.network.bridge
+
     @cached_property
-    def network(self) -> Network | None:
-        return network_of(self.bridge, self.columns) if self.shortcuts else None
+    def transformer(self) -> Transformer | None:
+        """What runs the model, unless that is left to the hooks of the bridge."""
+        whole = self.network.transformer if self.shortcuts else None
+        return whole.with_logits(self.columns) if whole and self.columns is not None else whole
 
     @cached_property
     def columns(self) -> Int[Tensor, "logit"] | None:
         """The logits that are kept, if not all. A classifier keeps its own."""
-        is_language_model = self.ids and self.bridge.W_U.shape[1] == self.cfg.d_vocab
+        is_language_model = self.ids and self.cfg.d_vocab_out == self.cfg.d_vocab
         return torch.tensor(self.ids, device=self.device) if is_language_model else None
 
     @property
@@ -82,32 +89,27 @@ class Model:
     @cached_property
     def n_weights(self) -> int:
         """Those of the blocks, which set what a pass costs."""
-        return sum(x.numel() for x in self.bridge.blocks.parameters())
+        own = self.network.transformer
+        return sum(x.numel() for x in (own.layers if own else self.bridge.blocks).parameters())
 
     def limited_to(self, vocab: Vocab) -> "Model":
         """Return the model with only these tokens, so that the other logits cost nothing."""
         ids = tuple(self.ids[k] for k in vocab.ids) if self.ids else vocab.ids
         return replace(self, ids=ids, vocab=Vocab.of(vocab.tokens), token_id=None)
 
-    @property
-    def cfg(self) -> Any:
-        """The config of the bridge, with `n_layers`, `n_heads` and `d_model`."""
-        return self.bridge.cfg
+    @cached_property
+    def cfg(self) -> Sizes:
+        """The sizes, as TransformerLens names them: `n_layers`, `n_heads`, `d_model` and so on."""
+        return self.network.sizes
 
     @cached_property
     def device(self) -> torch.device:
-        return next(self.bridge.parameters()).device
+        return next(self.network.module.parameters()).device
 
-    @cached_property
+    @property
     def n_logits(self) -> int:
         """The size of the output."""
-        if self.network:
-            return len(self.network.output.weight)
-        if self.columns is not None:
-            return len(self.columns)
-        with torch.no_grad():
-            ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-            return int(self.bridge(ids).shape[-1])
+        return self.cfg.d_vocab_out if self.columns is None else len(self.columns)
 
     @cached_property
     def sites(self) -> Sites:
@@ -116,11 +118,19 @@ class Model:
         for layer in range(self.cfg.n_layers):
             for kind in ("q", "head") if self._shares_keys else (*READS, "head"):
                 found += [Site(kind, layer, head) for head in range(self.cfg.n_heads)]
-            kinds = ("post",) if self.cfg.attn_only else ("mid", "mlp", "post")
-            found += [Site(kind, layer) for kind in kinds]
-        hooks = self.bridge.hook_dict
-        usable = {x for x in found if x.kind != "kv" and hook_name(x) in hooks} - self.unhooked
-        return tuple(sorted(x for x in found if usable.issuperset(x.parts)))
+            found += [Site(kind, layer) for kind in ("mid", "mlp", "post")]
+        return tuple(sorted(x for x in found if all(map(self._has, x.parts))))
+
+    def _has(self, part: Site) -> bool:
+        if self.transformer is None:
+            is_hooked = hook_name(part) in self.bridge.hook_dict and part not in self.unhooked
+            return is_hooked and not (self.cfg.attn_only and part.kind in ("mid", "mlp"))
+        block = self.transformer.layers[part.layer]
+        if part.kind == "pos":
+            return self.transformer.pos is not None
+        if part.kind in ("mid", "mlp"):
+            return block.mlp is not None and not (part.kind == "mid" and block.is_parallel)
+        return True
 
     def site(self, name: Site | str) -> Site:
         """Return the site of that name, or raise an error that says why this model has none."""
@@ -152,14 +162,12 @@ class Model:
     @property
     def _group(self) -> int:
         """How many heads one site of keys serves. Our own pass gives each head a copy."""
-        shared = self.cfg.n_key_value_heads or self.cfg.n_heads
-        return 1 if self.network else int(self.cfg.n_heads // shared)
+        return 1 if self.transformer else self.cfg.n_heads // self.cfg.n_key_value_heads
 
     def values_of(self, head: Site) -> Site | None:
         """Return where the head's values can be read, though other heads may share them."""
         site = Site("v", head.layer, head.head // self._group)
-        is_hooked = hook_name(site) in self.bridge.hook_dict and site not in self.unhooked
-        return site if is_hooked else None
+        return site if self._has(site) else None
 
     def sites_of(self, *kinds: str) -> Sites:
         """Return the sites of these kinds, such as `head`, `mlp` or `post`."""
@@ -233,11 +241,31 @@ class Model:
                 f"the vocabulary has ids up to {max(batch.vocab.ids)}, but the model has only "
                 f"{self.n_tokens} tokens"
             )
+        if clash := self._clash(batch.vocab):
+            raise ModelError(f"{clash}; make the batch with read_inputs(sequences, model.vocab)")
         longest = int((batch.lengths + batch.offsets).max(initial=0))
         if longest > self.cfg.n_ctx:
             raise InputError(
                 f"an input has {longest} tokens, but the model's context is {self.cfg.n_ctx}"
             )
+
+    def renumbered(self, batch: Batch) -> Batch:
+        """Return the batch with the ids that the model has for its tokens."""
+        if not (isinstance(batch, Batch) and self.vocab and self._clash(batch.vocab)):
+            return batch
+        return batch.with_vocab(self.vocab)
+
+    def _clash(self, vocab: Vocab) -> str | None:
+        """Describe a token that has one id in this vocabulary and another in ours."""
+        if self.vocab is None or vocab == self.vocab:
+            return None
+        for token, number in zip(vocab.tokens, vocab.ids, strict=True):
+            if (
+                token in self.vocab
+                and (ours := self.vocab.ids[self.vocab.symbols[token]]) != number
+            ):
+                return f"the batch has {token} at id {number}, and {self.name} has it at {ours}"
+        return None
 
     def hook_name(self, site: Site | str) -> str:
         """Return the bridge's hook for a site.
@@ -255,7 +283,9 @@ class Model:
         return tuple(replace(layer, head=k) for k in range(self.cfg.n_heads))
 
     def width(self, part: Site) -> int:
-        return int(self.cfg.d_head if part.owner else self.cfg.d_model)
+        if not part.owner:
+            return self.cfg.d_model
+        return self.cfg.d_head if part.kind in ("q", "k") else self.cfg.d_value
 
     def run(
         self,
@@ -271,7 +301,9 @@ class Model:
         """
         sites = map(self.site, [read] if isinstance(read, str | Site) else read)
         patch = {self.site(site): edit for site, edit in (edits or {}).items()}
-        run = Runner(self, batch, at).run(sites, patch, logits)
+        run = Runner(self, self.renumbered(batch), at, least_logit=-np.inf).run(
+            sites, patch, logits
+        )
         return Run(run.logits, BySite(run.activations))
 
     def predict(self, program: Program, batch: Sequences) -> Int[np.ndarray, "n"]:
@@ -299,28 +331,28 @@ class Model:
         self, batch: Batch, heads: Iterable[Site | str]
     ) -> dict[Site, Float[Tensor, "seq query key"]]:
         """Return the heads' attention patterns, padded to the longest sequence."""
-        self.check(batch)
+        self.check(batch := self.renumbered(batch))
         whole = frame(
             batch, np.ones(len(batch.symbols), bool), np.arange(len(batch)), self.device, self.ids
         )
         sites = [*map(self.site, heads)]
-        if self.network and sites:
-            return BySite(patterns(self.network, whole, sites))
+        if self.transformer:
+            return BySite(patterns(self.transformer, whole, sites))
         return BySite(attention(self.bridge, whole, sites))
 
     def to_residual(self, site: Site, activation: Float[Tensor, "n d"]) -> Float[Tensor, "n model"]:
         """Return what the activation of a head or an MLP adds to the residual stream."""
         if site.kind != "head":
             return activation
-        weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach().float()
-        return einsum(activation, weights, "n head, head model -> n model")
+        if own := self.network.transformer:
+            weights = own.layers[site.layer].attn.o.weight.T.chunk(self.cfg.n_heads)[site.head]
+        else:
+            weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach()
+        return einsum(activation, weights.float(), "n head, head model -> n model")
 
     def shuffled(self, seed: int) -> "Model":
         """Return the control: a copy with the entries of each weight tensor in random order."""
-        bridge = copy.deepcopy(self.bridge)
-        generator = torch.Generator().manual_seed(seed)
-        with torch.no_grad():
-            for weight in bridge.parameters():
-                order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
-                weight.copy_(weight.flatten()[order].view(weight.shape))
-        return replace(self, bridge=bridge, name=f"{self.name} (weights shuffled)", origin=())
+        network = (
+            self.network.shuffled(seed) if self.shortcuts else self.network.shuffled_bridge(seed)
+        )
+        return replace(self, network=network, name=f"{self.name} (weights shuffled)", origin=())

@@ -1,166 +1,125 @@
-"""A bridge's layers as plain functions, so that a pass can start, stop and skip where it likes.
+"""The weights of a model, in the two forms in which they can be run."""
 
-No weight is copied: each function reads the bridge's own parameters when it is called.
-"""
-
-from collections.abc import Callable
+import copy
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor, nn
 
-from circuitmatch.models.kernels import linear
-
-Map = Callable[[Tensor], Tensor]
-Positions = Int[Tensor, "seq pos"]
-Heads = Float[Tensor, "seq pos head d_head"]
-
-_FAMILIES = ("GPT2", "GPTNeoX", "Llama", "TransformerLensNative")
-_GELUS = {"gelu": "none"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "tanh")
+from circuitmatch.models.transformer import Sizes, Transformer
 
 
-@dataclass(frozen=True)
-class Linear:
-    module: Any
-
-    @property
-    def weight(self) -> Float[Tensor, "out in"]:
-        weight = self.module.weight.detach()
-        return weight.T if isinstance(self.module, Conv1D) else weight
-
-    @property
-    def bias(self) -> Float[Tensor, "out"] | None:
-        return None if self.module.bias is None else self.module.bias.detach()
-
-    def __call__(self, x: Tensor, gelu: str | None = None) -> Tensor:
-        return linear(x, self.weight, self.bias, gelu)
-
-
-@dataclass(frozen=True)
-class Block:
-    before_attention: Map
-    q: Linear
-    k: Linear
-    v: Linear
-    o: Linear
-    scale: float
-    rotate: Callable[[Heads, Positions], Heads] | None
-    mlp: Map | None
-    """With its norm."""
-    parallel: bool
-    """Whether the MLP reads the block's input, not what attention made of it."""
-    after_attention: Map
-    after_mlp: Map
-    """Norms on the residual stream, in a model that has them there."""
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Network:
-    tokens: Map
-    positions: Map | None
-    after_embedding: Map
-    blocks: tuple[Block, ...]
-    before_output: Map
-    output: Linear
-    after_output: Map
-    d_head: int
+    """A transformer and a TransformerLens bridge, which share their weights.
 
-
-def network_of(bridge: Any, columns: Int[Tensor, "logit"] | None = None) -> Network | None:
-    """Gather the bridge's parts for our own pass, or None if only TransformerLens can run them."""
-    cfg = bridge.cfg
-    capped = max(cfg.attn_scores_soft_cap or 0, cfg.output_logits_soft_cap or 0) > 0
-    family = str(cfg.architecture).partition("For")[0].removesuffix("LMHeadModel")
-    if family not in _FAMILIES or capped or cfg.positional_embedding_type == "shortformer":
-        return None
-    # A user's module may attend to an earlier block's input.
-    blocks = [x.original_component for x in bridge.blocks]
-    if any(getattr(x, "memory", None) is not None for x in blocks):
-        return None
-    return Network(
-        tokens=_own(bridge, "embed"),
-        positions=_own(bridge, "pos_embed"),
-        after_embedding=_extra(bridge.original_model, "after_embedding"),
-        blocks=tuple(_block(block, cfg, _rotation(bridge)) for block in bridge.blocks),
-        before_output=_own(bridge, "ln_final"),
-        output=_output(_own(bridge, "unembed"), columns),
-        after_output=_extra(bridge.original_model, "after_output"),
-        d_head=cfg.d_head,
-    )
-
-
-def _own(parent: Any, name: str) -> Any:
-    """Return the module that a part of the bridge wraps, which has no hooks to pay for."""
-    return getattr(getattr(parent, name, None), "original_component", None)
-
-
-def _extra(module: Any, name: str) -> Map:
-    """Return a part that only the copy of a user's module can have."""
-    return getattr(module, name, None) or (lambda x: x)
-
-
-def _output(module: Any, columns: Int[Tensor, "logit"] | None) -> Linear:
-    if columns is None:
-        return Linear(module)
-    bias = None if module.bias is None else module.bias[columns]
-    return Linear(SimpleNamespace(weight=module.weight[columns], bias=bias))
-
-
-def _block(block: Any, cfg: Any, rotate: Any) -> Block:
-    attention = _own(block, "attn")
-    scale = getattr(attention, "scaling", None) or 1 / attention.scale
-    q, k, v, o = (Linear(_own(block.attn, name)) for name in "qkvo")
-    own = block.original_component
-    return Block(
-        *(_own(block, "ln1"), q, k, v, o, scale),
-        rotate=getattr(attention, "rotation", rotate),
-        mlp=_mlp(block, cfg) if _own(block, "mlp") else None,
-        parallel=bool(getattr(own, "is_parallel", cfg.parallel_attn_mlp)),
-        after_attention=_extra(own, "after_attention"),
-        after_mlp=_extra(own, "after_mlp"),
-    )
-
-
-def _mlp(block: Any, cfg: Any) -> Map:
-    own, norm, gate = _own(block, "mlp"), _own(block, "ln2"), _own(block.mlp, "gate")
-    up, down = (Linear(_own(block.mlp, name)) for name in ("in", "out"))
-    # Hugging Face spells some of these out in six passes over memory.
-    gelu = _GELUS.get(cfg.act_fn)
-    activation: Any = getattr(own, "act", None) or own.act_fn
-    inner_norm = getattr(own, "ln", None)
-
-    def mlp(x: Tensor) -> Tensor:
-        x = norm(x)
-        first = Linear(gate) if gate else up
-        hidden = first(x, gelu) if gelu else activation(first(x))
-        hidden = hidden * up(x) if gate else hidden
-        return down(inner_norm(hidden) if inner_norm else hidden)
-
-    return mlp
-
-
-def _rotation(bridge: Any) -> Callable[[Heads, Positions], Heads] | None:
-    """Return the function that applies rotary positions, if the model has them.
-
-    Hugging Face pairs the two halves of a head; TransformerLens' own model, neighbours.
+    There is no transformer if it cannot represent the model. There is no bridge until one is
+    asked for, since TransformerLens takes seconds to import.
     """
-    theirs, native = _own(bridge, "rotary_emb"), getattr(bridge.original_model, "rotary", None)
 
-    def rotate(x: Heads, positions: Positions) -> Heads:
-        if native:
-            cos, sin = native.cos_cached[positions], native.sin_cached[positions]
-        else:
-            cos, sin = theirs(x, positions)
-        turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-        if native:
-            quarter = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
-        else:
-            first, second = turned.chunk(2, -1)
-            quarter = torch.cat([-second, first], -1)
-        return torch.cat([turned * cos[:, :, None] + quarter * sin[:, :, None], rest], -1)
+    transformer: Transformer | None
+    own_bridge: Any = None
+    """The bridge of a Hugging Face model, or a user's. The transformer is read from it."""
+    make_bridge: Callable[[Transformer], Any] | None = None
+    """Makes `own_bridge`, for weights that Hugging Face has a class for."""
+    _wrapped: Any = None
 
-    return rotate if theirs or native else None
+    @property
+    def bridge(self) -> Any:
+        if self.own_bridge is None and self.make_bridge and self.transformer:
+            self.own_bridge = self.make_bridge(self.transformer)
+            self._follow_bridge()
+        if self.own_bridge is not None:
+            return self.own_bridge
+        if self._wrapped is None:
+            from circuitmatch.models.bridging import bridged
+
+            assert self.transformer
+            self._wrapped = bridged(self.transformer)
+        return self._wrapped
+
+    @property
+    def module(self) -> nn.Module:
+        """Whichever form is there without being made."""
+        return self.transformer or self.own_bridge
+
+    @property
+    def sizes(self) -> Sizes:
+        if self.transformer:
+            return self.transformer.sizes
+        cfg = self.own_bridge.cfg
+        return Sizes(
+            n_layers=cfg.n_layers,
+            n_heads=cfg.n_heads,
+            n_key_value_heads=cfg.n_key_value_heads or cfg.n_heads,
+            d_model=cfg.d_model,
+            d_head=cfg.d_head,
+            d_value=cfg.d_head,
+            d_mlp=None if cfg.attn_only else cfg.d_mlp,
+            n_ctx=cfg.n_ctx,
+            d_vocab=cfg.d_vocab,
+            d_vocab_out=self.own_bridge.W_U.shape[1],
+            act_fn=cfg.act_fn,
+        )
+
+    def move(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        """Move the weights, in place."""
+        self._wrapped = None
+        if self.own_bridge is not None:
+            self.own_bridge.to(device, print_details=False)
+            source = self.own_bridge.original_model
+            for name, x in (*source.named_parameters(), *source.named_buffers()):
+                # Rounded, rotary frequencies would put distant angles far off.
+                if x.is_floating_point() and x.dtype != dtype and "inv_freq" not in name:
+                    x.data = x.data.to(dtype)
+            self.own_bridge.cfg.dtype = dtype
+        if self.transformer:
+            self.transformer.to(device, dtype)
+            self._follow_bridge()
+
+    @torch.no_grad()
+    def shuffled(self, seed: int) -> "Network":
+        """Return a copy with the entries of each weight tensor in random order."""
+        if not self.transformer:
+            return self.shuffled_bridge(seed)
+        weights = self.transformer.named_parameters()
+        shuffled = {id(x): nn.Parameter(y, False) for x, y in _shuffled(weights, seed)}
+        tables = {id(x): x for x in self.transformer.buffers()}
+        return Network(copy.deepcopy(self.transformer, shuffled | tables))
+
+    @torch.no_grad()
+    def shuffled_bridge(self, seed: int) -> "Network":
+        bridge = copy.deepcopy(self.bridge)
+        for weight, shuffled in _shuffled(bridge.named_parameters(), seed):
+            weight.copy_(shuffled)
+        return Network(None, bridge)
+
+    def _follow_bridge(self) -> None:
+        """Let the transformer read the bridge's weights, so that it meets any edit of them."""
+        if self.transformer and self.own_bridge is not None:
+            from circuitmatch.models.importers.bridge import transformer_of
+
+            theirs = dict(transformer_of(self.own_bridge).named_parameters(remove_duplicate=False))
+            for name, weight in self.transformer.named_parameters():
+                weight.data = theirs[name].data
+
+
+def _shuffled(weights: Iterable[tuple[str, Tensor]], seed: int) -> Iterable[tuple[Tensor, Tensor]]:
+    """Yield each weight with its shuffled copy.
+
+    The order follows from the weight's name, so it does not depend on which others a file has. An
+    output layer that is tied to the embedding stays so.
+    """
+    first: tuple[Tensor, Tensor] | None = None
+    for name, weight in weights:
+        if first and first[0].shape == weight.shape and first[0].equal(weight):
+            yield weight, first[1]
+            continue
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
+        pair = weight, weight.flatten()[order].view(weight.shape)
+        first = first or pair
+        yield pair

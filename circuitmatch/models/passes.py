@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuitmatch.models.frames import Edit, Frame, Rows, Stacked
+from circuitmatch.models.edits import Edit, Stacked
+from circuitmatch.models.frames import Frame, Rows
 from circuitmatch.sites import Site, Sites
 
 
@@ -36,8 +37,8 @@ class Recording:
     rows: Int[Tensor, "cell"]
     """The row of each cell of the part."""
 
-    def at(self, site: Site, rows: Rows) -> Float[Tensor, "seq pos d"]:
-        return F.embedding(self.rows[rows.cells], self.parts[site])
+    def at(self, site: Site, cells: Int[Tensor, "n"]) -> Float[Tensor, "n d"]:
+        return F.embedding(self.rows[cells], self.parts[site])
 
 
 class BySite(dict[Site, Tensor]):

@@ -13,10 +13,11 @@ from torch import Tensor
 from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.errors import InputError
 from circuitmatch.models import shortcut
-from circuitmatch.models.frames import Edit, Frame, Patch, Stacked, frame, groups, stacked
+from circuitmatch.models.edits import Edit, Patch, Stacked, stacked
+from circuitmatch.models.frames import Frame, frame, groups
 from circuitmatch.models.hooks import attention, hooked_pass
-from circuitmatch.models.network import Network
 from circuitmatch.models.passes import Recording, Request, Run
+from circuitmatch.models.transformer import Sizes, Transformer
 from circuitmatch.sites import EVERY_HEAD, Site, Sites
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ SAVED_FLOATS = 250_000_000
 """The most that a runner keeps of an unedited pass. Past it, every pass starts from the tokens."""
 _LEAST_TOKENS = 512
 _MOST_STACKED = 16
+LEAST_LOGIT = -1e4
+"""A logit that a model rules out is raised to this, since -inf has no differences."""
 
 
 class Runnable(Protocol):
@@ -35,9 +38,9 @@ class Runnable(Protocol):
     @property
     def bridge(self) -> Any: ...
     @property
-    def cfg(self) -> Any: ...
+    def cfg(self) -> Sizes: ...
     @property
-    def network(self) -> Network | None: ...
+    def transformer(self) -> Transformer | None: ...
     @property
     def device(self) -> torch.device: ...
     @property
@@ -67,24 +70,26 @@ class Runner:
         at: Bool[np.ndarray, "cell"] | None,
         resume: bool = False,
         recording: Recording | None = None,
+        least_logit: float = LEAST_LOGIT,
     ) -> None:
         model.check(batch)
-        self._recording = recording
+        self._recording, self._least_logit = recording, least_logit
         self._model, self._batch, cfg = model, batch, model.cfg
         self._at = np.ones(len(batch.symbols), bool) if at is None else at
-        width = max(4 * cfg.d_model, model.n_logits if model.network else cfg.d_vocab)
+        transformer = model.transformer
+        width = max(4 * cfg.d_model, model.n_logits if transformer else cfg.d_vocab)
         self._wide_rows = PASS_FLOATS[model.device.type] // width
-        if model.network and cfg.n_layers == 1:
+        if transformer and cfg.n_layers == 1:
             # The last layer is wide only at the cells that are wanted.
             width = max(cfg.d_model, int(width * self._at.mean()))
-        if model.network is None:
+        if transformer is None or not all(x.attn.is_fused for x in transformer.layers):
             width = max(width, cfg.n_heads * int(batch.lengths.max(initial=1)))
         self.tokens = max(PASS_FLOATS[model.device.type] // width, _LEAST_TOKENS)
         """About how many tokens one pass takes."""
         kept = 2 * len(batch.symbols) * cfg.n_layers * cfg.d_model
-        self._resumes = resume and model.network is not None and kept <= SAVED_FLOATS
+        self._resumes = resume and transformer is not None and kept <= SAVED_FLOATS
         self._frames: list[Frame] | None = [] if resume else None
-        self._saved: dict[int, shortcut.Saved] = {}
+        self._saved: dict[int, shortcut.Unedited] = {}
 
     def run(
         self,
@@ -148,11 +153,8 @@ class Runner:
         for some in groups(self._batch, self._at, min(room, self.tokens)):
             one = frame(self._batch, self._at, some, model.device, model.ids)
             with torch.no_grad():
-                if model.network:
-                    saved = None
-                    if self._recording:
-                        saved = shortcut.recalled(model.network, one, self._recording)
-                    found = shortcut.patterns(model.network, one, [*heads], saved)
+                if model.transformer:
+                    found = shortcut.patterns(model.transformer, one, [*heads], self._recording)
                 else:
                     found = attention(model.bridge, one, [*heads])
             yield one, found
@@ -170,7 +172,7 @@ class Runner:
             for one, run in self._passes(request):
                 for part, values in run.activations.items():
                     rows = request.rows(one, part, model.cfg.n_layers)
-                    found[part].index_copy_(0, rows.pick(rows.cells), values)
+                    found[part].index_copy_(0, rows.cells, values)
                 cells.append(one.wanted.flat)
                 outputs.append(function(run.logits))
             return Run(torch.cat(outputs)[self._order(cells)], found)
@@ -209,7 +211,7 @@ class Runner:
         is_late = self._start(patches[0]) == (self._model.cfg.n_layers - 1, False)
         cells, results = [], []
         for n, one in enumerate(self._cut()):
-            room = self.tokens // one.ids.numel()
+            room = self.tokens // one.every.grid.numel()
             if is_late:
                 room = min(self.tokens, self._wide_rows) // one.wanted.cells.numel()
             room, found = max(room, 1), []
@@ -227,25 +229,23 @@ class Runner:
             yield one, self._pass(one, self._unedited(n, one), request)
 
     def _pass(
-        self, one: Frame, saved: shortcut.Saved | None, request: Request, times: int = 1
+        self, one: Frame, saved: shortcut.Unedited | None, request: Request, times: int = 1
     ) -> Run:
-        model, network = self._model, self._model.network
+        model, transformer = self._model, self._model.transformer
         with torch.set_grad_enabled(any(edit.learns for edit in request.edits.values())):
-            if network is None:
+            if transformer is None:
                 run = hooked_pass(model.bridge, one.repeated(times), request, model.columns)
             else:
-                run = shortcut.short_pass(network, one.repeated(times), request, saved)
-            return Run(run.logits.float(), {x: y.float() for x, y in run.activations.items()})
+                run = shortcut.short_pass(transformer, one.repeated(times), request, saved)
+            logits = run.logits.float().clamp(min=self._least_logit)
+            return Run(logits, {x: y.float() for x, y in run.activations.items()})
 
-    def _unedited(self, n: int, one: Frame) -> shortcut.Saved | None:
-        network = self._model.network
-        if network is None or not self._resumes:
+    def _unedited(self, n: int, one: Frame) -> shortcut.Unedited | None:
+        transformer = self._model.transformer
+        if transformer is None or not self._resumes:
             return None
-        if n not in self._saved and self._recording:
-            self._saved[n] = shortcut.recalled(network, one, self._recording)
-        elif n not in self._saved:
-            with torch.no_grad():
-                self._saved[n] = shortcut.save(network, one)
+        if n not in self._saved:
+            self._saved[n] = shortcut.Unedited(transformer, one, self._recording)
         return self._saved[n]
 
     def _cut(self) -> Iterable[Frame]:

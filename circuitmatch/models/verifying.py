@@ -1,65 +1,103 @@
-"""The last check at load: which passes and hooks of a model can be trusted."""
+"""A bridge as a `Model`: which of our ways of running it give the logits of the user's own."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, brief
-from circuitmatch.models.checks import difference
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.checks import Logits, check_logits, difference, is_close, rounding_of
+from circuitmatch.models.edits import Edit
+from circuitmatch.models.importers.bridge import Unknown, transformer_of
 from circuitmatch.models.model import Model
+from circuitmatch.models.network import Network
 from circuitmatch.sites import Site
 
+SMALL = 20_000_000
+"""A model of up to this many weights is checked on long inputs, and may be traced."""
+_SHORT, _LONG = 128, 1_024
 _STREAM = ("mid", "post")
 
 
-def verified(model: Model) -> Model:
-    """Check that the model can be read and patched.
+@dataclass(frozen=True)
+class Trial:
+    """Random inputs, with the logits that the user's own model gives for them."""
 
-    Our short pass is used if it equals the bridge's. If not, each hook must be seen to work, and
-    the model must not look ahead.
-    """
+    ids: Int[Tensor, "seq pos"]
+    inputs: dict[str, Int[Tensor, "seq pos"]]
+    logits: Logits
+    rounding: float
+
+    @classmethod
+    def of(cls, model: nn.Module, tokens: int, n_ctx: int | None, name: str) -> "Trial":
+        generator = torch.Generator().manual_seed(0)
+        most = _LONG if sum(x.numel() for x in model.parameters()) <= SMALL else _SHORT
+        length = min(n_ctx or most, most)
+        ids = torch.randint(tokens, (2, length), generator=generator)
+        offsets = torch.randint((n_ctx or most) - length + 1, (2, 1), generator=generator)
+        inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": ids**0}
+        check_logits(logits := _logits(model, ids, inputs), name)
+        return cls(
+            ids, inputs, logits, rounding_of(lambda: _logits(model, ids, inputs), model, logits)
+        )
+
+    def gap(self, model: Callable[..., Any]) -> float:
+        return difference(_logits(model, self.ids, self.inputs), self.logits)
+
+
+def _logits(model: Callable[..., Any], ids: Tensor, inputs: dict[str, Tensor]) -> Logits:
+    found = model(ids, **inputs)
+    return getattr(found, "logits", found)
+
+
+@torch.no_grad()
+def represented(bridge: Any, trial: Trial, name: str) -> Model | None:
+    """Return the model as a `Transformer`, if we have one that passes the trial."""
+    try:
+        transformer = transformer_of(bridge).eval()
+        gap = trial.gap(transformer)
+    except (Unknown, AttributeError, RuntimeError, TypeError):  # An option has changed its layers.
+        return None
+    if not is_close(gap, trial.rounding):
+        return None
+    return Model(Network(transformer, bridge), name, parity=gap, rounding=trial.rounding)
+
+
+def through_hooks(bridge: Any, gap: float, trial: Trial, name: str) -> Model:
+    """Return the model as its bridge runs it. Each hook must be seen to work, and the model must
+    not look ahead."""
+    model = Model(Network(None, bridge), name, parity=gap, shortcuts=False, rounding=trial.rounding)
     rng, cfg = np.random.default_rng(0), model.cfg
     vocab = Vocab.of(map(str, range(min(cfg.d_vocab, 1_000))))
     rows = rng.integers(len(vocab), size=(4, min(cfg.n_ctx, 32)))
-    rows[-1] = np.resize(rng.permutation(len(vocab)), rows.shape[1])
     batch = Batch.from_symbols(vocab, list(rows))
-    batch = batch.with_offsets(rng.integers(cfg.n_ctx - batch.lengths + 1))
-    hooked = replace(model, shortcuts=False)
     try:
-        wanted = hooked.run(batch).logits
+        wanted = model.run(batch).logits
     except Exception as error:  # An adapter may reject position ids or a mask in any way.
-        raise ModelError(f"TransformerLens cannot run {model.name}: {brief(error)}") from None
-    if _short_pass_gives(model, batch, wanted):
-        return model
+        raise ModelError(f"TransformerLens cannot run {name}: {brief(error)}") from None
     early = batch.place < batch.lengths[0] // 2
-    if (
-        early.any()
-        and not difference(hooked.run(batch, early).logits, wanted[early], model.rounding)[1]
-    ):
-        raise ModelError(f"{model.name} has bidirectional attention, and C-RASP only looks back")
-    one, other = (batch.take(np.array([k])).with_offsets(np.zeros(1, int)) for k in (0, 1))
-    kinds = {x.kind: hooked.sites_of(x.kind) for x in hooked.sites if x.kind != "kv"}
-    broken = (x for own in kinds.values() if not _works(hooked, own, one, other) for x in own)
-    hooked = replace(hooked, unhooked=frozenset(broken))
-    if len(hooked.sites_of("head")) < cfg.n_layers * cfg.n_heads or not cfg.n_heads:
+    if early.any() and not _agree(model, model.run(batch, early).logits, wanted[early]):
+        raise ModelError(f"{name} has bidirectional attention, and C-RASP only looks back")
+    one, other = (batch.take(np.array([k])) for k in (0, 1))
+    kinds = {x.kind: model.sites_of(x.kind) for x in model.sites if x.kind != "kv"}
+    broken = (x for own in kinds.values() if not _works(model, own, one, other) for x in own)
+    model = replace(model, unhooked=frozenset(broken))
+    if len(model.sites_of("head")) < cfg.n_layers * cfg.n_heads or not cfg.n_heads:
         raise ModelError(
-            f"TransformerLens cannot patch an attention head in every layer of {model.name}, so a "
+            f"TransformerLens cannot patch an attention head in every layer of {name}, so a "
             "verdict could miss what the other layers do"
         )
-    return hooked
+    return model
 
 
-def _short_pass_gives(model: Model, batch: Batch, wanted: torch.Tensor) -> bool:
-    try:
-        return (
-            bool(model.network) and difference(model.run(batch).logits, wanted, model.rounding)[1]
-        )
-    except (AttributeError, RuntimeError, TypeError):  # An option has changed its layers.
-        return False
+def _agree(model: Model, logits: Logits, wanted: Logits) -> bool:
+    return is_close(difference(logits, wanted), model.rounding)
 
 
 def _works(model: Model, sites: tuple[Site, ...], base: Batch, source: Batch) -> bool:
@@ -75,5 +113,5 @@ def _works(model: Model, sites: tuple[Site, ...], base: Batch, source: Batch) ->
         return False
     # The stream is all that later layers see. An edit of a branch need only have an effect.
     if last.kind in _STREAM:
-        return difference(found, new.logits, model.rounding)[1]
+        return _agree(model, found, new.logits)
     return not found.equal(old.logits)

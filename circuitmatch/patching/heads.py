@@ -10,7 +10,8 @@ from torch import Tensor
 from circuitmatch.data.batch import Batch
 from circuitmatch.errors import InputError
 from circuitmatch.models import Model
-from circuitmatch.models.frames import Edit, groups
+from circuitmatch.models.edits import Edit
+from circuitmatch.models.frames import groups
 from circuitmatch.models.runner import Runner
 from circuitmatch.sites import Site
 
@@ -56,6 +57,7 @@ def sweep_sites(
     """
     if not np.array_equal(base.lengths, source.lengths):
         raise InputError("each base and its source must have the same length")
+    base, source = model.renumbered(base), model.renumbered(source)
     chosen = [Site.parse(site) for site in sites or model.sites_of("head")]
     totals = torch.zeros(len(chosen), device=model.device)
     for some in groups(base, at, Runner(model, base, at).tokens):

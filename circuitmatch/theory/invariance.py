@@ -7,6 +7,7 @@ import torch
 
 from circuitmatch.data.batch import Batch
 from circuitmatch.models import Model
+from circuitmatch.models.runner import LEAST_LOGIT
 
 _LEAST_WEIGHT = 1e-20
 
@@ -59,6 +60,8 @@ def translation_invariance(model: Model, batch: Batch, seed: int = 0) -> Invaria
     change = after.clamp(min=_LEAST_WEIGHT).log() - before.clamp(min=_LEAST_WEIGHT).log()
     change -= (change * weight).sum(-1, keepdim=True)
     old, new = (model.run(run).logits for run in runs)
+    is_live = old > LEAST_LOGIT
+    old, new = old[is_live], new[is_live]
     return Invariance(
         attention=float((after - before).abs().sum(-1).mean() / 2),
         scores=float((change.abs() * weight).sum(-1).mean()),

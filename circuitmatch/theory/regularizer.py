@@ -2,28 +2,32 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.linalg import matrix_norm, matrix_rank
 
+from circuitmatch.errors import ModelError
 from circuitmatch.models import Model
+from circuitmatch.theory.folding import FoldedHeads, folded
 
 
 @dataclass(frozen=True)
 class Regularizer:
     """The terms of R(T) (Huang et al., arXiv 2410.02140). Each norm is the largest of its kind.
 
-    The paper's transformers have no LayerNorm, and no factor of 1/√d in attention. So that factor
-    and the norms' gains are folded into the matrices that follow them.
+    The paper's transformers have no norms, and scale their scores by log n alone. So any other
+    scale, and the norms' gains and biases, are folded into the matrices beside them. A rotation
+    changes no norm, and a mask has no weights, so neither adds anything.
     """
 
     size: int
     """Layers plus heads per layer."""
     precision: int
     """Bits in a weight."""
+    attention_precision: int
+    """Bits in an attention score and its exponential."""
     value_rank: int
     """Of a head's map from the stream back to the stream."""
     attention_norm: float
@@ -31,7 +35,7 @@ class Regularizer:
     value_norm: float
     """Spectral."""
     mlp_norm: float
-    """Frobenius."""
+    """Frobenius, also of a gate and of the hidden layers of an output that is an MLP."""
     output_norm: float
     """Spectral."""
     position_norm: float
@@ -39,7 +43,8 @@ class Regularizer:
     bias_norm: float
     """Of the MLPs' hidden units, which are the paper's only biases."""
     position_attention: float
-    """Σ over layers, heads and j of (p₁ᵀKᵀQ pⱼ)²: small only if attention by position is local."""
+    """Σ over layers, heads and j of (p₁ᵀKᵀQ pⱼ)²: small only if attention by position is local.
+    A bias by distance, less its mean, is added to those products."""
 
     @property
     def total(self) -> float:
@@ -50,7 +55,7 @@ class Regularizer:
     def learned(self) -> float:
         """Without size, precision and rank. The architecture fixes those, since a trained head
         has full rank, and in a small model they are most of the total."""
-        return self.total - self.size - self.precision - self.value_rank
+        return self.total - self.size - self.precision - self.attention_precision - self.value_rank
 
 
 @torch.no_grad()
@@ -73,47 +78,42 @@ def regularizer(model: Model) -> Regularizer:
     >>> regularizer(model).size
     2
     """
-    bridge, cfg = model.bridge, model.cfg
-    positions = bridge.W_pos if model.sites_of("pos") else bridge.W_E[:1] * 0
-    ranks, scores, values, from_first = [], [], [], 0.0
-    mlps, biases = list[Tensor](), list[Tensor]()
-    for block in bridge.blocks:
-        q, k, v, o = (getattr(block.attn, f"W_{x}").float().cpu() for x in "QKVO")
-        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-        q, k, v = (_gain(block.ln1) * x for x in (q / cfg.d_head**0.5, k, v))
-        scores += matrix_norm(_product(q, k), 2).tolist()
-        through = _product(v, o.mT)
-        values += matrix_norm(through, 2).tolist()
-        ranks += matrix_rank(through).tolist()
-        table = positions.float().cpu()
-        from_first += float(((table @ q) @ (table[:1] @ k).mT).square().sum())
-        if mlp := getattr(block, "mlp", None):
-            first, second = (getattr(mlp, f"W_{x}").float().cpu() for x in ("in", "out"))
-            mlps += [(_gain(block.ln2) * first).norm(), second.norm()]
-            biases += [] if mlp.b_in is None else [mlp.b_in.float().norm()]
-    output = _gain(getattr(bridge, "ln_final", None)) * bridge.W_U.float().cpu()
-
-    def largest(norms: Iterable[Tensor]) -> float:
-        return max((float(x.max()) for x in norms), default=0.0)
-
+    transformer = model.network.transformer
+    if transformer is None:
+        raise ModelError(
+            f"{model.name} has a part that we do not represent, and is run through TransformerLens' "
+            "hooks, so we cannot say what its R(T) is"
+        )
+    found, bits = folded(transformer), torch.finfo(transformer.head.weight.dtype).bits
+    values = [_product(x.v, x.o) for x in found.attention]
     return Regularizer(
-        size=cfg.n_layers + cfg.n_heads,
-        precision=torch.finfo(bridge.W_E.dtype).bits,
-        value_rank=max(ranks),
-        attention_norm=max(scores),
-        value_norm=max(values),
-        mlp_norm=largest(mlps),
-        output_norm=float(matrix_norm(output, 2)),
-        position_norm=largest([positions.norm(dim=1)]),
-        token_norm=largest([bridge.W_E.norm(dim=1)]),
-        bias_norm=largest(biases),
-        position_attention=from_first,
+        size=model.cfg.n_layers + model.cfg.n_heads,
+        precision=bits,
+        attention_precision=bits,
+        value_rank=int(_largest(matrix_rank(x) for x in values)),
+        attention_norm=_largest(matrix_norm(_product(x.q, x.k), 2) for x in found.attention),
+        value_norm=_largest(matrix_norm(x, 2) for x in values),
+        mlp_norm=_largest(x.norm() for x in found.mlp_matrices),
+        output_norm=float(matrix_norm(found.output, 2)),
+        position_norm=_largest([found.positions.norm(dim=1)]),
+        token_norm=_largest([found.tokens.norm(dim=1)]),
+        bias_norm=_largest(x.norm() for x in found.mlp_biases),
+        position_attention=sum(_by_position(x, found.positions) for x in found.attention),
     )
 
 
-def _gain(norm: Any) -> Float[Tensor, "#d_model 1"]:
-    weight = getattr(getattr(norm, "original_component", None), "weight", None)
-    return torch.ones(1, 1) if weight is None else weight.float().cpu()[:, None]
+def _largest(norms: Iterable[Tensor]) -> float:
+    return max((float(x.max()) for x in norms), default=0.0)
+
+
+def _by_position(heads: FoldedHeads, positions: Float[Tensor, "pos d_model"]) -> float:
+    """Return the sum of the squares of the scores that positions alone give to the first key."""
+    scores = ((positions @ heads.q) @ (positions[:1] @ heads.k).mT)[..., 0]
+    if heads.bias is None:
+        return float(scores.square().sum())
+    # A constant added to a bias changes nothing, so the one that gives the least R is taken.
+    bias = heads.bias.masked_fill(heads.bias.isinf(), torch.nan)
+    return float((scores + bias - bias.nanmean(1, keepdim=True)).square().nansum())
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

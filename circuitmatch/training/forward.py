@@ -1,61 +1,55 @@
-"""A Hugging Face GPT-2's forward pass, without the work that the loss does not depend on.
+"""The weights that are trained, as a `Transformer`, and a pass of it with dropout.
 
-Padding exists only inside attention, and the last block runs only at the positions with a target.
+A Hugging Face GPT-2 makes the first weights and holds them in the layout of a checkpoint. It is
+never run.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuitmatch.models.frames import Frame, Rows
+from circuitmatch.models.frames import Frame, FrameFlow
+from circuitmatch.models.importers import gpt2
+from circuitmatch.models.transformer import Transformer
+
+_DROPPED = ("embed", "pattern", "attention", "mlp")
 
 
-def wanted_logits(model: Any, frame: Frame) -> Float[Tensor, "n vocab"]:
-    body, config, every = model.transformer, model.config, frame.every
-    chance = config.resid_pdrop if model.training else 0.0
+def config_of(model: Any, positions: str) -> dict[str, Any]:
+    return model.config.to_diff_dict() | {"model_type": gpt2.MODEL_TYPES[positions]}
 
-    def drop(x: Tensor) -> Tensor:
+
+@torch.enable_grad()
+def transformer_of(model: Any, positions: str = "ape") -> Transformer:
+    """Return a transformer that follows these weights, and sends its gradients to them."""
+    weights = model.state_dict(keep_vars=True)
+    return gpt2.transformer(config_of(model, positions), weights, "the model")
+
+
+class Dropping(FrameFlow):
+    """A pass with dropout where GPT-2 has it."""
+
+    def __init__(self, frame: Frame, layers: int, chance: float) -> None:
+        super().__init__(frame, layers)
+        self._chance, self.shows_patterns = chance, chance > 0
+
+    def tap(self, kind: str, layer: int, x: Tensor) -> Tensor:
+        if not self._chance or kind not in _DROPPED:
+            return x
         # Comparing uniform numbers is several times faster on a CPU than drawing Bernoullis.
-        return x * torch.rand_like(x).ge_(chance).div_(1 - chance) if chance else x
-
-    def heads(x: Float[Tensor, "n d"], rows: Rows) -> Float[Tensor, "seq head pos d_head"]:
-        padded = x.new_zeros(rows.cells.numel(), x.shape[1]).index_copy(0, rows.real, x)
-        return padded.view(*rows.cells.shape, config.n_head, -1).transpose(1, 2)
-
-    ids, positions = (x.flatten()[every.real] for x in (frame.ids, every.positions))
-    x = drop(body.wte(ids) + body.wpe(positions))
-    for block in body.h:
-        rows = frame.wanted if block is body.h[-1] else every
-        q, k, v = block.attn.c_attn(block.ln_1(x)).chunk(3, -1)
-        if rows is not every:
-            sequence = torch.arange(len(frame.ids), device=x.device)[:, None]
-            place = (sequence * frame.ids.shape[1] + rows.places).flatten()[rows.real]
-            kept = torch.searchsorted(every.real, place)
-            x, q = x.index_select(0, kept), q.index_select(0, kept)
-        q, k, v = heads(q, rows), heads(k, every), heads(v, every)
-        seen = (torch.arange(k.shape[2], device=x.device) <= rows.places[..., None])[:, None]
-        if chance:
-            scores = (q * q.shape[-1] ** -0.5) @ k.mT + torch.where(seen, 0, -torch.inf)
-            z = drop(scores.softmax(-1)) @ v
-        else:
-            mask = None if rows is every else seen
-            z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
-        z = z.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, rows.real)
-        x = x + drop(block.attn.c_proj(z))
-        hidden = F.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
-        x = x + drop(block.mlp.c_proj(hidden))
-    return model.lm_head(body.ln_f(x))
+        return x * torch.rand_like(x).ge_(self._chance).div_(1 - self._chance)
 
 
-def position_penalty(model: Any) -> Float[Tensor, ""]:
+def position_penalty(transformer: Transformer) -> Float[Tensor, ""]:
     """Return the paper's penalty: Σ over layers, heads and j ≤ i of (pᵢQ · pⱼK)², over N."""
-    table, total = model.transformer.wpe.weight, []
-    for block in model.transformer.h:
-        q, k, _ = (
-            (table @ block.attn.c_attn.weight).unflatten(1, (3, model.config.n_head, -1)).unbind(1)
+    assert transformer.pos is not None
+    table, total = transformer.pos.weight, []
+    for attention in (block.attn for block in transformer.layers):
+        q, k = (
+            (table @ x.weight.T).unflatten(1, (attention.n_heads, -1)).transpose(0, 1)
+            for x in (attention.q, attention.k)
         )
-        total.append((q.transpose(0, 1) @ k.permute(1, 2, 0)).tril().square().sum())
+        total.append((q @ k.mT).tril().square().sum())
     return torch.stack(total).sum() / len(table)

@@ -93,7 +93,7 @@ def train(
             if on_snapshot and snapshot_every and step % snapshot_every == 0:
                 on_snapshot(step, run.checkpoint(step))
             if step % recipe.eval_every == 0:
-                right, loss = run.stopping.measure(run.finished())
+                right, loss = run.measure(run.stopping)
                 progress(f"Step {step}: loss {loss:.4f}, {right:.2%} of sequences right", 1, 1)
                 if right == 1 and not towards:
                     break

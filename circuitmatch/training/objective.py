@@ -1,7 +1,6 @@
 """The labels of a task or a program, and the loss and accuracy on them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,9 @@ from circuitmatch.crasp.readout import UNDEFINED
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, Cells
 from circuitmatch.models.frames import frame, groups
+from circuitmatch.models.transformer import Transformer
 from circuitmatch.tasks import Task
-from circuitmatch.training.forward import wanted_logits
+from circuitmatch.training.forward import Dropping
 
 _EVALUATION_TOKENS = 8_192
 
@@ -50,16 +50,16 @@ class Labelled:
         allowed[sample.answered] = sample.answered_predictions.toarray()
         return cls(sample.batch, sample.readout.mode, sample.answers != UNDEFINED, allowed)
 
-    def loss(self, model: Any) -> Float[Tensor, ""]:
-        logits, wanted, _ = self._forward(model, np.arange(len(self.batch)))
+    def loss(self, model: Transformer, dropout: float) -> Float[Tensor, ""]:
+        logits, wanted, _ = self._forward(model, np.arange(len(self.batch)), dropout)
         return losses(logits, wanted, self.score).mean()
 
     @torch.no_grad()
-    def measure(self, model: Any) -> tuple[float, float]:
+    def measure(self, model: Transformer) -> tuple[float, float]:
         """Return the share of sequences that are right at every covered cell, and the mean loss."""
         wrong, loss = 0, 0.0
         for sequences in groups(self.batch, self.covered, _EVALUATION_TOKENS):
-            logits, wanted, cells = self._forward(model.eval(), sequences)
+            logits, wanted, cells = self._forward(model, sequences)
             wrong += len(self.missed(logits, cells))
             loss += float(losses(logits, wanted, self.score).sum())
         return 1 - wrong / len(self.batch), loss / max(int(self.covered.sum()), 1)
@@ -74,11 +74,11 @@ class Labelled:
         return np.unique(self.batch.sequence[cells[is_wrong]])
 
     def _forward(
-        self, model: Any, sequences: Int[np.ndarray, "seq"]
+        self, model: Transformer, sequences: Int[np.ndarray, "seq"], dropout: float = 0.0
     ) -> tuple[Float[Tensor, "n vocab"], Bool[Tensor, "n vocab"], Int[np.ndarray, "n"]]:
-        one = frame(self.batch, self.covered, sequences, model.device)
-        wanted = torch.from_numpy(self.allowed[one.wanted.flat]).to(model.device)
-        return wanted_logits(model, one), wanted, one.wanted.flat
+        one = frame(self.batch, self.covered, sequences, model.head.weight.device)
+        wanted = torch.from_numpy(self.allowed[one.wanted.flat]).to(one.ids.device)
+        return model.run(Dropping(one, len(model.layers), dropout)), wanted, one.wanted.flat
 
 
 def losses(

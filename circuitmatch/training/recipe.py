@@ -8,7 +8,7 @@ from circuitmatch.tasks.task import Defaults
 
 FITS = 0.99
 """A run has learnt the training lengths if this share of their sequences is right."""
-POSITIONS = ("ape", "nope")
+POSITIONS = ("ape", "nope", "rope", "alibi")
 OPTIMIZERS = ("adamw", "soap")
 _MAY_BE_ZERO = ("dropout", "seed", "penalty", "warmup", "curriculum")
 _MOST = {
@@ -39,7 +39,7 @@ class Recipe:
     eval_size: int = 2_000
     seed: int = 0
     positions: str = "ape"
-    """`ape`: learned, with random offsets. `nope`: none."""
+    """`ape`: learned, with random offsets. `nope`: none. `rope`: rotary. `alibi`: a bias by distance."""
     penalty: float = 0.0
     """The weight of the penalty on attention from position to position."""
     warmup: int = 0
@@ -59,7 +59,13 @@ class Recipe:
         given = {name: value for name, value in asdict(self).items() if value is not None}
         full = {**asdict(defaults), "max_length": max_length, **given}
         if self.positions not in POSITIONS:
-            raise InputError(f"positions are ape (learned) or nope (none), not {self.positions}")
+            raise InputError(
+                f"positions are ape (learned), nope (none), rope or alibi, not {self.positions}"
+            )
+        if self.penalty and self.positions in ("rope", "alibi"):
+            raise InputError(
+                f"the penalty is on position embeddings, and {self.positions} has none"
+            )
         if self.optimizer not in (None, *OPTIMIZERS):
             raise InputError(f"the optimizer is adamw or soap, not {self.optimizer}")
         for name, value in full.items():
@@ -78,6 +84,10 @@ class Recipe:
         if full["d_model"] % full["heads"]:
             raise InputError(
                 f"a width of {full['d_model']} does not divide into {full['heads']} heads"
+            )
+        if self.positions == "rope" and full["d_model"] < 2 * full["heads"]:
+            raise InputError(
+                "rope turns a head's dimensions in pairs, so each head needs at least 2"
             )
         if full["dropout"] >= 1:
             raise InputError(f"dropout must be below 1, not {full['dropout']}")

@@ -44,9 +44,9 @@ def load(path: Path, identity: dict[str, Any], model: Any, optimizer: torch.opti
                 "repeat that run's settings to finish it, or delete the file to start afresh"
             )
     # Earlier releases cut the context at the task's longest input, and such a run keeps its own.
-    table = stored["model"]["transformer.wpe.weight"]
-    model.transformer.wpe.weight.data = table.to(model.device)
-    model.config.n_positions = len(table)
+    if (table := stored["model"].get("transformer.wpe.weight")) is not None:
+        model.transformer.wpe.weight.data = table.to(model.device)
+        model.config.n_positions = len(table)
     model.load_state_dict(stored["model"])
     optimizer.load_state_dict(stored["optimizer"])
     return int(stored["step"])

@@ -1,4 +1,4 @@
-"""The training recipe of Huang et al. (arXiv 2410.02140), on a Hugging Face GPT-2."""
+"""The training recipe of Huang et al. (arXiv 2410.02140), on a GPT-2."""
 
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import own_random_state
 from circuitmatch.training.data import Data
-from circuitmatch.training.forward import position_penalty
+from circuitmatch.training.forward import config_of, position_penalty, transformer_of
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
 from circuitmatch.training.soap import Soap
@@ -47,6 +47,7 @@ class TrainingRun:
             torch.manual_seed(recipe.seed)
             self.model = self._new_model().to(device)
             self._prepare()
+        self.transformer = transformer_of(self.model, recipe.positions)
         self.weights = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = self._new_optimizer()
 
@@ -60,7 +61,7 @@ class TrainingRun:
             torch.manual_seed(int(rng.integers(2**62)))
         loss = self._loss(self.data.label(self._batch(self._lengths(step), rng)), rng)
         if recipe.penalty:
-            loss = loss + recipe.penalty * position_penalty(self.model)
+            loss = loss + recipe.penalty * position_penalty(self.transformer)
         if not loss.isfinite():
             raise InputError(f"the loss is not finite at step {step}; try a lower learning rate")
         falling = (recipe.steps - step + 1) / max(recipe.steps - recipe.warmup, 1)
@@ -74,6 +75,10 @@ class TrainingRun:
         """Return the model as a checkpoint holds it."""
         return self.model
 
+    def measure(self, sample: Labelled) -> tuple[float, float]:
+        """Return the finished model's share of sequences that are right, and its loss."""
+        return sample.measure(transformer_of(self.finished(), self.recipe.positions))
+
     def checkpoint(self, step: int) -> Checkpoint:
         data, model, tokens = self.data, self.finished(), self.data.vocab
         fitting = {
@@ -81,13 +86,13 @@ class TrainingRun:
             for (low, high), sample in zip(data.bins, self.held_out, strict=True)
             if sample.batch.lengths.max() <= model.config.n_positions
         }
-        measured = {name: sample.measure(model) for name, sample in fitting.items()}
+        measured = {name: self.measure(sample) for name, sample in fitting.items()}
         weights = {key: x.detach().cpu().clone() for key, x in model.state_dict().items()}
         if model.config.tie_word_embeddings:
             weights["lm_head.weight"] = weights["transformer.wte.weight"]
         named = dict(zip(tokens.ids, tokens.tokens, strict=True))
         return Checkpoint(
-            config=model.config.to_diff_dict(),
+            config=config_of(model, self.recipe.positions),
             weights=weights,
             vocab=[named.get(k, f"<unused{k}>") for k in range(max(tokens.ids) + 1)],
             classes=str(data.readout.classes) if data.readout and data.readout.classes else None,
@@ -118,7 +123,7 @@ class TrainingRun:
         return batch.with_offsets(rng.integers(room // self.period + 1) * self.period)
 
     def _loss(self, labelled: Labelled, rng: np.random.Generator) -> Float[Tensor, ""]:
-        return labelled.loss(self.model.train())
+        return labelled.loss(self.transformer, self.recipe.dropout or 0.0)
 
     def _update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=self.weights[0].is_cpu or None)
@@ -136,6 +141,8 @@ class TrainingRun:
     def _prepare(self) -> None:
         if self.recipe.positions == "nope":
             self.model.transformer.wpe.weight.requires_grad_(False).zero_()
+        elif self.recipe.positions != "ape":
+            del self.model.transformer.wpe
 
     def _record(self) -> dict[str, Any]:
         return {}

@@ -10,7 +10,7 @@ import torch
 
 import circuitmatch as cm
 from circuitmatch.compiler import Disguise
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from tests.crasp.reference import random_steps
 
 SEEDS = int(os.environ.get("COMPILER_SEEDS", 24))

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
 from circuitmatch.models.checks import PARITY
-from circuitmatch.models.huggingface import token_id
+from circuitmatch.models.importers.huggingface import token_id
 from tests.models.tiny import ARCHITECTURES, plain_logits, strings, tiny
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
-from circuitmatch.models.frames import Edit
+from circuitmatch.models.edits import Edit
 from tests.models import styles
 from tests.models.styles import SIZE, AttentionOnly, Decoder, Encoder, Fused, Looped, Rotary, made
 from tests.models.tiny import VOCAB, plain_logits, strings, tiny
@@ -76,7 +76,7 @@ def test_logits_and_a_patched_head_are_the_modules_own(name):
 def test_the_short_pass_equals_the_hooks_at_every_site(style):
     model = cm.load_model(made(style))
     hooked = replace(model, shortcuts=False)
-    assert model.network and model.sites_of("q") and model.sites_of("mid")
+    assert model.transformer and model.sites_of("q") and model.sites_of("mid")
     read = hooked.run(batch(SOURCE), read=model.sites).activations
     for site in (x for x in model.sites if x.kind != "kv"):
         edits = {site: Edit(read[site] + 0.1, torch.arange(len(read[site])))}

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import circuitmatch as cm
-from circuitmatch.models import kernels, shortcut
-from circuitmatch.models.frames import Edit, Rows
+from circuitmatch.models import Edit, shortcut
 from circuitmatch.models.runner import Runner
+from circuitmatch.models.transformer import activations
 from circuitmatch.patching import sweep_sites
 from tests.models.tiny import native, strings, tiny
 
@@ -35,7 +35,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def models(request):
     model = cm.load_model(MODELS[request.param](), "cpu")
-    assert model.network is not None
+    assert model.transformer is not None
     return model, replace(model, shortcuts=False)
 
 
@@ -70,8 +70,6 @@ def test_stacked_patches(models, scored, monkeypatch):
     sets = [(), *((site,) for site in sites), sites[3::4], sites[3::5]]
     passes = Mock(wraps=shortcut.short_pass)
     monkeypatch.setattr(shortcut, "short_pass", passes)
-    # Skipping a rectangle's padding is otherwise left to wide models.
-    monkeypatch.setattr("circuitmatch.models.frames._WORTH_SKIPPING", 0)
     found = swapped(models[0], SOURCE, scored, sets)
     assert passes.call_count <= 7 < len(sets) / 2
     assert_close(torch.stack(found), torch.stack(swapped(models[1], SOURCE, scored, sets)))
@@ -82,7 +80,7 @@ def test_stacked_patches(models, scored, monkeypatch):
 def test_gradients(models):
     gradients = []
     for model in models:
-        nudge = torch.zeros(len(CELLS), model.cfg.d_head, requires_grad=True)
+        nudge = torch.zeros(len(CELLS), model.cfg.d_value, requires_grad=True)
         edits = {cm.Site("head"): Edit(nudge, torch.from_numpy(CELLS), add=True)}
         runner = Runner(model, BASE, BASE.mask(SCORED["some"]), resume=True)
         gradients += torch.autograd.grad(runner.run(edits=edits).logits[:, 0].sum(), nudge)
@@ -103,7 +101,7 @@ def test_frames_shrink_when_memory_runs_out(monkeypatch):
     wanted, real = model.run(BASE).logits, shortcut.short_pass
 
     def cramped(network, frame, *rest):
-        if frame.ids.numel() > room:
+        if frame.every.grid.numel() > room:
             raise torch.OutOfMemoryError
         return real(network, frame, *rest)
 
@@ -128,9 +126,10 @@ def test_a_sweep_in_pieces_is_the_hooks_sweep(models, monkeypatch):
 
 
 def test_the_fast_gelu_is_the_usual_one():
-    x, weight = torch.randn(4, 200, 16), torch.randn(300, 16)
-    wanted = torch.nn.functional.gelu(x @ weight.T, approximate="tanh")
-    torch.testing.assert_close(kernels.linear(x, weight, gelu="tanh"), wanted, atol=1e-4, rtol=0)
+    x = 4 * torch.randn(800, 300)
+    wanted = torch.nn.functional.gelu(x, approximate="tanh")
+    assert activations.named("gelu_new")(x, may_overwrite=True) is x
+    torch.testing.assert_close(x, wanted, atol=1e-5, rtol=0)
 
 
 def test_bf16_is_close_and_says_so():
@@ -142,8 +141,8 @@ def test_bf16_is_close_and_says_so():
 @pytest.mark.parametrize("scored", SCORED.values(), ids=SCORED)
 def test_a_layer_is_finished_only_at_the_edited_cells(models, scored, monkeypatch):
     monkeypatch.setattr(shortcut, "_WORTH_PICKING", 0)
-    monkeypatch.setattr(Rows, "only", lambda *x, only=Rows.only: picked.append(x) or only(*x))
-    picked, sites = [], models[0].sites_of("head", "mid", "mlp", "post")
+    monkeypatch.setattr(shortcut, "_AtCells", picked := Mock(wraps=shortcut._AtCells))
+    sites = models[0].sites_of("head", "mid", "mlp", "post")
     read = Runner(models[0], SOURCE, SOURCE.mask(scored)).everywhere(sites)
     rows = [torch.from_numpy(np.where(k == CELLS % 3, CELLS, -1)) for k in range(3)]
     sets = [(), *((x,) for x in sites), sites, sites[::2]]
@@ -154,7 +153,7 @@ def test_a_layer_is_finished_only_at_the_edited_cells(models, scored, monkeypatc
     ours, theirs = (
         dict(Runner(x, BASE, BASE.mask(scored), resume=True).each(patches)) for x in models
     )
-    assert picked
+    assert picked.called
     for k in theirs:
         assert_close(ours[k], theirs[k])
 

@@ -7,7 +7,7 @@ import torch
 import circuitmatch as cm
 from circuitmatch.models.frames import frame
 from circuitmatch.training import Recipe, loop, train
-from circuitmatch.training.forward import position_penalty, wanted_logits
+from circuitmatch.training.forward import Dropping, position_penalty, transformer_of
 from tests.models.tiny import plain_logits, strings, tiny
 
 TASK = cm.tasks.get("bin_majority")
@@ -40,7 +40,9 @@ def test_impossible_shapes_are_named():
 def test_the_training_pass_gives_hugging_faces_logits(cells):
     hf, batch = tiny(), strings(0).with_offsets(np.array([0, 7, 20, 1]))
     one = frame(batch, batch.mask(cells), np.arange(4), hf.device)
-    torch.testing.assert_close(wanted_logits(hf, one), plain_logits(hf, batch)[cells])
+    torch.testing.assert_close(
+        transformer_of(hf).run(Dropping(one, 2, 0)), plain_logits(hf, batch)[cells]
+    )
 
 
 def test_the_penalty_is_the_sum_over_causal_pairs():
@@ -50,7 +52,7 @@ def test_the_penalty_is_the_sum_over_causal_pairs():
         for head in (0, 8):
             q, k = (table @ block.attn.c_attn.weight[:, x + head :][:, :8] for x in (0, 16))
             total += sum((q[i] @ k[j]) ** 2 for i in range(40) for j in range(i + 1))
-    torch.testing.assert_close(position_penalty(hf), total / 40, rtol=1e-4, atol=0)
+    torch.testing.assert_close(position_penalty(transformer_of(hf)), total / 40, rtol=1e-4, atol=0)
 
 
 def test_a_curriculum_lengthens_the_inputs():

@@ -12,18 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import BOS
+from circuitmatch.models.frames import Frame, FrameFlow, frame
 from circuitmatch.sites import Site
+from circuitmatch.training.forward import transformer_of
 from circuitmatch.training.guided.layout import GuidedHead, Layout
 from circuitmatch.training.guided.patterns import gain
 
 _EMBEDDING = 2.0
 """The length of a token's embedding at the start, and of a position's."""
+_AHEAD = -1e9
+"""The score of a later key. It is finite, so that a loss can weigh it by 0."""
 _BALLAST = 24.0
 """The length of a constant part of the stream, in a model of several layers. It makes LayerNorm
 nearly linear, so that a large count does not shrink all that later heads read."""
@@ -61,18 +64,19 @@ class GuidedNetwork:
         self.model, self.layout, config = model, layout, model.config
         self.d_head, d = config.n_embd // config.n_head, config.n_embd
         self._free, self._ballast = d - layout.fixed_width, _BALLAST * (config.n_layer > 1)
-        self._gains, self._centres = torch.zeros(2, config.n_layer, d, device=model.device)
-        self._mixing = torch.eye(d, device=model.device).repeat(config.n_layer, 1, 1)
-        self._has_window = self._gains.new_zeros(config.n_layer, config.n_head, dtype=torch.bool)
+        self.gains, self.centres = torch.zeros(2, config.n_layer, d, device=model.device)
+        self.mixing = torch.eye(d, device=model.device).repeat(config.n_layer, 1, 1)
+        self.has_window = self.gains.new_zeros(config.n_layer, config.n_head, dtype=torch.bool)
         for head in (x for x in layout.heads if x.window):
             n, own = head.site.layer, self.columns(head.site, range(head.width + head.averages))
-            self._gains[n, own], self._has_window[n, head.site.head] = gain(head), True
+            self.gains[n, own], self.has_window[n, head.site.head] = gain(head), True
             # A new MLP bends near 0, so that is where the constant of a comparison belongs.
-            self._centres[n, own] = gain(head) / 2 if head.limit else 0
+            self.centres[n, own] = gain(head) / 2 if head.limit else 0
             if head.site in mixing:
-                self._mixing[n, own, own] = mixing[head.site].to(model.device)
+                self.mixing[n, own, own] = mixing[head.site].to(model.device)
         self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in self._open()}
         self._initialize()
+        self.transformer = transformer_of(model)
 
     def columns(self, site: Site, dims: range) -> slice:
         """Return these dimensions' columns in a layer's heads side by side, or in its MLP."""
@@ -87,54 +91,22 @@ class GuidedNetwork:
 
         The first sequence starts with `<bos>`, if the layout has heads, and has no swap.
         """
-        body, config, found = self.model.transformer, self.model.config, Pass()
-        longest, device = int(batch.lengths.max()), self.model.device
-        arrays = batch.vocab.id_array[batch.symbols], batch.place + batch.offsets[batch.sequence]
-        ids, positions = (torch.from_numpy(x).to(device) for x in arrays)
-        real = torch.from_numpy(batch.sequence * longest + batch.place).to(device)
-        ahead = torch.full((longest, longest), -1e9, device=device).triu(1)
-
-        def swapped(site: Site, x: Tensor) -> Tensor:
-            found.outputs[site] = x
-            return swaps[site].applied(x) if site in swaps else x
-
-        x = body.wte(ids) + body.wpe(positions)
-        for n, block in enumerate(body.h):
-            found.streams.append(x)
-            q, k, v = block.attn.c_attn(block.ln_1(x)).chunk(3, -1)
-            found.at_start.append(v[0])
-            # No count includes `<bos>`. Its value is exactly 0, since a large gain multiplies it.
-            found.values.append(v - v[0])
-            v = torch.where(self._gains[n] > 0, found.values[n].detach() * self._gains[n], v)
-            qkv = torch.cat([q * self.d_head**-0.5, k, v], 1)
-            padded = qkv.new_zeros(len(batch) * longest, qkv.shape[1]).index_copy(0, real, qkv)
-            q, k, v = padded.view(len(batch), longest, 3, config.n_head, -1).permute(2, 0, 3, 1, 4)
-            scores = q @ k.mT + ahead
-            found.log_attention.append(scores.log_softmax(-1))
-            # Attention over a window answers to its pattern alone, or it would never be exact.
-            weights = scores.softmax(-1)
-            weights = torch.where(self._has_window[n, :, None, None], weights.detach(), weights)
-            z = (weights @ v).transpose(1, 2).flatten(2).flatten(0, 1)
-            z = swapped(Site("head", n), z.index_select(0, real)) - self._centres[n]
-            x = x + torch.addmm(
-                block.attn.c_proj.bias, z, self._mixing[n] @ block.attn.c_proj.weight
-            )
-            hidden = F.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
-            x = x + swapped(Site("mlp", n), block.mlp.c_proj(hidden))
-        found.logits = self.model.lm_head(body.ln_f(x))
-        return found
+        everything = np.ones(len(batch.symbols), bool), np.arange(len(batch))
+        flow = _Guided(self, frame(batch, *everything, self.model.device), swaps)
+        flow.found.logits = self.transformer.run(flow)
+        return flow.found
 
     def on_filler(
         self, head: GuidedHead, stream: Float[Tensor, "key d"], queries: Int[Tensor, "query"]
     ) -> Float[Tensor, "query key"]:
         """Return the head's log attention over rows of its input, at positions 0, 1, 2, ..."""
-        block, table = self.model.transformer.h[head.site.layer], self.model.transformer.wpe.weight
+        block, table = self.transformer.layers[head.site.layer], self.model.transformer.wpe.weight
         start = table.shape[1] - self.layout.position_width
-        x = block.ln_1(torch.cat([stream[:, :start], table[: len(stream), start:]], 1))
+        x = block.ln1(torch.cat([stream[:, :start], table[: len(stream), start:]], 1))
         own = self.columns(head.site, range(self.d_head))
-        q, k, _ = (y[:, own] for y in block.attn.c_attn(x).chunk(3, -1))
+        q, k = block.attn.q(x[queries])[:, own], block.attn.k(x)[:, own]
         is_ahead = torch.arange(len(k), device=k.device) > queries[:, None]
-        return (q[queries] * self.d_head**-0.5 @ k.T).masked_fill(is_ahead, -1e9).log_softmax(-1)
+        return (q * block.attn.scale @ k.T).masked_fill(is_ahead, _AHEAD).log_softmax(-1)
 
     @torch.no_grad()
     def exported(self) -> Any:
@@ -142,12 +114,12 @@ class GuidedNetwork:
         model, vocab = copy.deepcopy(self.model), self.layout.readout.vocab
         start = self.run(Batch.from_symbols(vocab, [[vocab.symbols.get(BOS, 0)]]), {}).at_start
         for n, block in enumerate(model.transformer.h):
-            gains, read = self._gains[n], block.attn.c_attn
+            gains, read = self.gains[n], block.attn.c_attn
             weight, bias = (x.chunk(3, -1)[2] for x in (read.weight, read.bias))
             bias.copy_(torch.where(gains > 0, (bias - start[n]) * gains, bias))
             weight.mul_(torch.where(gains > 0, gains, 1))
-            block.attn.c_proj.weight.copy_(self._mixing[n] @ block.attn.c_proj.weight)
-            block.attn.c_proj.bias.sub_(self._centres[n] @ block.attn.c_proj.weight)
+            block.attn.c_proj.weight.copy_(self.mixing[n] @ block.attn.c_proj.weight)
+            block.attn.c_proj.bias.sub_(self.centres[n] @ block.attn.c_proj.weight)
         return model
 
     def _open(self) -> Iterator[tuple[str, Bool[Tensor, "*weight"]]]:
@@ -197,6 +169,44 @@ class GuidedNetwork:
             waves = np.hstack([np.sin(angles), np.cos(angles)]) * _EMBEDDING / (width // 2) ** 0.5
             parts.append(waves @ np.linalg.svd(np.ones((1, width)))[2][1:])
         return torch.from_numpy(np.hstack(parts))
+
+
+class _Guided(FrameFlow):
+    """A pass with the network's rescalings and some swaps, which keeps what the losses need."""
+
+    shows_patterns = True
+
+    def __init__(self, network: GuidedNetwork, whole: Frame, swaps: dict[Site, Swap]) -> None:
+        super().__init__(whole, len(network.transformer.layers))
+        self._network, self._swaps, self.found = network, swaps, Pass()
+
+    def tap(self, kind: str, layer: int, x: Tensor) -> Tensor:
+        network, found = self._network, self.found
+        if kind in ("embed", "post"):
+            found.streams.append(x)
+        elif kind == "v":
+            return self._values(x.flatten(1), network.gains[layer]).view(x.shape)
+        elif kind == "scores":
+            found.log_attention.append(x.clamp(min=_AHEAD).log_softmax(-1))
+        elif kind == "pattern":
+            # Attention over a window answers to its pattern alone, or it would never be exact.
+            return torch.where(network.has_window[layer, :, None, None], x.detach(), x)
+        elif kind == "head":
+            z = self._swapped(Site("head", layer), x.flatten(1)) - network.centres[layer]
+            return (z @ network.mixing[layer]).view(x.shape)
+        elif kind == "mlp":
+            return self._swapped(Site("mlp", layer), x)
+        return x
+
+    def _values(self, v: Float[Tensor, "cell d"], gains: Float[Tensor, "d"]) -> Tensor:
+        self.found.at_start.append(v[0])
+        # No count includes `<bos>`. Its value is exactly 0, since a large gain multiplies it.
+        self.found.values.append(v - v[0])
+        return torch.where(gains > 0, self.found.values[-1].detach() * gains, v)
+
+    def _swapped(self, site: Site, x: Tensor) -> Tensor:
+        self.found.outputs[site] = x
+        return self._swaps[site].applied(x) if site in self._swaps else x
 
 
 def _frequencies(size: int, n_ctx: int) -> Float[np.ndarray, "size"]:

@@ -47,6 +47,11 @@ class GuidedRun(TrainingRun):
         self.layout = layout = Layout(towards, data.context, labelled.score)
         own = Labelled.by_program(Sample(layout.program, layout.readout, labelled.batch))
         _check_labels(labelled, own, towards)
+        if given.positions in ("rope", "alibi"):
+            raise InputError(
+                f"training towards a program needs heads that weigh all distances alike, which "
+                f"{given.positions} prevents; give --positions ape or nope"
+            )
         if given.positions == "nope" and (layout.position_width or layout.periods):
             raise InputError(
                 "the program reads positions or distances, so it needs --positions ape"
@@ -86,7 +91,7 @@ class GuidedRun(TrainingRun):
         rng, data = np.random.default_rng([self.recipe.seed, 0, 3]), self.data
         found = self.guide.measure(data.held_out(_SEQUENCES, data.bins[0], rng), rng)
         least = min([found["resampled"], *found["interchange"].values()])
-        holds = least >= HOLDS and self.held_out[0].measure(self.finished())[0] >= FITS
+        holds = least >= HOLDS and self.measure(self.held_out[0])[0] >= FITS
         about = {"program": str(self.layout.written), "truth": self.layout.truth}
         return {"towards": {**about, **found, "holds": bool(holds)}}
 

@@ -5,10 +5,12 @@ its tensors are named and laid out.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from functools import cached_property, partial
 from typing import Any
 
+import networkx as nx
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 Rows = Float[Tensor, "cell width"]
 
+_HELD = 1e8
 _VIEWS = ("view", "_unsafe_view")
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2)}
 
@@ -56,13 +59,24 @@ class Node:
         """The two sides of a matrix product, or nothing."""
         return [self.arguments[k] for k in _PRODUCTS.get(self.name, ())]
 
+    @property
+    def is_product(self) -> bool:
+        return self.name in _PRODUCTS or self.name == "convolution"
+
+    def detached(self) -> "Node":
+        """Return the operation alone, which keeps no part of the graph alive."""
+        return replace(self, arguments=[])
+
     @cached_property
     def _precise(self) -> list[Any]:
         return [*map(_widened, self.arguments)]
 
     def compute(self, values: Mapping["Node", Tensor]) -> Tensor:
         """Run the node in double precision, so that a part's form can be told from a near one."""
-        given = [values[x] if isinstance(x, Node) else x for x in self._precise]
+        return self.applied([values[x] if isinstance(x, Node) else x for x in self._precise])
+
+    def applied(self, given: list[Any]) -> Tensor:
+        """Run the node's operation on these arguments."""
         args, kwargs = tree_unflatten(given, self.layout)
         if self.name.endswith("_"):
             # Some of PyTorch's own functions, such as one_hot, still work in place.
@@ -85,7 +99,13 @@ class Graph:
             logits = torch.func.functionalize(call)(ids)
         self.nodes, self.ids, self.length = recorder.nodes, ids, len(ids)
         self.input, self.output = self.nodes[0], recorder.known.get(logits, self.nodes[0])
+        self.unused = {
+            name: x for name, x in module.named_parameters() if id(x) not in recorder.constants
+        }
+        """The weights that the pass never touched."""
         self._axes: dict[Node, int | None] = {}
+        self._twins: dict[Node, Node] = {}
+        self._dominators: dict[Node, Node] = {}
         self._generator = torch.Generator().manual_seed(0)
 
     def between(self, given: Collection[Node], wanted: Sequence[Node]) -> list[Node]:
@@ -96,6 +116,18 @@ class Graph:
                 found.add(node)
                 rest += node.parents
         return sorted(found, key=lambda x: x.number)
+
+    def find_chains(self, parents: Mapping[Node, list[Node]]) -> None:
+        """Work out what `chain` returns. These nodes are taken to have only these parents."""
+        edges = [(y, x) for x in self.nodes for y in parents.get(x, x.parents)]
+        self._dominators = nx.immediate_dominators(nx.DiGraph(edges), self.input)
+
+    def chain(self, start: Node, end: Node) -> list[Node]:
+        """Return the nodes from `start` to `end` that every path to `end` goes through."""
+        found = [end]
+        while found[-1].number > start.number:
+            found.append(self._dominators[found[-1]])
+        return found[::-1]
 
     def run(self, given: Mapping[Node, Tensor], wanted: Sequence[Node]) -> list[Tensor]:
         values = {self.input: self.ids, **given}
@@ -132,22 +164,31 @@ class Graph:
     def at_positions(self, given: Mapping[Node, Rows], wanted: Sequence[Node]) -> Rows:
         """Run as `run` does, with one row a position, and the wanted nodes side by side."""
         values = self.run({x: self._laid_out(x, rows) for x, rows in given.items()}, wanted)
-        found = [
-            x.reshape(1, -1) if (k := self.axis(node)) is None else x.movedim(k, 0)
-            for node, x in zip(wanted, values, strict=True)
-        ]
-        return torch.cat([x.reshape(len(x), -1) for x in found], 1)
+        return torch.cat([*map(self.rows, wanted, values)], 1)
+
+    def rows(self, node: Node, value: Tensor) -> Rows:
+        """Return a value of the node with one row a position."""
+        if (axis := self.axis(node)) is None:
+            return value.reshape(1, -1)
+        return value.movedim(axis, 0).reshape(self.length, -1)
 
     def like(self, other: "Graph", nodes: Sequence[Node]) -> list[Node]:
         """Return our nodes that stand where these do in a pass of the same module at another
         length."""
-        ours, theirs = (x.between((), [x.output]) for x in (self, other))
-        for one, two in zip(ours, theirs, strict=False):
-            if one.name != two.name:
-                raise Unmapped(one, "computes in other ways at different lengths")
-        found = [ours[theirs.index(x)] for x in nodes]
-        self._axes |= {x: other.axis(y) for x, y in zip(found, nodes, strict=True)}
-        return found
+        if not self._twins:
+            # A module may take a step, such as scaling its queries, on long inputs alone.
+            theirs, ours = (x.between((), [x.output]) for x in (other, self))
+            names = [[(x.part, x.name) for x in own] for own in (theirs, ours)]
+            for a, b, size in SequenceMatcher(None, *names, autojunk=False).get_matching_blocks():
+                self._twins |= zip(theirs[a : a + size], ours[b : b + size], strict=True)
+        for node in (x for x in nodes if x not in self._twins):
+            raise Unmapped(node, "computes in other ways at different lengths")
+        self.copy_axes(other, {self._twins[x]: x for x in nodes})
+        return [self._twins[x] for x in nodes]
+
+    def copy_axes(self, other: "Graph", twins: Mapping[Node, Node]) -> None:
+        """Take the axes of our nodes from the other graph's, where no size is mistaken for them."""
+        self._axes |= {ours: other.axis(theirs) for ours, theirs in twins.items()}
 
     def _laid_out(self, node: Node, rows: Tensor) -> Tensor:
         if (axis := self.axis(node)) is None:
@@ -156,9 +197,13 @@ class Graph:
         return rows.expand(self.length, -1).reshape(self.length, *rest).movedim(0, axis)
 
 
-def close(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors agree to about single precision, that of the module's constants."""
-    return a.shape == b.shape and bool((a - b).abs().max() <= 2e-6 * b.abs().max() + 1e-12)
+def close(a: Tensor, b: Tensor, tolerance: float = 2e-6) -> bool:
+    """Whether two tensors agree, by default to about single precision, that of the module's
+    constants. Entries that are infinite, or held at a huge value, do not set the scale."""
+    if a.shape != b.shape:
+        return False
+    scale = float(b.abs().nan_to_num(0).where(b.abs() < _HELD, 0).max())
+    return torch.allclose(a, b.to(a), tolerance, tolerance * scale + 1e-12, equal_nan=True)
 
 
 def _widened(x: Any) -> Any:
@@ -175,6 +220,7 @@ class _Recorder(TorchDispatchMode):
         self._parts = [f"the forward method of {type(module).__name__}"]
         self.nodes = [Node(0, ids.shape, ids.dtype, self._parts[0])]
         self.known = WeakTensorKeyDictionary({ids: self.nodes[0]})
+        self.constants: set[int] = set()
         for name, part in module.named_modules():
             if name and not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_pre_hook(partial(self._enter, name))
@@ -194,6 +240,7 @@ class _Recorder(TorchDispatchMode):
                 product = scales["alpha"] * args[1].bmm(args[2])
                 return product + scales["beta"] * args[0] if scales["beta"] else product
         leaves, layout = tree_flatten((args, kwargs or {}))
+        self.constants |= {id(x) for x in leaves if isinstance(x, nn.Parameter)}
         leaves = [self.known.get(x, x) if isinstance(x, Tensor) else x for x in leaves]
         if (name := func.overloadpacket.__name__).endswith("_") and isinstance(leaves[0], Tensor):
             leaves[0] = leaves[0].clone()

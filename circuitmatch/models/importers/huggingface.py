@@ -1,7 +1,8 @@
-"""Hugging Face models, from a folder, the hub, memory or loose weights, wrapped in a bridge."""
+"""Hugging Face models, from a folder, the hub, memory or loose weights."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -23,22 +24,23 @@ from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import (
     check_claims,
     check_finite,
-    check_layers,
+    check_sizes,
     difference,
-    rounding_of,
+    is_close,
     stored_bytes,
 )
 from circuitmatch.models.files import check_real
-from circuitmatch.models.hints import Hints
+from circuitmatch.models.importers.classes import NO_POSITIONS, WITHOUT_POSITIONS, check_class
+from circuitmatch.models.importers.hints import Hints
+from circuitmatch.models.importers.module.mapping import from_module
+from circuitmatch.models.importers.module.running import MAX_CONTEXT
+from circuitmatch.models.importers.options import ACTIVATION, HEADS, LAYERS, Config, Options
+from circuitmatch.models.importers.stored import BUFFERS, Weights
 from circuitmatch.models.model import Model
-from circuitmatch.models.options import ACTIVATION, HEADS, LAYERS, Config, Options
-from circuitmatch.models.stored import BUFFERS, Weights
-
-NO_POSITIONS = "The model has no position embeddings, so it is run without them (NoPE)."
+from circuitmatch.models.verifying import SMALL, Trial, represented, through_hooks
 
 _GPT2_POSITIONS = "transformer.wpe.weight"
 _CLASSIFIERS = ("SequenceClassification", "TokenClassification")
-_CHECKED_TOKENS = 128
 
 
 class Unbridged(ModelError):
@@ -91,26 +93,42 @@ def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -
         raise
     except Exception as error:  # Each architecture rejects a bad config in its own way.
         raise ModelError(f"the weights in {name} do not fit its config: {brief(error)}") from None
-    return _bridged(hf, name)
+    return _read(hf, name)
 
 
 def from_live(hf: Any, name: str) -> Model:
-    """Wrap a Hugging Face model. It is taken over, so give a copy of one that is to be kept."""
-    check_architecture(hf.config.model_type, name)
-    notes = [NO_POSITIONS] if _fill_positions(hf) else []
-    if hf.get_output_embeddings() is not None:
-        return replace(_bridged(hf, name), notes=tuple(notes))
+    """Read a Hugging Face model. It is taken over, so give a copy of one that is to be kept."""
+    n_ctx = getattr(hf.config, "max_position_embeddings", None)
+    try:
+        check_architecture(hf.config.model_type, name)
+        notes = [NO_POSITIONS] if _fill_positions(hf) else []
+        is_classifier = hf.get_output_embeddings() is None
+        model = _classifier(hf, name) if is_classifier else None
+    except Unbridged as error:
+        # A class or an option of the user's own may still compute a plain transformer.
+        return _traced(hf, n_ctx, name, error)
+    model = model or _read(hf, name)
+    return replace(model, notes=(*notes, *model.notes))
+
+
+@torch.no_grad()
+def _classifier(hf: Any, name: str) -> Model:
+    """Read a classifier as a language model with its output layer."""
     head = getattr(hf, "score", None) or getattr(hf, "classifier", None)
     if not isinstance(head, torch.nn.Linear):
         raise Unbridged(f"{name} has no linear output layer; give a language model or a classifier")
     model = from_parts(hf.config.to_dict(), hf.base_model.state_dict(), head.state_dict(), name)
-    ids = torch.arange(min(8, model.cfg.n_ctx))[None] % model.cfg.d_vocab
     hf.config.pad_token_id = None
-    with torch.no_grad():
-        wanted = hf.float().cpu().eval()(ids).logits.view(-1, head.out_features)[-1]
-        if not difference(model.bridge(ids)[0, -1], wanted)[1]:
-            raise Unbridged(f"{name} does not classify by a linear layer on its last position")
-    return replace(model, notes=tuple(notes))
+    generator, gaps = torch.Generator().manual_seed(0), []
+    for length in (2, 8, 32, 128):
+        ids = torch.randint(
+            model.cfg.d_vocab, (1, min(length, model.cfg.n_ctx)), generator=generator
+        )
+        wanted = hf.float().cpu().eval()(ids).logits.view(-1, head.out_features)
+        gaps.append(difference(model.network.module(ids)[0, -len(wanted) :], wanted))
+    if not is_close(max(gaps), model.rounding):
+        raise Unbridged(f"{name} is not its stock body followed by a linear layer")
+    return replace(model, parity=max(gaps))
 
 
 def from_pretrained(name: str, hints: Hints) -> Model:
@@ -121,6 +139,7 @@ def from_pretrained(name: str, hints: Hints) -> Model:
         stated = PretrainedConfig.get_config_dict(name)[0]
     check_architecture(stated.get("model_type"), name)
     options = Options(name, hints.sources() | {"its config": stated})
+    check_class(options)
     config = _config(stated | options.sources["--config"], name)
     # A config that omits these gets the library's defaults without a word.
     own = config.get_text_config()
@@ -135,7 +154,7 @@ def from_pretrained(name: str, hints: Hints) -> Model:
             key,
             options.assume(ACTIVATION, "the activation", getattr(config, key), "--activation"),
         )
-    named = str((stated.get("architectures") or [""])[0])
+    named = str((options.merged.get("architectures") or [""])[0])
     kind = getattr(
         transformers,
         f"AutoModelFor{next((x for x in _CLASSIFIERS if named.endswith(x)), 'CausalLM')}",
@@ -152,10 +171,6 @@ def from_pretrained(name: str, hints: Hints) -> Model:
             trust_remote_code=False,
             weights_only=True,
         )
-    if named and not hasattr(transformers, named):
-        options.notes.append(
-            f"The model names its own class, {named}; it was run as {type(hf).__name__}."
-        )
     for key, theirs, wanted in sorted(info["mismatched_keys"]):
         raise ModelError(
             f"the weights in {name} do not fit its config: {key} has the shape {list(theirs)}, and "
@@ -163,10 +178,10 @@ def from_pretrained(name: str, hints: Hints) -> Model:
         )
     missing, unused = set(info["missing_keys"]), set(info["unexpected_keys"])
     # Hugging Face fills missing weights at random, and says nothing.
-    if missing == {_GPT2_POSITIONS}:
+    if named == WITHOUT_POSITIONS or missing == {_GPT2_POSITIONS}:
         torch.nn.init.zeros_(hf.get_parameter(_GPT2_POSITIONS))
         options.notes.append(NO_POSITIONS)
-    elif missing:
+    if missing := missing - {_GPT2_POSITIONS}:
         raise ModelError(f"{name} lacks weights that its config needs: {sorted(missing)[:4]}")
     # Older releases stored the causal mask among the weights.
     if unused := {key for key in unused if not key.endswith(BUFFERS)}:
@@ -176,13 +191,13 @@ def from_pretrained(name: str, hints: Hints) -> Model:
     has_tokenizer = not Path(name).is_dir() or any(Path(name, x).is_file() for x in tokenizers)
     lookup = partial(_pretrained_id, name) if has_tokenizer else None
     model = replace(from_live(hf, name), token_id=lookup)
-    return replace(model, notes=tuple(options.notes), has_guesses=options.has_guesses)
+    return replace(model, notes=(*options.notes, *model.notes), has_guesses=options.has_guesses)
 
 
 def _config(options: Config, name: str) -> Any:
     # Some configs make a list with an entry for each layer.
     for key in LAYERS:
-        check_layers(options.get(key), name)
+        check_sizes(options.get(key), options.get("vocab_size"), name)
     try:
         return AutoConfig.for_model(**options)
     except Exception as error:  # Each architecture rejects a bad config in its own way.
@@ -251,34 +266,63 @@ def _quiet(name: str) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _bridged(hf: Any, name: str) -> Model:
-    """Wrap the model, which is rewired in place, and compare logits before and after."""
-    hf = hf.float().cpu().eval()
+def _read(hf: Any, name: str) -> Model:
+    """Read a language model, which is rewired in place, by the first way that gives its logits.
+
+    A small model that the bridge gets wrong, or that has a class of the user's, is traced as any
+    module is. What is left runs through the bridge's hooks.
+    """
+    hf, config = hf.float().cpu().eval(), hf.config.get_text_config()
+    tokens = hf.get_input_embeddings().num_embeddings
     check_finite(hf, name)
-    config = hf.config.get_text_config()
+    check_sizes(getattr(config, "num_hidden_layers", None), tokens, name)
     if getattr(config, "is_causal", True) is False:
         raise ModelError(
             f"{name} has bidirectional attention (is_causal), and C-RASP only looks back"
         )
-    generator = torch.Generator().manual_seed(0)
-    n_ctx = getattr(config, "max_position_embeddings", None) or _CHECKED_TOKENS
-    length = min(n_ctx, _CHECKED_TOKENS)
-    ids = torch.randint(hf.get_input_embeddings().num_embeddings, (2, length), generator=generator)
-    offsets = torch.randint(n_ctx - length + 1, (2, 1), generator=generator)
-    inputs = {"position_ids": offsets + torch.arange(length), "attention_mask": (ids >= 0).long()}
+    n_ctx = getattr(config, "max_position_embeddings", None)
+    spare = copy.deepcopy(hf) if hf.num_parameters() <= SMALL else None
     try:
-        wanted = hf(ids, **inputs).logits
-        rounding = rounding_of(lambda: hf(ids, **inputs).logits, hf, wanted)
+        bridge, trial, gap = _bridged(hf, tokens, n_ctx, name)
+    except Unbridged as error:
+        return _traced(spare, n_ctx, name, error)
+    if model := represented(bridge, trial, name):
+        return model
+    if spare is not None and any(map(_is_users, map(type, spare.modules()))):
+        with suppress(ModelError):
+            return from_module(spare, name, min(n_ctx or MAX_CONTEXT, MAX_CONTEXT))
+    return through_hooks(bridge, gap, trial, name)
+
+
+def _is_users(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] not in ("torch", "transformers")
+
+
+def _traced(hf: Any, n_ctx: int | None, name: str, error: Unbridged) -> Model:
+    """Read as a plain module a model that has no bridge, for the reason in `error`."""
+    if hf is None:
+        raise error
+    try:
+        return from_module(hf, name, min(n_ctx or MAX_CONTEXT, MAX_CONTEXT))
+    except ModelError as other:
+        raise ModelError(f"{error}. As a plain module: {other}") from None
+
+
+def _bridged(hf: Any, tokens: int, n_ctx: int | None, name: str) -> tuple[Any, Trial, float]:
+    """Return the model's bridge, its own logits, and how far the bridge's are from those."""
+    try:
+        trial = Trial.of(hf, tokens, n_ctx, name)
         # A fused kernel has no attention pattern to read.
         hf.set_attn_implementation("eager")
         stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf.config.model_type]
         bridge = build_bridge_from_module(hf, stock, hf_config=hf.config).eval()
-        gap, close = difference(bridge(ids, **inputs), wanted, rounding)
+        gap = trial.gap(bridge)
+    except ModelError:
+        raise
     except Exception as error:  # An option that an adapter does not expect fails in any way.
         raise Unbridged(f"TransformerLens cannot run {name}: {brief(error)}") from None
-    if not close:
+    if not is_close(gap, trial.rounding):
         raise Unbridged(
-            f"TransformerLens does not reproduce {name}: its logits differ by {gap:.2g}, "
-            "so the config has an option that the bridge ignores (such as scale_attn_weights)"
+            f"TransformerLens does not reproduce {name}: its logits differ by {gap:.2g}"
         )
-    return Model(bridge, name=name, parity=gap, rounding=rounding)
+    return bridge, trial, gap

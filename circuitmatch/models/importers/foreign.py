@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitmatch.errors import ModelError
-from circuitmatch.models import huggingface
-from circuitmatch.models.hints import Hints
-from circuitmatch.models.layouts import as_hooked
-from circuitmatch.models.model import Model
-from circuitmatch.models.native import MODEL_TYPE, native_model
-from circuitmatch.models.options import (
+from circuitmatch.errors import ModelError, brief
+from circuitmatch.models.checks import check_finite, check_logits
+from circuitmatch.models.importers import gpt2, hooked
+from circuitmatch.models.importers.classes import NO_POSITIONS, check_class, check_pickled
+from circuitmatch.models.importers.hints import Hints
+from circuitmatch.models.importers.layouts import as_hooked
+from circuitmatch.models.importers.options import (
     ACTIVATION,
     CONTEXT,
     EPSILON,
@@ -25,7 +26,15 @@ from circuitmatch.models.options import (
     Config,
     Options,
 )
-from circuitmatch.models.stored import BUFFERS, Weights, add_neighbours, config_in, weights_in
+from circuitmatch.models.importers.stored import (
+    BUFFERS,
+    Weights,
+    add_neighbours,
+    config_in,
+    weights_in,
+)
+from circuitmatch.models.model import Model
+from circuitmatch.models.network import Network
 
 _EMBEDDINGS = {
     "hooked": "embed.W_E",
@@ -34,24 +43,42 @@ _EMBEDDINGS = {
     "gpt_neox": "embed_in.weight",
 }
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|score|classifier|head)\.(weight|bias)")
+_TRIED_TOKENS = 32
 _MINGPT_HEADS = {"gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16}
 """minGPT's config may give only the name of a size."""
 
 
 def from_foreign(stored: Any, path: Path, hints: Hints) -> Model:
     options = Options(str(path), hints.sources() | {"the file": config_in(stored)})
+    if "architectures" not in options.sources["--config"]:
+        check_pickled(stored, str(path))
     try:
-        model = _from_weights(weights_in(stored, options), path, options)
+        model = _from_stored(weights_in(stored, options), path, options)
     except (KeyError, IndexError) as error:
         raise ModelError(f"{path} lacks the weight {error}, or has it in another shape") from None
     return replace(model, notes=(*options.notes, *model.notes), has_guesses=options.has_guesses)
 
 
-def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
+@torch.no_grad()
+def from_weights(build: Callable[[], Network], name: str) -> Model:
+    """Return the model of bare weights, which have no logits of their own to compare with."""
+    try:
+        network = build()
+        check_finite(network.module.eval(), name)
+        sizes = network.sizes
+        ids = torch.arange(min(sizes.n_ctx, _TRIED_TOKENS)).remainder(sizes.d_vocab)
+        check_logits(network.module(ids[None]), name)
+    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+        raise ModelError(f"the weights in {name} do not fit its config: {brief(error)}") from None
+    return Model(network, name)
+
+
+def _from_stored(weights: Weights, path: Path, options: Options) -> Model:
     name = options.name
     numbered = (re.search(r"(?:^|\.)(?:blocks|h|layers)\.(\d+)\.", key) for key in weights)
     layers = len({x[1] for x in numbered if x})
     add_neighbours(options, path, {n for x in weights.values() for n in x.shape}, layers)
+    check_class(options)
     weights, family = as_hooked(weights, options), options.merged.get("model_type")
     found = [
         (kind, key)
@@ -59,9 +86,13 @@ def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
         for key in weights
         if f".{key}".endswith(f".{end}")
     ]
-    if family not in (None, *_EMBEDDINGS, MODEL_TYPE, *_MINGPT_HEADS) and "hooked" not in dict(
-        found
-    ):
+    if family not in (
+        None,
+        *_EMBEDDINGS,
+        hooked.MODEL_TYPE,
+        *_MINGPT_HEADS,
+    ) and "hooked" not in dict(found):
+        huggingface = _huggingface()
         huggingface.check_architecture(family, name)
         config = options.merged
         return huggingface.from_parts(
@@ -75,16 +106,35 @@ def _from_weights(weights: Weights, path: Path, options: Options) -> Model:
         )
     ((kind, key),) = found
     prefix, width = key.removesuffix(_EMBEDDINGS[kind]), weights[key].shape[1]
+    if not layers:
+        raise ModelError(
+            f"no layer was recognised in {name}, whose weights are {', '.join(list(weights)[:5])} "
+            "and so on: layers are named blocks.N, h.N or layers.N. If it has layers, it is your "
+            "own nn.Module, so give --module FILE.py:NAME"
+        )
     options.get(WIDTH, "the width", width)
     options.get(LAYERS, "the number of layers", layers)
     if kind == "hooked":
         body = {k.removeprefix(prefix): x for k, x in weights.items()}
-        return native_model(_hooked(body, layers, options), body, name)
+        own = _hooked(body, layers, options)
+        return from_weights(lambda: Network(hooked.transformer(own, body, name)), name)
     body, head = _split(weights, prefix, options)
-    config = _gpt2(body, options) if kind == "gpt2" else _rotary(kind, body, options)
-    config |= {"model_type": kind, "num_hidden_layers": layers, "hidden_size": width}
-    config |= {"vocab_size": len(weights[key])} | options.chosen(["is_causal"])
-    return huggingface.from_parts(config, body, head, name)
+    config = {"model_type": kind, "vocab_size": len(weights[key])} | options.chosen(["is_causal"])
+    if kind != "gpt2":
+        config |= _rotary(kind, body, options) | {"num_hidden_layers": layers, "hidden_size": width}
+        return _huggingface().from_parts(config, body, head, name)
+    config |= _gpt2(body, options) | {"n_layer": layers, "n_embd": width}
+    # With no encoder, GPT-2 skips its cross-attention.
+    whole = {f"transformer.{k}": x for k, x in body.items() if "cross" not in k}
+    whole |= {f"lm_head.{k}": x for k, x in (head or {}).items()}
+    return from_weights(lambda: gpt2.network(config, whole, name), name)
+
+
+def _huggingface() -> Any:
+    # Hugging Face and TransformerLens take seconds to import, and only their models need them.
+    from circuitmatch.models.importers import huggingface
+
+    return huggingface
 
 
 def _split(weights: Weights, prefix: str, options: Options) -> tuple[Weights, Weights | None]:
@@ -117,7 +167,6 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
     if not config["attn_only"]:
         config["d_mlp"] = body["blocks.0.mlp.W_in"].shape[1]
         config["act_fn"] = options.assume(ACTIVATION, "the activation", "relu", "--activation")
-    config["gated_mlp"] = "blocks.0.mlp.W_gate" in body
     if "blocks.0.attn._W_K" in body:
         config["n_key_value_heads"] = len(body["blocks.0.attn._W_K"])
     if "blocks.0.ln1.w" in body:
@@ -138,6 +187,9 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
         )
     if "pos_embed.W_pos" in body:
         return config | {"n_ctx": len(body["pos_embed.W_pos"])}
+    if config.get("positional_embedding_type") == "alibi":
+        mask = body.get("blocks.0.attn.mask", torch.zeros(0))
+        return config | {"n_ctx": len(mask) or options.assume(CONTEXT, "the context", 1_024)}
     if (
         "blocks.0.attn.rotary_sin" not in body
         and config.get("positional_embedding_type") == "rotary"
@@ -148,7 +200,10 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
             "rotary_dim": options.assume(("rotary_dim",), "the rotary width", d_head),
         }
     if "blocks.0.attn.rotary_sin" not in body:
-        raise ModelError(f"{options.name} has neither learned nor rotary positions (is it alibi?)")
+        raise ModelError(
+            f"{options.name} has neither learned nor rotary positions; if it has ALiBi, give "
+            '--config with {"positional_embedding_type": "alibi"}'
+        )
     return _rotation(body["blocks.0.attn.rotary_sin"].double()) | config
 
 
@@ -173,7 +228,7 @@ def _gpt2(body: Weights, options: Options) -> Config:
     config["layer_norm_epsilon"] = options.get(EPSILON, "the epsilon") or 1e-5
     if size in _MINGPT_HEADS:
         options.sources[f"minGPT's {size}"] = {HEADS[0]: _MINGPT_HEADS[size]}
-    config["num_attention_heads"] = options.heads(width)
+    config["n_head"] = options.heads(width)
     is_nano = body["h.0.attn.c_attn.weight"].shape == (3 * width, width)
     for key in [key for key in body if key.endswith(".weight") and not key.startswith("w")]:
         body[key] = body[key].T if is_nano and body[key].ndim == 2 else body[key]
@@ -193,9 +248,9 @@ def _gpt2(body: Weights, options: Options) -> Config:
     if "wpe.weight" not in body:
         size = options.get(CONTEXT, "the context") or 1_024
         body["wpe.weight"] = torch.zeros(width).expand(size, width)
-        options.notes.append(huggingface.NO_POSITIONS)
+        options.notes.append(NO_POSITIONS)
     config["n_inner"] = body["h.0.mlp.c_fc.weight"].shape[1]
-    return config | {"max_position_embeddings": len(body["wpe.weight"])}
+    return config | {"n_positions": len(body["wpe.weight"])}
 
 
 def _rotary(kind: str, body: Weights, options: Options) -> Config:
@@ -226,7 +281,7 @@ def _rotary(kind: str, body: Weights, options: Options) -> Config:
     }
 
 
-_GPT2_OPTIONS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention")
+_GPT2_OPTIONS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _LOOK_ALIKES = {
     "llama": "Gemma, which scales its embeddings and norms, and Mistral, with its sliding window, "
     "have the same weights.",

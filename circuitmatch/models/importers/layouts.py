@@ -5,8 +5,8 @@ import re
 import torch
 
 from circuitmatch.errors import ModelError
-from circuitmatch.models.options import ACTIVATION, Options
-from circuitmatch.models.stored import Weights
+from circuitmatch.models.importers.options import ACTIVATION, Options
+from circuitmatch.models.importers.stored import Weights
 
 _TABLES = {"embed": "W_E", "pos_embed": "W_pos"}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from circuitmatch.errors import ModelError
 from circuitmatch.models.files import entries, read_pickle
-from circuitmatch.models.options import (
+from circuitmatch.models.importers.options import (
     ACTIVATION,
     HEADS,
     LAYERS,

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuitmatch.errors import ModelError
-from circuitmatch.models.options import ACTIVATION, HEADS, Config
-from circuitmatch.models.stored import config_file
+from circuitmatch.models.importers.options import ACTIVATION, HEADS, Config
+from circuitmatch.models.importers.stored import config_file
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from circuitmatch.errors import ModelError, brief, suggest
-from circuitmatch.models.stored import Weights, unwrapped
+from circuitmatch.models.importers.module.hosting import OnHost
+from circuitmatch.models.importers.stored import Weights, unwrapped
 
 _IMPORTED_AS = "circuitmatch_user_module"
 
@@ -54,7 +55,7 @@ def _built(reference: str) -> nn.Module:
     sys.path.insert(0, str(path.resolve().parent))
     arguments, sys.argv = sys.argv, [str(path)]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), OnHost():
             spec.loader.exec_module(source)
             module = getattr(source, name)() if hasattr(source, name) else None
     except (Exception, SystemExit) as error:  # The user's code may raise anything.

@@ -1,0 +1,1 @@
+"""Each source of a model, read into a `Transformer`."""

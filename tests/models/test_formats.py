@@ -39,6 +39,37 @@ def test_gives_the_saved_logits(path):
     assert_expected(cm.load_model(path, "cpu", n_heads=2 if is_bare else None), path.stem)
 
 
+@pytest.mark.parametrize("name", ["alibi", "local", "shortformer", "gemma"])
+def test_the_options_of_hooked_transformer(name):
+    """These files and their logits were made with transformer-lens 2.16.1."""
+    path = FORMATS.parent / "hooked" / f"{name}.pt"
+    stored, model = torch.load(path), cm.load_model(path, "cpu")
+    found = model.run(cm.Batch.from_symbols(VOCAB, stored["ids"].numpy())).logits
+    for logits in (found.view(2, 12, 6), model.bridge(stored["ids"])):
+        torch.testing.assert_close(logits, stored["logits"], atol=1e-4, rtol=0)
+
+
+def test_layers_under_another_name_are_said_to_be_unrecognised(tmp_path):
+    weights = torch.load(FORMATS / "ht_state_dict.pt")
+    torch.save(
+        {k.replace("blocks", "attn_blocks"): x for k, x in weights.items()}, tmp_path / "m.pt"
+    )
+    with pytest.raises(ModelError, match=r"no layer was recognised.*--module"):
+        cm.load_model(tmp_path / "m.pt")
+
+
+def test_a_safetensors_file_that_starts_like_a_zip_archive(tmp_path):
+    path, weights = (
+        tmp_path / "m.safetensors",
+        {k: x.clone() for k, x in tiny().state_dict().items()},
+    )
+    save_file(weights, path, {"about": ""})
+    size = len(path.read_bytes()[8 : 8 + int.from_bytes(path.read_bytes()[:8], "little")].rstrip())
+    save_file(weights, path, {"about": "x" * (19_280 - size)})
+    assert path.read_bytes().startswith(b"PK")
+    assert_same(cm.load_model(path, n_heads=2), tiny())
+
+
 def test_there_are_fifteen():
     assert len(FILES) == 15
 
@@ -131,10 +162,10 @@ def test_a_live_bridge_is_left_as_it_was(example, small):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"parallel_attn_mlp": True}, "parallel_attn_mlp"),
-        ({"use_local_attn": True}, "use_local_attn"),
+        ({"num_experts": 2}, "num_experts"),
+        ({"positional_embedding_type": "relative_positional_bias"}, "relative_positional_bias"),
         ({"attention_dir": "bidirectional"}, "bidirectional"),
-        ({"act_fn": "gelu_fast"}, "gelu_fast"),
+        ({"act_fn": "gleu"}, "no activation gleu"),
     ],
 )
 def test_what_cannot_be_run_faithfully_is_refused_by_name(config, named):

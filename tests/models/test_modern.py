@@ -116,7 +116,7 @@ def only_when_long(x):
 @pytest.mark.parametrize("held", [-1e4, -1e30, -torch.inf])
 def test_a_logit_that_is_ruled_out_hides_no_misfit(held):
     module = made(Modern, last=lambda x: modern.ruled_out(held)(only_when_long(x)))
-    with pytest.raises(ModelError, match="on 48 tokens the logits differ by 0.02"):
+    with pytest.raises(ModelError, match=r"on 48 tokens the logits differ by 0\.02"):
         cm.load_model(module)
 
 

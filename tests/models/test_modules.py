@@ -29,6 +29,13 @@ STYLES = {
     "rotary": (Rotary, {}, 1, "trunk.1.wo"),
     "partly rotary": (Rotary, {"pairing": "halves"}, 0, "trunk.0.wo"),
     "looped": (Looped, {}, 0, "merge"),
+    "looped, with a bias": (
+        Looped,
+        {"scores": lambda x: x + torch.arange(x.shape[-1]) / 4},
+        0,
+        "merge",
+    ),
+    "no skip around the last MLP": (Looped, {"skips": False, "activation": torch.sin}, 0, "merge"),
     "parallel": (Looped, {"parallel": True}, 0, "merge"),
 }
 BASE, SOURCE = torch.randint(6, (2, 3, 20), generator=torch.Generator().manual_seed(0))
@@ -77,8 +84,8 @@ def test_the_short_pass_equals_the_hooks_at_every_site(style):
     model = cm.load_model(made(style))
     hooked = replace(model, shortcuts=False)
     assert model.transformer and model.sites_of("q") and model.sites_of("mid")
-    read = hooked.run(batch(SOURCE), read=model.sites).activations
-    for site in (x for x in model.sites if x.kind != "kv"):
+    read = hooked.run(batch(SOURCE), read=hooked.sites).activations
+    for site in (x for x in hooked.sites if x.kind != "kv"):
         edits = {site: Edit(read[site] + 0.1, torch.arange(len(read[site])))}
         ours, theirs = (x.run(batch(BASE), edits=edits).logits for x in (model, hooked))
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
@@ -115,21 +122,16 @@ def test_a_hugging_face_model_that_has_no_faithful_bridge_is_mapped_like_any_mod
     torch.testing.assert_close(found, plain_logits(hf, strings(0)), atol=1e-4, rtol=0)
 
 
-def window(size):
-    return lambda x: x.masked_fill(torch.ones_like(x).tril(-size).bool(), -1e9)
-
-
 @pytest.mark.parametrize(
     ("style", "options", "cause"),
     [
-        (Encoder, {"causal": False}, r"stack.layers.0.self_attn .* attend to later"),
+        (
+            Encoder,
+            {"causal": False},
+            r"stack.layers.0.self_attn .* attend to later.* only looks back",
+        ),
         (Decoder, {"memory": "open"}, r"layers.0.multihead_attn .* attend to later"),
-        (Looped, {"scores": lambda x: x + torch.arange(x.shape[-1])}, r"heads.0 .* ALiBi"),
-        (Looped, {"scores": torch.tanh}, r"heads.0 .* other than a softmax"),
-        (Looped, {"scores": window(4)}, r"heads.0 .* hides some earlier"),
-        (Looped, {"scores": window(18)}, "sliding window"),
-        (Looped, {"activation": torch.sin}, "computes sin"),
-        (Looped, {"skips": False}, "skip connection"),
+        (Looped, {"scores": torch.sin}, r"heads.0 .* other than a softmax"),
         (Fused, {"dropout": 0.5}, "other logits on each run"),
         (lambda: torch.nn.Embedding(6, 6), {}, "no attention"),
         (lambda: torch.nn.Linear(6, 6), {}, "must map a tensor of token ids"),

@@ -92,8 +92,7 @@ def test_options_that_transformer_lens_does_not_expect(kind, options, tmp_path):
     hf = tiny(kind, **options)
     assert_same(cm.load_model(hf), hf)
     hf.save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="TransformerLens cannot run"):
-        cm.load_model(tmp_path)
+    assert_same(cm.load_model(tmp_path), hf)
 
 
 def test_a_config_pickled_beside_the_weights(tmp_path):
@@ -168,11 +167,11 @@ def test_a_files_own_option_is_never_dropped(option, cause, saved):
         cm.load_model(saved({"model": hf.state_dict(), "config": hf.config.to_dict() | option}))
 
 
-def test_a_mask_that_shows_a_window_is_refused(saved):
-    with pytest.raises(ModelError, match="window"):
-        cm.load_model(
-            saved(hooked() | {"blocks.1.attn.mask": torch.ones(64, 64).tril().triu(-4) > 0})
-        )
+def test_a_stored_mask_gives_the_window(saved):
+    mask = torch.ones(64, 64).tril().triu(-4) > 0
+    model = cm.load_model(saved(hooked() | {"blocks.1.attn.mask": mask}))
+    first, second = model.attention(strings(0, [9]), ["L0H0", "L1H0"]).values()
+    assert (first[0, 8] > 0).all() and (second[0] > 0).equal(mask[:9, :9])
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ def test_a_bridge_with_a_hook_of_its_own_is_run_through_its_hooks():
     bridge = native()
     bridge.add_perma_hook("blocks.0.attn.hook_z", lambda z, hook: 0 * z)
     model = cm.load_model(bridge, "cpu")
+    assert "hooks left on it, at blocks.0.attn" in model.notes[0]
     ids = torch.from_numpy(BASE.row(0))[None]
     assert_close(model.run(strings(0)).logits[:9], bridge(ids)[0].detach())
 

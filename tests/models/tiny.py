@@ -13,25 +13,18 @@ ARCHITECTURES = ("gpt2", "gpt_neox", "llama")
 
 
 def tiny(kind="gpt2", **options):
-    config = AutoConfig.for_model(
-        kind,
-        vocab_size=6,
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=40,
-        initializer_range=0.3,
-        bos_token_id=2,
-        eos_token_id=4,
-        **options,
-    )
+    sizes = {"vocab_size": 6, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "max_position_embeddings": 40}
+    own = {"initializer_range": 0.3, "bos_token_id": 2, "eos_token_id": 4}
+    config = AutoConfig.for_model(kind, **sizes | own | options)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config).eval()
         for name, weight in model.named_parameters():
             if name.endswith("bias"):
                 weight.data.normal_(std=0.3)
+            elif "norm" in name:
+                weight.data += torch.linspace(-0.2, 0.4, len(weight))
     return model
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import circuitmatch as cm
+from circuitmatch import theory
 from circuitmatch.models.frames import frame
 from circuitmatch.training import Recipe, loop, train
 from circuitmatch.training.forward import Dropping, position_penalty, transformer_of
@@ -93,3 +94,39 @@ def test_a_killed_run_resumes_to_the_same_weights(more, tmp_path, monkeypatch):
 def test_without_positions_the_table_stays_zero():
     weights = train(TASK, replace(BRIEF, positions="nope"), "cpu").weights
     assert not weights["transformer.wpe.weight"].any()
+
+
+@pytest.mark.parametrize("positions", ["rope", "alibi"])
+def test_relative_positions_are_trained_resumed_and_loaded(positions, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    recipe, state = replace(BRIEF, positions=positions, heads=2, steps=6), tmp_path / "state"
+
+    def dying(stage, step, total):
+        if step == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(TASK, recipe, "cpu", dying, state=state)
+    resumed, whole = train(TASK, recipe, "cpu", state=state), train(TASK, recipe, "cpu")
+    assert all(torch.equal(x, resumed.weights[key]) for key, x in whole.weights.items())
+    whole.save(tmp_path / "m.pt")
+    model = cm.load_model(tmp_path / "m.pt", "cpu")
+    assert (
+        not model.sites_of("pos") and theory.translation_invariance(model, strings(0)).logits < 1e-4
+    )
+    # On equal tokens, only the distance tells keys apart.
+    ones, layer = cm.Batch.from_tokens(model.vocab, ["1 1 1 1"]), model.transformer.layers[0]
+    logs = model.attention(ones, ["L0H0"])["L0H0"][0, 3].log()
+    x = layer.ln1(model.transformer.tok_embed.weight[1])
+    q, k = (y(x)[:8].expand(4, 8) for y in (layer.attn.q, layer.attn.k))
+    angles = torch.arange(4)[:, None] * 10_000 ** -(torch.arange(4) / 4)
+    q, k = (torch.complex(y[:, :4], y[:, 4:]) * torch.polar(angles**0, angles) for y in (q, k))
+    wanted = (q[3] * k.conj()).real.sum(1) / 8**0.5 if positions == "rope" else torch.arange(4) / 16
+    torch.testing.assert_close(logs.diff(), wanted.diff(), atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("more", [{"penalty": 0.1}, {"towards": TASK.program}])
+def test_what_needs_a_table_of_positions_refuses_relative_ones(more):
+    recipe = replace(BRIEF, positions="alibi", penalty=more.get("penalty", 0))
+    with pytest.raises(cm.CircuitMatchError, match="alibi"):
+        train(TASK, recipe, "cpu", towards=more.get("towards"))

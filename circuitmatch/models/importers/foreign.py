@@ -182,14 +182,11 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
         options.guessed(
             "The file has no full config, so HookedTransformer's defaults were assumed for what "
             "weights cannot show: causal attention, not bidirectional; scores scaled by "
-            "1/sqrt(d_head); positions in the residual stream, not a shortformer's; an epsilon of "
-            "1e-5; and attention before the MLP, not in parallel. --config sets them."
+            "1/sqrt(d_head); positions in the residual stream, not a shortformer's or ALiBi; an "
+            "epsilon of 1e-5; and attention before the MLP, not in parallel. --config sets them."
         )
     if "pos_embed.W_pos" in body:
         return config | {"n_ctx": len(body["pos_embed.W_pos"])}
-    if config.get("positional_embedding_type") == "alibi":
-        mask = body.get("blocks.0.attn.mask", torch.zeros(0))
-        return config | {"n_ctx": len(mask) or options.assume(CONTEXT, "the context", 1_024)}
     if (
         "blocks.0.attn.rotary_sin" not in body
         and config.get("positional_embedding_type") == "rotary"
@@ -200,10 +197,7 @@ def _hooked(body: Weights, layers: int, options: Options) -> Config:
             "rotary_dim": options.assume(("rotary_dim",), "the rotary width", d_head),
         }
     if "blocks.0.attn.rotary_sin" not in body:
-        raise ModelError(
-            f"{options.name} has neither learned nor rotary positions; if it has ALiBi, give "
-            '--config with {"positional_embedding_type": "alibi"}'
-        )
+        raise ModelError(f"{options.name} has neither learned nor rotary positions")
     return _rotation(body["blocks.0.attn.rotary_sin"].double()) | config
 
 

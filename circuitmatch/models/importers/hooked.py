@@ -55,6 +55,9 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
     tokens, table = reader.take("embed.W_E", config["d_vocab"], width), None
     if kind in ("standard", "shortformer"):
         table = Embedding(reader.take("pos_embed.W_pos", config["n_ctx"], width))
+    else:
+        # With ALiBi, HookedTransformer has this table and never uses it.
+        reader.optional("pos_embed.W_pos", -1, width)
     first = [layers.norm("embed.ln", "LN", width)] if "embed.ln.w" in reader else []
     blocks = [layers.block(layer) for layer in range(config["n_layers"])]
     norm = config["normalization_type"]

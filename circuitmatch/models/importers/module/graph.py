@@ -14,8 +14,10 @@ import networkx as nx
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+# PyTorch documents this class here alone, so `pyproject.toml` bounds its version.
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakTensorKeyDictionary
 
 Rows = Float[Tensor, "cell width"]
@@ -77,14 +79,15 @@ class Node:
 
     def applied(self, given: list[Any]) -> Tensor:
         """Run the node's operation on these arguments."""
-        args, kwargs = tree_unflatten(given, self.layout)
+        rest = iter(given)
+        args, kwargs = map_aggregate(self.layout, lambda _: next(rest))
         if self.name.endswith("_"):
             # Some of PyTorch's own functions, such as one_hot, still work in place.
             args = (args[0].clone(), *args[1:])
         # A value that is given need not have the strides of the one that was recorded.
         is_view = self.name in _VIEWS and isinstance(args[1], list)
         result = (torch.reshape if is_view else self.operation)(*args, **kwargs)
-        return result if isinstance(result, Tensor) else tree_leaves(result)[self.output]
+        return result if isinstance(result, Tensor) else result[self.output]
 
 
 class Graph:
@@ -239,7 +242,8 @@ class _Recorder(TorchDispatchMode):
                 scales = {"beta": 1, "alpha": 1} | (kwargs or {})
                 product = scales["alpha"] * args[1].bmm(args[2])
                 return product + scales["beta"] * args[0] if scales["beta"] else product
-        leaves, layout = tree_flatten((args, kwargs or {}))
+        leaves: list[Any] = []
+        layout = map_aggregate((args, kwargs or {}), leaves.append)
         self.constants |= {id(x) for x in leaves if isinstance(x, nn.Parameter)}
         leaves = [self.known.get(x, x) if isinstance(x, Tensor) else x for x in leaves]
         if (name := func.overloadpacket.__name__).endswith("_") and isinstance(leaves[0], Tensor):
@@ -248,7 +252,7 @@ class _Recorder(TorchDispatchMode):
         is_zeroed = name == "mul" and not isinstance(args[1], Tensor) and args[1] == 0
         takes_shape = name.endswith("_like") or name.startswith("new_") or is_zeroed
         if any(isinstance(x, Node) for x in leaves) and not takes_shape:
-            for k, x in enumerate(tree_leaves(result)):
+            for k, x in enumerate(result if isinstance(result, tuple | list) else [result]):
                 if isinstance(x, Tensor):
                     about = len(self.nodes), x.shape, x.dtype, self._parts[-1]
                     self.nodes.append(Node(*about, func, leaves, layout, k))

@@ -69,14 +69,14 @@ class _Trials:
 
     def __init__(self, subject: Subject, transformer: Transformer, last: nn.Module) -> None:
         others = np.geomspace(2, subject.n_ctx, _CHECKS + 1).round().astype(int).tolist()
-        lengths = [subject.length] * _CHECKS + [n for n in others if subject.takes(n)]
+        lengths = [subject.length] * _CHECKS + [*filter(subject.takes, others[:-1]), subject.n_ctx]
         self._rows = [subject.random(n, seed) for seed, n in enumerate(lengths, 1)]
         for hidden in (x.attn.hidden for x in transformer.layers if x.attn.hidden is not None):
             # Padding at the start has nothing to attend to, and what follows is undefined.
             for row in self._rows:
                 row[0] = hidden.int().argmin()
         self._wanted, self._last = [*map(subject.logits, self._rows)], last
-        self.rounding = max(map(subject.rounding, self._rows[:-1]))
+        self.rounding = subject.rounding(self._rows[0])
         self.gap, self.failed_at = 0.0, 0
         self._subject, self._vocab = subject, Vocab.of(map(str, range(subject.n_tokens)))
 
@@ -87,6 +87,6 @@ class _Trials:
         worst = int(np.argmax(gaps))
         self.gap, self.failed_at = gaps[worst], len(self._rows[worst])
         if not is_close(self.gap, self.rounding):
-            # Rounding adds up along an input. Measuring it on the longest takes a while.
+            # Rounding differs between inputs, and measuring it on all would take a while.
             self.rounding = max(self.rounding, self._subject.rounding(self._rows[worst]))
         return is_close(self.gap, self.rounding)

@@ -12,7 +12,7 @@ from circuitmatch.models.transformer import Gain
 from circuitmatch.models.transformer.attention import HeadNorm
 from circuitmatch.models.transformer.positions import Rotation
 
-_SAMPLES = 8
+_SAMPLES = 4
 _SCALINGS = {"mul": 1, "div": -1}
 
 Samples = Float[Tensor, "sample pos head d_head"]
@@ -115,7 +115,7 @@ def _positional(stretch: Stretch, d_head: int, keys: Projection | None) -> Proje
 
     if close(values := samples(1), values[:, :1].expand_as(values)):
         return at(0)
-    values = samples(_SAMPLES)
+    values = torch.cat([values, samples(_SAMPLES - 1)])
     # Scaled by log n, the first query is zero. A later one stands in, turned back as keys turn.
     place = min(int(values.any(-1).any(-1).any(0).int().argmax()), short.length - 1)
     found, first = at(place), values[:, place]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuitmatch.models.importers.module.graph import Graph, Node, Unmapped, close
@@ -15,6 +15,7 @@ _EXPONENTIALS = ("exp", "_softmax", "_safe_softmax")
 _HIDDEN = -9e3
 """A key this far below the best is masked. People add -1e4 or less."""
 _NUDGE, _HUGE = 1e-4, 1e9
+_STRIDE = 61
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,8 @@ class HeadGroup:
         return found
 
     def zeros(self) -> Scores:
-        return torch.zeros(self.size, self.graph.length, self.graph.length, dtype=torch.float64)
+        length = self.graph.length
+        return torch.zeros((), dtype=torch.float64).expand(self.size, length, length)
 
     def pattern(self, products: Scores, ids: Tensor | None = None) -> Scores:
         return self._run(products, self.z.factors[self.side], bool(self.side), ids)
@@ -116,18 +118,28 @@ def scoring(group: HeadGroup, whole: Graph) -> Scoring:
     first = int((scales != 0).all(1).int().argmax())
     scale, longer = scales[first], group.within(whole)
     # Scores over the whole context take a while, and most modules treat all of them alike.
-    if _bias(log_odds) is None and close(scales, scale.expand_as(scales)) and _is_even(longer):
+    if _bias(log_odds) is None and _is_constant(scales) and _is_even(longer):
         return Scoring(scale, None, None, cap)
-    log_odds = longer.log_odds(longer.zeros())
-    scales = _slopes(longer, log_odds, _NUDGE)
-    by_place = (scales / scales[first]).nan_to_num(1)
-    is_constant = close(by_place, torch.ones_like(by_place))
-    return Scoring(scale, None if is_constant else by_place, _bias(log_odds), cap)
+    log_odds, by_place = longer.log_odds(longer.zeros()), None
+    if not _is_constant(_slopes(longer, log_odds, _NUDGE, _some_queries(whole.length))):
+        scales = _slopes(longer, log_odds, _NUDGE)
+        by_place = (scales / scales[first]).nan_to_num(1)
+    return Scoring(scale, by_place, _bias(log_odds), cap)
 
 
 def slope_at(group: HeadGroup, place: int) -> Float[Tensor, "head"]:
     """Return by how much a product moves its score, for the query at one place."""
-    return _slopes(group, group.log_odds(group.zeros()), _NUDGE)[place]
+    return _slopes(group, group.log_odds(group.zeros()), _NUDGE, torch.tensor([place]))[0]
+
+
+def _is_constant(slopes: Float[Tensor, "query head"]) -> bool:
+    return close(slopes, slopes[:1].expand_as(slopes))
+
+
+def _some_queries(length: int) -> Int[Tensor, "query"]:
+    """Return the places at which a long pass is looked at first. The logits check the rest."""
+    places = torch.arange(length)
+    return places[(places < _STRIDE) | ((length - 1 - places) % _STRIDE == 0)]
 
 
 def _checked(group: HeadGroup) -> HeadGroup:
@@ -184,26 +196,33 @@ def _is_softmax(group: HeadGroup) -> bool:
         products = size * group.graph.random(*log_odds.shape)
         scores = scales * products
         scores = scores if cap is None else cap * torch.tanh(scores / cap)
-        wanted = (scores + _relative(log_odds)).softmax(-1).nan_to_num(0)
+        wanted = (
+            (scores + _relative(log_odds, torch.arange(group.graph.length)))
+            .softmax(-1)
+            .nan_to_num(0)
+        )
         if not close(group.pattern(products), wanted):
             return False
     return True
 
 
-def _relative(log_odds: Scores) -> Scores:
-    """Return the scores less each query's highest, with -inf at the keys that it cannot see."""
-    is_ahead = torch.ones(log_odds.shape[-2:], dtype=torch.bool).triu(1)
-    own = log_odds.masked_fill(is_ahead, -torch.inf)
-    own = own - own.amax(-1, keepdim=True)
+def _relative(log_odds: Scores, queries: Int[Tensor, "query"]) -> Scores:
+    """Return these queries' scores less their highest, with -inf at keys that they cannot see."""
+    is_ahead = torch.arange(log_odds.shape[-1]) > queries[:, None]
+    own = log_odds[:, queries].masked_fill_(is_ahead, -torch.inf)
+    own -= own.amax(-1, keepdim=True)
     return own.masked_fill_(~(own > _HIDDEN), -torch.inf)
 
 
-def _slopes(group: HeadGroup, log_odds: Scores, product: float) -> Float[Tensor, "place head"]:
+def _slopes(
+    group: HeadGroup, log_odds: Scores, product: float, queries: Int[Tensor, "query"] | None = None
+) -> Float[Tensor, "query head"]:
     """Give each query's best key this product, and return how far it gains for each unit."""
-    best = _relative(log_odds).topk(2)
-    products = group.zeros().scatter_(2, best.indices[..., :1], product)
-    gains = group.log_odds(products).gather(2, best.indices) - log_odds.gather(2, best.indices)
-    slopes = ((gains[..., 0] - gains[..., 1]) / product).T
+    queries = torch.arange(group.graph.length) if queries is None else queries
+    best, products = _relative(log_odds, queries).topk(2), group.zeros().contiguous()
+    products[torch.arange(group.size)[:, None], queries, best.indices[..., 0]] = product
+    new, old = (x[:, queries].gather(2, best.indices) for x in (group.log_odds(products), log_odds))
+    slopes = -((new - old).diff()[..., 0] / product).T
     # The scale does not matter to a query that sees one key, so it takes the first that does.
     is_known = best.values[..., 1].isfinite().T
     first = slopes.gather(0, is_known.int().argmax(0, keepdim=True))
@@ -219,18 +238,26 @@ def _cap(group: HeadGroup, log_odds: Scores) -> float | None:
 
 def _bias(log_odds: Scores) -> Bias | None:
     """Return the bias by query and distance, with no axis that it does not vary along."""
-    places = torch.arange(log_odds.shape[-1])
-    keys = (places[:, None] - places).expand_as(log_odds)
-    table = _relative(log_odds).gather(2, keys.clamp(min=0)).float()
+    length = log_odds.shape[-1]
     # The first query that has a distance has it with the least rounding.
-    own = table - table[..., :1]
-    by_distance = own.diagonal(0, 1, 2)[:, None]
-    rounding = 1e-6 * (1 + float(table.nan_to_num(neginf=0).abs().max()))
-    if (torch.isclose(own, by_distance, rtol=0, atol=rounding) | (keys < 0)).all():
-        table = by_distance
+    table = (log_odds[..., 0] - log_odds.diagonal(0, 1, 2))[:, None]
+    table = table.masked_fill(table <= _HIDDEN, -torch.inf)
+    some, is_there = _by_distance(log_odds, _some_queries(length))
+    rounding = 1e-6 * (1 + float(some.nan_to_num(neginf=0).abs().max()))
+    if not (torch.isclose(some - some[..., :1], table, rtol=0, atol=rounding) | ~is_there).all():
+        table = _by_distance(log_odds, torch.arange(length))[0]
     if not table.any():
         return None
-    return (table[:1] if table.equal(table[:1].expand_as(table)) else table).double()
+    return table[:1] if table.equal(table[:1].expand_as(table)) else table
+
+
+def _by_distance(
+    log_odds: Scores, queries: Int[Tensor, "query"]
+) -> tuple[Bias, Bool[Tensor, "query distance"]]:
+    """Return these queries' scores by distance, and at which distances they have a key."""
+    keys = queries[:, None] - torch.arange(log_odds.shape[-1])
+    own = _relative(log_odds, queries)
+    return own.gather(2, keys.clamp(min=0).expand_as(own)), keys >= 0
 
 
 def _is_even(group: HeadGroup) -> bool:

@@ -18,7 +18,7 @@ TEXT = "<bos> a b <sep>\n<bos> b <sep>\n"
 FILES = {
     "bom.txt": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     "wide.txt": TEXT.encode("utf-16"),
-    "spaces.txt": "// two\n<bos>\ta\xa0b  <sep>  \n<bos> “b” <sep>\n\n".encode(),
+    "spaces.txt": "// two\n<bos>\ta\xa0b  <sep>  \n<bos> “b” <sep>\n".encode(),
     "unspaced.txt": b"<bos>ab<sep>\nb<sep>",
     "padded.txt": b"<pad> <bos> a b <sep>\nb <sep> <pad> <pad>",
     "tokens.jsonl": b'["<bos>", "a", "b", "<sep>"]\n{"text": "b <sep>", "label": 1}',
@@ -66,10 +66,10 @@ def test_other_objects_are_refused(given, cause):
 @pytest.mark.parametrize(
     ("name", "content", "vocab", "cause"),
     [
-        ("x.jsonl", b"[0, 1]", "1 0", "could be the token 0 or the id of 1"),
+        ("x.jsonl", b"[0, 1]", "1 0", "all=tokens gives 0 1; --column all=ids gives 1 0"),
         ("x.txt", b"110", "0..20", "cut in several ways"),
         ("x.csv", b"a b,a\nb a,b", "a b", "which is the sequence"),
-        ("x.jsonl", b'{"x": "a", "y": "b"}', "a b", "is the sequence"),
+        ("x.jsonl", b'{"p": "a a", "q": "b b"}', "a b", "is the sequence"),
         ("x.jsonl", b'["a"]\n["a"', "a b", "line 2 is not JSON"),
         ("x.npy", lambda path: np.save(path, np.ones((2, 2))), "a b", "integer ids"),
         ("x.npy", lambda path: np.save(path, np.array([{}])), "a b", "more than arrays"),
@@ -124,8 +124,8 @@ DIGITS = "<pad> <bos> <sep> 0..9"
             "0 1",
             "011 100",
         ),
-        ("x.csv", "id,t1,t2,t3,out\n7,0,1,1,1\n8,1,0,0,0", "0 1", "011 100"),
-        ("x.csv", "t10,t9,note\n1,0,a long remark\n0,1,and another", "0 1", "01 10"),
+        ("x.csv", "id,t1,t2,t3,y\n7,0,1,1,1\n8,1,0,0,0", "0 1", "011 100"),
+        ("x.csv", "t9,t10,note\n1,0,a long remark\n0,1,and another", "0 1", "10 01"),
         ("x.csv", "0.0e+00,1.0e+00\n1.0e+00,0.0e+00", "0 1", "01 10"),
         ("x.csv", "bits\n011\n100", "0 1", "011 100"),
         ("x.csv", "0,1,1.0\n1,0,", "0 1", "011 10"),
@@ -219,7 +219,7 @@ def test_run_says_how_it_read_the_file_and_can_keep_the_empty_string(cli, tmp_pa
     assert [x["accepts"] for x in json.loads(cli(*command, "--column", 1)[1])] == [True, False]
 
 
-@pytest.mark.parametrize("text", ["0,1\n1,0\n2,1\n1,1\n0,0", "ab\nba\n\n\n\na b\nb"])
+@pytest.mark.parametrize("text", ["[0]\n[1]\n[2]\n[1]\n[0]", "ab\nba\n\n\n\na b\nb"])
 def test_chunks_are_read_as_the_whole_file_is(text, tmp_path, monkeypatch):
     # Only the third row shows that the numbers are ids.
     vocab = cm.Vocab.parse("1 0 a b")

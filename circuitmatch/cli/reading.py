@@ -42,7 +42,7 @@ def run(
         raise InputError("give either tokens or --inputs FILE")
     vocab = parsed.vocab or (known.get(parsed.task).vocab if parsed.task else None)
     named = {symbol.name for symbol in parsed.literals()}
-    lines, notes = spaced({"the input": words}, vocab, named), list[str]()
+    lines, notes = {"the input": spaced(words, vocab, named)}, list[str]()
     if vocab and keep_empty and BOS not in vocab:
         # No model reads these, so position 0 can always be had.
         vocab = Vocab((*vocab.tokens, BOS), (*vocab.ids, max(vocab.ids) + 1))

@@ -1,6 +1,6 @@
 """Reading and writing users' files, with errors that name the cause."""
 
-import codecs
+import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -31,13 +31,8 @@ def read_text(path: Path, what: str) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif raw[:2].count(0) == 1:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

@@ -1,25 +1,29 @@
 """Input sequences, from files or memory. Every source is a table, and one rule reads it.
 
-A sequence is one column of a row, or its cells together. A table with one such reading in the
-vocabulary is read, and one with several is refused.
+A reading is a choice of rows and columns. It leaves something out only where the source says so.
+A source with one reading is read, and one with several is refused with the `--column` of each.
 """
 
 import re
+import shlex
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from itertools import pairwise, takewhile
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circuitmatch.data import tables
+from circuitmatch.data import columns, reading
+from circuitmatch.data.alphabet import Alphabet, whole_number
 from circuitmatch.data.batch import Batch, encode
-from circuitmatch.data.files import check_size
-from circuitmatch.data.reading import MASK, ColumnReading, Lines, are_numbers, spaced, words_of
-from circuitmatch.data.tables import IDS, SEQUENCE, Table
-from circuitmatch.data.vocab import BOS, PAD, Vocab, is_special
-from circuitmatch.errors import InputError, Notice, suggest
+from circuitmatch.data.delimited import from_text
+from circuitmatch.data.files import check_size, read_text
+from circuitmatch.data.objects import from_arrays, from_json, from_object
+from circuitmatch.data.reading import AS_IDS, AS_TOKENS, ColumnReading, Lines, kinds_of
+from circuitmatch.data.tables import LENGTHS, Table
+from circuitmatch.data.vocab import BOS, PAD, Vocab
+from circuitmatch.errors import InputError, Notice
 
 MAX_BYTES = 64_000_000
 
@@ -28,7 +32,7 @@ Written = str | Path | Iterable[Any]
 Sequences = Batch | Written
 
 _SHOWN = 24
-_OTHER = re.compile(rf"id|index|idx|unnamed: 0|labels?|targets?|class|y|length|{MASK}")
+_MOST_READINGS = 8
 
 
 def read_inputs(
@@ -90,37 +94,42 @@ def read_chunks(
     notes: list[str],
 ) -> Iterator[Lines]:
     """Yield the inputs some rows at a time. Notes are added to `notes` after the last."""
-    what, column = "the list of inputs", str(column or "").strip().casefold()
-    if is_file := isinstance(source, str | Path):
-        what, path = f"the inputs file {source}", Path(str(source))
-        check_size(path, "inputs file", MAX_BYTES)
-        table = tables.from_file(path, vocab.symbols if vocab else named, bool(vocab), column)
-    else:
-        table = tables.from_data(source)
-    choices = _choices(table, column, vocab, named)
-    readings = {x: ColumnReading(table, own, vocab, named) for x, own in choices.items()}
-    # One mistyped token must be an error, and not a reason to read another column.
-    fitting = {x: own for x, own in readings.items() if len(readings) == 1 or own.fits()}
-    if any(x != y for pair in pairwise(fitting.values()) for x, y in zip(*pair, strict=True)):
-        shown = (f"--column {x} gives {_first(own)[1]}" for x, own in fitting.items())
-        raise InputError(
-            f"{what} has several readings, so which is the sequence? {'; '.join(shown)}"
-        )
-    chunks: Iterable[Lines] = next(iter((fitting or readings).values()), [])
-    if not (first := _first(chunks))[0]:
-        raise InputError(f"{what} has no sequences")
+    is_file = isinstance(source, str | Path)
+    what = f"the inputs file {source}" if is_file else "the list of inputs"
+    alphabet = Alphabet(vocab, named)
+    flag = "" if column is None else str(column).strip().casefold()
     if is_file:
-        notes += [*table.notes, "The first input ({}) was read as {}".format(*first)]
+        tables = _from_file(Path(str(source)), alphabet, flag)
+    else:
+        tables = from_object(source, alphabet)
+    only = _only_reading(_readings(tables, alphabet, flag), alphabet, what)
+    table, first = only.table, _first(only)
+    if not first and not keep_empty:
+        raise InputError(f"{what} has no sequences")
+    if not flag:
+        _check_lengths(only, what)
     empty: list[str] = []
-    for lines in chunks:
-        empty += (x for x in lines if not lines[x])
-        if empty and keep_empty and vocab and BOS not in vocab:
-            raise InputError(
-                f"{empty[0]}: the empty string is {BOS} alone, which the vocabulary lacks"
-            )
-        if kept := {x: own or [BOS] for x, own in lines.items() if own or keep_empty}:
-            yield kept
-    if empty and not keep_empty:
+    for start in range(0, len(table.rows), reading.CHUNK):
+        lines: Lines = {}
+        for index in range(start, min(start + reading.CHUNK, len(table.rows))):
+            if tokens := only.tokens(index):
+                lines[table.origin(index)] = tokens
+            elif not keep_empty:
+                empty.append(table.origin(index))
+            elif vocab and BOS not in vocab:
+                raise InputError(
+                    f"{table.origin(index)}: the empty string is {BOS} alone, which the "
+                    "vocabulary lacks"
+                )
+            else:
+                lines[table.origin(index)] = [BOS]
+        if lines:
+            yield lines
+    if is_file:
+        notes += table.notes
+    if is_file and first:
+        notes.append(f"The first input ({first[0]}) was read as {_shown(first[1])}")
+    if empty:
         notes.append(
             f"Empty lines were skipped: {len(empty):,}, the first at {empty[0]}. --keep-empty "
             "reads each as the empty string."
@@ -148,52 +157,133 @@ def with_bos(batch: Batch) -> Batch:
     return Batch(batch.vocab, symbols, batch.lengths + lacking, batch.offsets)
 
 
-def _choices(
-    table: Table, column: str, vocab: Vocab | None, named: Collection[str]
-) -> dict[str, list[int]]:
-    """Return sets of columns that may be the sequence, each by the `--column` that chooses it."""
-    rows, names = table.rows.values(), [x.casefold() for x in table.names]
-    labels = names or [str(k + 1) for k in range(max(map(len, rows), default=0))]
+def _from_file(path: Path, alphabet: Alphabet, flag: str) -> list[Table]:
+    check_size(path, "inputs file", MAX_BYTES)
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz", ".pt", ".pth"):
+        return from_arrays(path, alphabet)
+    text = read_text(path, "inputs file")
+    starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[\[{]\s*["\d]|\[\s*\n\s*")', text)
+    if suffix in (".json", ".jsonl", ".ndjson") or (
+        starts_as_json and starts_as_json[1][0] not in alphabet
+    ):
+        return from_json(text, path, alphabet)
+    given = {flag, *re.split(r"\.\.|[,:=]", flag)} - {"", AS_IDS, AS_TOKENS} | {flag}
+    return from_text(text, path, alphabet, given - {""})
 
-    def span(name: str) -> list[int]:
-        """Return the columns of a name, which also covers the unnamed columns after it."""
-        if name not in labels:
-            hint = suggest(name, labels) or f"; they are {', '.join(filter(None, labels[:20]))}"
-            raise InputError(f"the inputs have no column {name}{hint}")
-        first = labels.index(name)
-        return [first, *takewhile(lambda k: not labels[k], range(first + 1, len(labels)))]
 
-    if column:
-        low, _, high = column.partition("..")
-        is_all = column == "all" and column not in labels
-        first, last = (0, len(labels) - 1) if is_all else (span(low)[0], span(high or low)[-1])
-        return {column: [*range(first, last + 1)]}
-    known = [x for x in names if x in IDS][:1] or [*filter(SEQUENCE.fullmatch, names)]
-    if table.are_records or len(known) > 1 or (known and len(span(known[0])) == 1):
-        return {x: span(x) for x in known or names}
-    own = [k for k, x in enumerate(labels) if any(labels[: k + 1]) and not _OTHER.fullmatch(x)]
-    numbers = {k: int(x[0]) for k in own if (x := re.search(r"\d{1,9}$", labels[k]))}
-    numbered = sorted(numbers, key=numbers.__getitem__)
-    own = span(known[0]) if known else numbered if len(numbered) > 1 else own
-    if names and not own:
-        raise InputError(f"no column ({', '.join(names)}) is named as a sequence; give --column")
-    if all(sum(x != "" for x in row) < 2 for row in rows):
-        return {"all": own}
-    found = {f"{labels[own[0]]}..{labels[own[-1]]}" if len(own) < len(labels) else "all": own}
-    if not names and len(rows) > 2 and all(x[:1] == [str(k)] for k, x in enumerate(rows)):
-        found[f"2..{len(labels)}"] = own[1:]
-    cells = {x for row in rows for x in row if isinstance(x, str)} - {""}
-    if not any(map(is_special, cells)) and not (len(own) > 2 and are_numbers(table, cells, vocab)):
-        for k in own:
-            words = {x: [*map(str, words_of(row[k : k + 1]))] for x, row in table.rows.items()}
-            is_text = any(not isinstance(x, int) for row in rows for x in row[k : k + 1])
-            if is_text and any(len(x) > 1 for x in spaced(words, vocab, named).values()):
-                found[labels[k] or str(k + 1)] = [k]
+def _readings(tables: list[Table], alphabet: Alphabet, flag: str) -> dict[str, ColumnReading]:
+    """Return the readings that the source and `flag` allow, by the `--column` that chooses each.
+
+    That has up to three parts, as in `train:text=ids`: the table, its columns, and their kind.
+    """
+    spec, _, kind = flag.rpartition("=")
+    if kind not in (AS_TOKENS, AS_IDS) or not spec:
+        spec, kind = flag, ""
+    found = {}
+    for table, rest in _chosen_tables(tables, alphabet, spec):
+        choices = [columns.chosen(table, rest)] if rest else columns.possible(table, alphabet)
+        for own in choices[: 10 * _MOST_READINGS]:
+            name = columns.flag_for(table, own)
+            if table.key and len(tables) > 1:
+                name = f"{table.key}:{name}" if rest or len(choices) > 1 else table.key
+            elif table.key and table.key == spec.partition(":")[0]:
+                name = f"{table.key}:{name}"
+            kinds = [kind] if kind else kinds_of(table, own, alphabet)
+            for each in kinds:
+                full = f"{name}={each}" if kind or len(kinds) > 1 else name
+                found[full] = ColumnReading(table, own, each, alphabet)
     return found
 
 
-def _first(chunks: Iterable[Lines]) -> tuple[str, str]:
-    filled = ((x, own) for lines in chunks for x, own in lines.items() if own)
-    origin, words = next(filled, ("", ["nothing"]))
-    shown = " ".join(words[:_SHOWN])
-    return origin, f"{shown} ..." if len(words) > _SHOWN else shown
+def _chosen_tables(tables: list[Table], alphabet: Alphabet, spec: str) -> list[tuple[Table, str]]:
+    """Return the tables that `spec` leaves, each with what it says of their columns."""
+    tables = [table for table in tables if table.rows and table.width]
+    keyed = []
+    for table in (x for x in tables if x.key and spec):
+        key = table.key.casefold()
+        if f"{spec}:".startswith(f"{key}:") or key.startswith(f"{spec}:"):
+            keyed.append((table, spec[len(key) + 1 :]))
+    if keyed:
+        return keyed
+    if len(tables) > 1 and not tables[0].is_text:
+        # Parts with no tokens are notes on the data.
+        tables = [x for x in tables if _has_sequences(x, alphabet)] or tables
+    return [(table, spec) for table in tables]
+
+
+def _has_sequences(table: Table, alphabet: Alphabet) -> bool:
+    return any(
+        columns.has_tokens(table, k, alphabet) or not isinstance(table.filled(k)[0], str)
+        for k in range(table.width)
+    )
+
+
+def _only_reading(
+    readings: dict[str, ColumnReading], alphabet: Alphabet, what: str
+) -> ColumnReading:
+    """Return the one reading. One that fails still counts, or a slip would choose another."""
+    if not readings:
+        raise InputError(f"{what} has no sequences")
+    first, *others = readings.values()
+    if all(_are_equal(first, other) for other in others):
+        return first
+    working, failing = [], []
+    for flag, own in readings.items():
+        try:
+            _check_start(own, alphabet)
+        except InputError as error:
+            failing.append(f"{flag} would fail: {error}")
+            continue
+        example = _first(own)
+        shown = _shown(example[1]) if example else "nothing"
+        working.append(f"--column {shlex.quote(flag)} gives {shown}")
+        if len(working) == _MOST_READINGS:
+            break
+    if not working:
+        _check_start(first, alphabet)
+    listed = "; ".join([*working, *failing[:2]])
+    raise InputError(f"{what} has several readings, so which is the sequence? {listed}")
+
+
+def _are_equal(one: ColumnReading, other: ColumnReading) -> bool:
+    try:
+        return all(a == b for a, b in zip_longest(one, other))
+    except InputError:
+        return False
+
+
+def _check_start(own: ColumnReading, alphabet: Alphabet) -> None:
+    """Raise the first fault in the first rows."""
+    lines = {own.table.origin(k): tokens for k, tokens in enumerate(islice(own, 200)) if tokens}
+    if alphabet.vocab:
+        encode(alphabet.vocab, lines)
+
+
+def _check_lengths(own: ColumnReading, what: str) -> None:
+    """Refuse rows that are filled up with a real token, which only a column of lengths shows."""
+    table = own.table
+    column = next((k for k, name in enumerate(table.folded_names) if name in LENGTHS), None)
+    if column is None:
+        return
+    sizes, lengths, tails = set(), set(), set()
+    for row, tokens in islice(zip(table.rows, own, strict=True), 200):
+        if tokens and column < len(row) and (length := whole_number(row[column])):
+            sizes.add(len(tokens))
+            lengths.add(length)
+            tails.update(tokens[length:][-1:])
+    if len(sizes) == 1 and len(lengths) > 1 and len(tails) == 1 and PAD not in tails:
+        raise InputError(
+            f"{what} has rows of one length, but its column {table.names[column]} varies, so is "
+            f"{tails.pop()} padding? If so, pad with -1 or add an attention_mask; if not, give "
+            f"--column {shlex.quote(columns.flag_for(table, own.columns))}"
+        )
+
+
+def _first(own: ColumnReading) -> tuple[str, list[str]] | None:
+    return next(((own.table.origin(k), tokens) for k, tokens in enumerate(own) if tokens), None)
+
+
+def _shown(tokens: list[str]) -> str:
+    shown = " ".join(token[:40] for token in tokens[:_SHOWN])
+    return f"{shown} ..." if len(tokens) > _SHOWN else shown

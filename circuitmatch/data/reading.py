@@ -1,147 +1,231 @@
-"""Some columns of a table as sequences of tokens, a chunk of rows at a time."""
+"""Some columns of a table as sequences of tokens."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import lru_cache
-from itertools import chain, islice
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import compress
 from sys import intern
 from typing import Any
 
-from circuitmatch.data.tables import IDS, PIECE, Table
-from circuitmatch.data.vocab import PAD, Vocab, is_special
+from circuitmatch.data.alphabet import Alphabet, is_marker, whole_number
+from circuitmatch.data.tables import IDS, MASK, Row, Table, is_blank, is_list, words_of
+from circuitmatch.data.vocab import BOS, PAD, Vocab
 from circuitmatch.errors import InputError
 
 Lines = dict[str, list[str]]
 """The tokens of each sequence, by where in the file it stands. Equal tokens are one string."""
 
-MASK = "attention_mask"
 CHUNK = 4_096
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(\.0+)?|-?\d(\.\d+)?[eE]\+0\d")
+AS_TOKENS, AS_IDS = "tokens", "ids"
+
+# What an empty cell and a negative number become. Neither can be a token.
+_BLANK, _NEGATIVE = "", "\0"
 
 
 class ColumnReading:
-    """Whether the words are tokens or ids is decided on all rows, so chunks cannot differ in it."""
+    """The sequences that some columns give, if their numbers are of one kind: tokens or ids."""
 
-    def __init__(
-        self, table: Table, columns: list[int], vocab: Vocab | None, named: Collection[str]
-    ) -> None:
-        self._table, self._columns, self._vocab, self._named = table, columns, vocab, named
-        self._names = names = [x.casefold() for x in table.names]
-        used, kinds, is_long = set[Any](), set[type](), False
-        for _, words in self._rows():
-            used.update(words)
-            kinds.update(map(type, words))
-            is_long |= len(words) > 1
-        texts, is_named = {*map(str, used)}, any(names[k] in IDS for k in columns if names)
-        are_ids = is_named and all(map(_NUMBER.fullmatch, texts))
-        self._are_text, self._tokens, self._are_ids = kinds <= {str}, None, False
-        if are_ids or kinds == {int} or (is_long and are_numbers(table, texts, vocab)):
-            # Negative numbers are padding.
-            numbers = {x: int(float(x)) for x in used if float(x) >= 0}
-            tokens, self._are_ids = self._from_numbers(numbers, are_ids)
-            self._tokens = {x: tokens[k] for x, k in numbers.items()}
+    def __init__(self, table: Table, columns: list[int], kind: str, alphabet: Alphabet) -> None:
+        self.table, self.columns, self.kind, self._alphabet = table, columns, kind, alphabet
+        is_run = columns == [*range(columns[0], columns[0] + len(columns))]
+        self._run = slice(columns[0], columns[-1] + 1) if is_run else None
+        self._known: dict[Any, str] = {_BLANK: _BLANK}
+        self._has_padding = False
 
-    def __iter__(self) -> Iterator[Lines]:
-        # With no vocabulary, how words are cut depends on all the rows.
-        rows, size = self._rows(), CHUNK if self._vocab else None
-        while lines := dict(islice(rows, size)):
-            if (tokens := self._tokens) is None:
-                lines = lines if self._are_text else _rewritten(lines, str)
-                yield spaced(lines, self._vocab, self._named)
-                continue
-            for words in lines.values():
-                words[:] = [tokens[x] for x in words if x in tokens]
-                while self._are_ids and words and words[-1] == PAD:
-                    words.pop()
-            yield lines
+    def __iter__(self) -> Iterator[list[str]]:
+        return map(self.tokens, range(len(self.table.rows)))
 
-    def fits(self) -> bool:
-        """Return whether at least half of its sequences have only tokens of the vocabulary."""
-        known = self._vocab and self._vocab.symbols.keys()
-        rows = (x for lines in self for x in lines.values() if x)
-        marks = [not known or known >= {*x} for x in rows]
-        return 2 * sum(marks) >= len(marks) > 0
+    def tokens(self, index: int) -> list[str]:
+        """Return the tokens of one row, without its padding."""
+        try:
+            return self.tokens_of(self.table.rows[index])
+        except InputError as error:
+            raise InputError(f"{self.table.origin(index)}: {error}") from None
 
-    def _rows(self) -> Iterator[tuple[str, list[Any]]]:
-        masks = [k for k, name in enumerate(self._names) if name == MASK]
-        for origin, row in self._table.rows.items():
-            words = words_of(row[k] for k in self._columns if k < len(row))
-            mask = words_of(row[k] for k in masks if k < len(row))
-            if any(hidden := [x in (0, "0") for x in mask]):
-                if len(mask) != len(words):
-                    raise InputError(f"{origin}: the {MASK} does not have the sequence's length")
-                words = [x for x, is_hidden in zip(words, hidden, strict=True) if not is_hidden]
-            yield origin, words
+    def tokens_of(self, row: Row) -> list[str]:
+        cells = row[self._run] if self._run else _cells(row, self.columns)
+        is_single = len(cells) == 1
+        words = self._words(cells[0]) if is_single else cells
+        if self._mask is not None:
+            words = _unmasked(words, _cells(row, [self._mask])[0])
+        try:
+            tokens = [*map(self._known.__getitem__, words)]
+        except (KeyError, TypeError):
+            is_listed = is_single and is_list(cells[0])
+            tokens = []
+            for word in words:
+                tokens += self._tokens(word, may_cut=not is_listed)
+        if not all(tokens) or (self._has_padding and _NEGATIVE in tokens):
+            tokens = _without_padding(tokens)
+        while self.kind == AS_IDS and tokens and tokens[-1] == PAD:
+            tokens.pop()
+        return tokens
 
-    def _from_numbers(self, numbers: dict[Any, int], are_ids: bool) -> tuple[dict[int, str], bool]:
-        """Return the token of each, and whether they are ids. They are, unless only tokens fit."""
-        vocab, used = self._vocab, {*numbers.values()}
-        if not vocab:
-            if are_ids:
-                raise InputError(
-                    "the inputs are ids, so the program needs a vocab line to name them"
-                )
-            return {x: str(x) for x in used}, False
-        tokens = dict(zip(vocab.ids, vocab.tokens, strict=True))
-        if not are_ids and all(str(x) in vocab for x in used):
-            if used <= tokens.keys() and (odd := [x for x in sorted(used) if tokens[x] != str(x)]):
-                raise InputError(
-                    f"{next(iter(self._table.rows))}: {odd[0]} could be the token {odd[0]} or the "
-                    f"id of {tokens[odd[0]]}; quote tokens, or put ids under the name input_ids"
-                )
-            return {x: str(x) for x in used}, False
-        for origin, row in self._rows() if not used <= tokens.keys() else ():
-            if unknown := [numbers[x] for x in row if x in numbers and numbers[x] not in tokens]:
-                raise InputError(
-                    f"{origin}: no token has the id {unknown[0]}; pad with -1 or with {PAD}"
-                )
-        return tokens, True
+    @cached_property
+    def _mask(self) -> int | None:
+        """The column of the attention mask. If the table has ids, it is theirs alone."""
+        names = self.table.folded_names
+        ids = [k for k, name in enumerate(names) if name in IDS]
+        if MASK not in names or (ids and self.columns[0] not in ids):
+            return None
+        return names.index(MASK)
 
+    @cached_property
+    def _are_numbers(self) -> bool:
+        return _numbers(self.table, self.columns) is not None
 
-def spaced(lines: Lines, vocab: Vocab | None, named: Collection[str] = ()) -> Lines:
-    """Cut words such as `aabb` into characters, in place, if every token is one character."""
-    known = vocab.symbols if vocab else named
-    if any(len(token) > 1 and not is_special(token) for token in known):
-        return lines
-    if not vocab and any(sum(not is_special(x) for x in words) > 1 for words in lines.values()):
-        return lines
+    @cached_property
+    def _is_unspaced(self) -> bool:
+        """Whether words are cut. With no vocabulary, they are if no row has several."""
+        if self._alphabet.vocab:
+            return True
+        rows = (_cells(row, self.columns) for row in self.table.rows)
+        return not any(_has_spaces([x for cell in row for x in words_of(cell)]) for row in rows)
 
-    def pieces(word: str) -> list[str]:
-        if word in known:
-            return [word]
-        cut = PIECE.findall(word)
-        return cut if not vocab or all(x in vocab for x in cut) else [word]
+    def _words(self, cell: Any) -> list[Any]:
+        if not isinstance(cell, str):
+            return words_of(cell)
+        if self.table.is_text and "\n" in cell:
+            raise InputError("a quoted cell runs over several lines; is a quote left open?")
+        return [cell] if cell in self._alphabet else cell.split()
 
-    for words in lines.values():
-        if not all(map(known.__contains__, words)):
-            words[:] = map(intern, chain.from_iterable(map(pieces, words)))
-    return lines
+    def _tokens(self, word: Any, may_cut: bool) -> list[str]:
+        """Return the tokens of a cell or a word that was not met before."""
+        if word is Ellipsis:
+            raise InputError("the array was cut short with ... when it was saved; save lists")
+        if is_list(word) or isinstance(word, dict):
+            if not may_cut or isinstance(word, dict):
+                raise InputError("a sequence is a list of tokens, and this one has lists in it")
+            return [x for item in words_of(word) for x in self._tokens(item, may_cut=False)]
+        if word in self._known:
+            return [self._known[word]]
+        if isinstance(word, str) and may_cut:
+            if (words := self._words(word)) != [word]:
+                return [x for part in words for x in self._tokens(part, may_cut)]
+            is_number = self._are_numbers and (self.kind == AS_IDS or not word.isdecimal())
+            if not is_number and self._is_unspaced and len(cut := self._alphabet.cut(word)) > 1:
+                return cut if word.isascii() and "<" not in word else [*map(intern, cut)]
+        self._known[word] = token = intern(self._token(word))
+        self._has_padding |= token == _NEGATIVE
+        return [token]
 
-
-def words_of(cells: Iterable[Any]) -> list[Any]:
-    """Text, and whole numbers where the cells hold those."""
-    words: list[Any] = []
-    for cell in cells:
-        if isinstance(cell, str):
-            words += map(intern, cell.split())
-        else:
-            items = cell if isinstance(cell, list) else [cell]
-            words += (x if isinstance(x, (str, int)) else repr(x) for x in items)
-    return words
+    def _token(self, word: Any) -> str:
+        alphabet, number = self._alphabet, whole_number(word)
+        if word == "nan" and self._are_numbers and word not in alphabet:
+            return _BLANK
+        if number is None:
+            return str(word)
+        if self.kind == AS_IDS and (self.table.is_text or not isinstance(word, str)):
+            if not alphabet.vocab:
+                raise InputError("the inputs are ids, so the program needs a vocab line")
+            if number >= 0 and number not in alphabet.by_id:
+                raise InputError(f"no token has the id {number}; pad with -1 or with {PAD}")
+            return alphabet.by_id.get(number, _NEGATIVE)
+        if str(word) in alphabet:
+            return str(word)
+        if number < 0 and self._are_numbers and str(number) not in alphabet:
+            if alphabet.vocab or not isinstance(word, str):
+                return _NEGATIVE
+            if _could_be_padding(number, _numbers(self.table, self.columns) or []):
+                raise InputError(f"{word} could be a token or padding; a vocab line settles that")
+        return str(number) if str(number) in alphabet or not alphabet.vocab else str(word)
 
 
-def are_numbers(table: Table, words: set[str], vocab: Vocab | None) -> bool:
-    """Return whether a spreadsheet's cells are tokens or ids as numbers, and not as text."""
-    are_whole = (_NUMBER.fullmatch(x) and float(x).is_integer() for x in words)
-    if not (table.is_spreadsheet and vocab and all(are_whole)):
-        return False
-    numbers = {x for word in words if (x := int(float(word))) >= 0}
-    fits = numbers <= {*vocab.ids} or all(str(x) in vocab for x in numbers)
-    return fits and not all(x in vocab for x in words)
+def kinds_of(table: Table, columns: list[int], alphabet: Alphabet) -> list[str]:
+    """Return what the numbers in these columns may be: tokens, ids, or either."""
+    if table.has_ids or table.folded_names[columns[0]] in IDS:
+        return [AS_IDS]
+    rows = _numbers(table, columns)
+    if rows is None or not alphabet.vocab:
+        return [AS_TOKENS]
+    cells = [cell for row in table.sample for cell in _cells(row, columns)]
+    words = [word for cell in cells for word in words_of(cell)[:1] if not is_blank(word)]
+    is_quoted = any(isinstance(word, str) for word in words)
+    if is_quoted and not table.is_text:
+        return [AS_TOKENS]
+    used = {x for row in rows for x in row if x >= 0 or str(x) in alphabet}
+    are_tokens = all(str(x) in alphabet for x in used)
+    are_ids = used <= alphabet.by_id.keys()
+    if not is_quoted and (not table.names or any(map(is_list, cells))):
+        # A list of numbers is as likely to hold ids as tokens.
+        if not are_tokens or (are_ids and all(alphabet.by_id[x] == str(x) for x in used)):
+            return [AS_IDS]
+        return [AS_TOKENS, AS_IDS] if are_ids else [AS_TOKENS]
+    if are_tokens or not are_ids:
+        return [AS_TOKENS]
+    # Text is tokens, so a slip in it or a wrong vocabulary must not turn it into ids.
+    sequences = [[alphabet.by_id[x] for x in row if x >= 0] for row in rows]
+    starts = [[x for x in tokens if x != PAD] for tokens in sequences if tokens]
+    have_bos = all(tokens[:1] == [BOS] and BOS not in tokens[1:] for tokens in starts)
+    if have_bos or (len(columns) > 1 and not alphabet.has_numbers):
+        return [AS_IDS]
+    return [AS_TOKENS, AS_IDS]
 
 
-def _rewritten(rows: dict[str, list[Any]], token: Callable[[Any], str]) -> Lines:
-    shared = lru_cache(None, typed=True)(token)
-    for row in rows.values():
-        row[:] = map(shared, row)
-    return rows
+def spaced(words: list[str], vocab: Vocab | None, named: Collection[str]) -> list[str]:
+    """Return the tokens of one typed sequence, with words such as `aabb` cut into characters."""
+    alphabet = Alphabet(vocab, named)
+    if not vocab and _has_spaces(words):
+        return words
+    return [token for word in words for token in alphabet.cut(word)]
+
+
+def _has_spaces(words: list[Any]) -> bool:
+    return len(words) > 1 and sum(not is_marker(word) for word in words) > 1
+
+
+def _cells(row: Row, columns: list[int]) -> Row:
+    return [row[k] if k < len(row) else "" for k in columns]
+
+
+def _numbers(table: Table, columns: list[int]) -> list[list[int]] | None:
+    """Return the sampled rows if they are all numbers, and not strings of digits."""
+    rows, values = [], dict[Any, int]()
+    is_string = True
+    for row in table.sample:
+        words = [x for cell in _cells(row, columns) for x in words_of(cell)]
+        words = [x for x in words if x not in ("", "nan")]
+        is_string &= len(words) < 2 and all(isinstance(word, str) for word in words)
+        for word in words:
+            if is_list(word) or isinstance(word, dict):
+                return None
+            if word not in values:
+                if (number := whole_number(word)) is None:
+                    return None
+                values[word] = number
+        rows.append([values[word] for word in words])
+    return None if is_string else rows
+
+
+def _could_be_padding(number: int, rows: list[list[int]]) -> bool:
+    """Return whether the rows have one length, and nothing else follows this number in any."""
+    tails = (row[row.index(number) :] for row in rows if number in row)
+    return len({len(row) for row in rows if row}) == 1 and all({*x} == {number} for x in tails)
+
+
+def _unmasked(words: list[Any], mask: Any) -> list[Any]:
+    is_shown = [x != "False" and whole_number(x) != 0 for x in words_of(mask)]
+    if all(is_shown):
+        return words
+    if len(is_shown) != len(words):
+        raise InputError(f"the {MASK} does not have the sequence's length")
+    return [*compress(words, is_shown)]
+
+
+def _without_padding(tokens: list[str]) -> list[str]:
+    start, end = 0, len(tokens)
+    while end and tokens[end - 1] in (_BLANK, _NEGATIVE):
+        end -= 1
+    while start < end and tokens[start] in (_BLANK, _NEGATIVE):
+        start += 1
+    kept = tokens[start:end]
+    if _BLANK in kept:
+        raise InputError(
+            "an empty cell stands between tokens, and padding is only at an end; fill it, or "
+            "choose the columns with --column"
+        )
+    if _NEGATIVE in kept or (_NEGATIVE in tokens[:start] and _NEGATIVE in tokens[end:]):
+        raise InputError(
+            "negative numbers stand among the tokens, and padding is only at an end; if they "
+            "are tokens, put them in the vocabulary"
+        )
+    return kept

@@ -1,0 +1,213 @@
+"""Finding the header of a table that was written as text."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from circuitmatch.data.alphabet import Alphabet, has_letters, whole_number
+from circuitmatch.data.tables import (
+    OTHERS,
+    SEQUENCES,
+    Row,
+    Table,
+    counts_up,
+    is_blank,
+    numbered,
+    series,
+    spread,
+)
+from circuitmatch.errors import InputError
+
+HEADER = "header"
+"""The `--column` which says that there is one."""
+
+_MOST_TITLES = 50
+
+
+def with_header(
+    table: Table, alphabet: Alphabet, given: Collection[str], is_spreadsheet: bool
+) -> list[Table]:
+    """Return the table without its header, or both with and without a row that may be one.
+
+    `given` are the words of `--column`.
+    """
+    top = _Top(table, alphabet, given, is_spreadsheet or table.width > 1)
+    if (index := top.header()) is not None:
+        headed = _below(table, index)
+        if len(headed.names) == 1 < headed.width and headed.folded_names[0] not in given:
+            # This may be a title, with a row below it that may be the header.
+            untitled = with_header(replace(headed, names=[]), alphabet, given, is_spreadsheet)
+            if untitled[-1].names:
+                return untitled
+        is_asked = HEADER in given and HEADER not in headed.folded_names
+        return [replace(headed, key=HEADER) if is_asked else headed]
+    index = top.doubtful_header()
+    if HEADER in given and top.written:
+        return [replace(_below(table, top.written[0] if index is None else index), key=HEADER)]
+    if index is None or given:
+        return [table]
+    return [table, replace(_below(table, index), key=HEADER)]
+
+
+def are_all_names(words: list[str]) -> bool:
+    """Return whether each of several words is a name with a meaning, or one of a series."""
+    folded = [word.casefold() for word in words]
+    in_series = {k for family in series(folded) for k in family if has_letters(folded[k])}
+    known = (k in in_series or x in SEQUENCES or x in OTHERS for k, x in enumerate(folded))
+    return len(words) > 1 and all(known)
+
+
+class _Top:
+    """The rows at the top of a table, as text."""
+
+    def __init__(
+        self, table: Table, alphabet: Alphabet, given: Collection[str], is_table: bool
+    ) -> None:
+        self._table, self._alphabet, self._is_table = table, alphabet, is_table
+        self._given = {x for x in given if x == "0" or not x.isdecimal()} - {"all", HEADER}
+        self._rows: dict[int, list[str]] = {}
+        for index, row in enumerate(table.rows):
+            if row:
+                self._rows[index] = _texts(row)
+            if len(self._rows) > _MOST_TITLES:
+                break
+        self.written = [*self._rows]
+
+    def header(self) -> int | None:
+        """Return the row that cannot be data, and has nothing but titles above it."""
+        named = []
+        for index in self.written:
+            if self._has_names(index) and self._is_set_off(index):
+                named.append(index)
+            if not self._could_be_title(index):
+                break
+        prose = self._prose(self._alphabet) if self._alphabet.vocab else []
+        return self._best(named, prose)
+
+    def doubtful_header(self) -> int | None:
+        """Return the row that looks like a header, and could also be data."""
+        if not self._is_table or len(self.written) < 2:
+            return None
+        first = self.written[0]
+        cells = self._rows[first]
+        if self._is_numbering(first) and "0" in cells[:2]:
+            return first
+        if any(x.casefold() in SEQUENCES for x in cells) or self._has_words_over_numbers(first):
+            return first
+        lower = spread(self._table.rows[len(self._table.rows) // 2 :])
+        seen = self._alphabet.seen_in(text for row in lower for text in _texts(row))
+        return self._best([], self._prose(seen))
+
+    def _best(self, named: list[int], prose: list[int]) -> int | None:
+        """Return the row that spans the table best. Known names, then a lower place, break ties."""
+        rows = {*named, *prose}
+        if not rows:
+            return None
+        width = max(map(len, self._below(max(rows))), default=1)
+        return max(rows, key=lambda k: (min(len(self._rows[k]), width), k in named, k))
+
+    def _below(self, index: int) -> list[Row]:
+        return [row for row in spread(self._table.rows[index + 1 :]) if row]
+
+    def _prose(self, alphabet: Alphabet) -> list[int]:
+        """Return the rows of words that stand before the first row with tokens."""
+        for count, index in enumerate(self.written if self._is_table else []):
+            if not alphabet.is_prose(self._rows[index]):
+                return self.written[:count]
+        return []
+
+    def _could_be_title(self, index: int) -> bool:
+        first = next(filter(None, self._rows[index]))
+        return has_letters(" ".join(self._rows[index])) and not self._alphabet.spells(first)
+
+    def _is_set_off(self, index: int) -> bool:
+        """Return whether the rows above differ from data. With no vocabulary, only shape shows."""
+        above = [row for k, row in self._rows.items() if k < index]
+        if self._alphabet.vocab or not above or index - 1 not in self._rows:
+            return True
+        return all(len(row) < len(self._rows[index]) for row in above)
+
+    def _has_names(self, index: int) -> bool:
+        cells = self._rows[index]
+        if any(x.casefold() in self._given for x in cells):
+            return True
+        names = [x.casefold() for x in cells if x and x not in self._alphabet]
+        if any(name in SEQUENCES for name in names):
+            return True
+        if not self._is_table:
+            return False
+        # The label of a row can be y.
+        if len(cells) > 1 and any(name in OTHERS and name != "y" for name in names):
+            return True
+        return self._is_series(index) or (self._is_numbering(index) and not self._fits(index))
+
+    def _is_series(self, index: int) -> bool:
+        """Return whether it is mostly names such as `t1`, which the rows below are not."""
+        cells = [x for x in self._rows[index] if x]
+        names = [x for x in cells if has_letters(x) and not self._alphabet.spells(x)]
+        stems = [found[0] for name in names if (found := numbered(name))]
+        if not series(names) or 2 * len(stems) < len(cells):
+            return False
+        below = {text for row in self._below(index) for text in _texts(row)}
+        return not any(found[0] in stems for text in below if (found := numbered(text)))
+
+    def _is_numbering(self, index: int) -> bool:
+        """Return whether it numbers the columns, as pandas does where they have no names."""
+        cells = self._rows[index]
+        digits = [x for x in cells if x and (x in self._alphabet or not x.isidentifier())]
+        if not digits or not all(x.isdecimal() and x == str(whole_number(x)) for x in digits):
+            return False
+        words = [x for x in cells if x and x not in digits]
+        if any(map(self._alphabet.resembles, words)) or len(cells) < self._width_below(index):
+            return False
+        below = {text for row in self._below(index) for text in _texts(row)}
+        return counts_up([*map(int, digits)]) and below.isdisjoint(words)
+
+    def _width_below(self, index: int) -> int:
+        return max(map(len, self._table.rows[index + 1 :]), default=0)
+
+    def _fits(self, index: int) -> bool:
+        """Return whether a row that numbers the columns could be data after all."""
+        cells, below = self._rows[index], self._below(index)
+        if not cells[0]:
+            # pandas leaves its index unnamed, and no two rows have the same.
+            starts = {str(row[0]) for row in below}
+            if cells[1] == "0" and len(starts - {""}) == len(below):
+                return False
+        if not self._alphabet.vocab:
+            return True
+        digits = [x for x in cells if x.isdecimal()]
+        strangers = [x for x in digits if not self._alphabet.spells(x)]
+        texts = {text for row in below for text in _texts(row)} - {""}
+        are_numbers = all(whole_number(text) is not None for text in texts)
+        if are_numbers and all(int(x) in self._alphabet.by_id for x in digits):
+            return True
+        # One wrong number may be a slip, unless pandas would have written just this row.
+        return len(strangers) < (1 if digits[0] == "0" else 2)
+
+    def _has_words_over_numbers(self, index: int) -> bool:
+        cells, below = self._rows[index], self._below(index)
+        if not all(has_letters(x) for x in cells if x):
+            return False
+        for column, cell in enumerate(cells):
+            under = [str(row[column]) for row in below if column < len(row)]
+            if cell and under and all(x.isdecimal() for x in under):
+                return True
+        return False
+
+
+def _texts(row: Row) -> list[str]:
+    return [" ".join(map(str, x)) or "[]" if isinstance(x, list) else x for x in row]
+
+
+def _below(table: Table, index: int) -> Table:
+    """Return the rows below this one, with its cells as their names."""
+    names, rows, origin = _texts(table.rows[index]), table.rows[index + 1 :], table.origin(index)
+    width = max(map(len, rows), default=0)
+    if width > len(names) > 1 and not any(map(is_blank, names[1:])):
+        raise InputError(
+            f"{origin} names {len(names)} columns, but rows are wider than the header "
+            f"({width}); name every column, or remove the header"
+        )
+    note = f"{origin} was taken as the header, and nothing above it as data."
+    numbers = table.numbers[index + 1 :]
+    return replace(table, rows=rows, numbers=numbers, names=names, notes=[*table.notes, note])

@@ -37,6 +37,8 @@ def has_tokens(table: Table, column: int, alphabet: Alphabet) -> bool:
     if not alphabet.vocab:
         return True
     cells = [words_of(cell)[:50] if is_list(cell) else cell for cell in table.filled(column)]
+    # A negative number may be padding, and so shows nothing.
+    cells = [cell for cell in cells if (whole_number(cell) or 0) >= 0]
 
     def looks_right(cell: Any) -> bool:
         if not isinstance(cell, list):

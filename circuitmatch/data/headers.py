@@ -30,22 +30,27 @@ def with_header(
 
     `given` are the words of `--column`.
     """
-    top = _Top(table, alphabet, given, is_spreadsheet or table.width > 1)
-    if (index := top.header()) is not None:
-        headed = _below(table, index)
-        if len(headed.names) == 1 < headed.width and headed.folded_names[0] not in given:
-            # This may be a title, with a row below it that may be the header.
-            untitled = with_header(replace(headed, names=[]), alphabet, given, is_spreadsheet)
-            if untitled[-1].names:
-                return untitled
-        is_asked = HEADER in given and HEADER not in headed.folded_names
-        return [replace(headed, key=HEADER) if is_asked else headed]
-    index = top.doubtful_header()
-    if HEADER in given and top.written:
-        return [replace(_below(table, top.written[0] if index is None else index), key=HEADER)]
-    if index is None or given:
+    top = _Top(table, alphabet, is_spreadsheet or table.width > 1)
+    index = top.header()
+    if index is not None and len(table.rows[index]) == 1 < table.width:
+        # This may be a title, with a row below it that may be the header.
+        untitled = replace(_below(table, index), names=[])
+        if (found := with_header(untitled, alphabet, given, is_spreadsheet))[-1].names:
+            return found
+    if index is None and not given:
+        doubtful = top.doubtful_header()
+        if doubtful is None:
+            return [table]
+        return [table, replace(_below(table, doubtful), key=HEADER)]
+    if index is None and HEADER in given and top.written:
+        index = top.doubtful_header() or top.written[0]
+    if index is None:
+        index = top.row_with(given)
+    if index is None:
         return [table]
-    return [table, replace(_below(table, index), key=HEADER)]
+    headed = _below(table, index)
+    is_asked = HEADER in given and HEADER not in headed.folded_names
+    return [replace(headed, key=HEADER) if is_asked else headed]
 
 
 def are_all_names(words: list[str]) -> bool:
@@ -59,11 +64,8 @@ def are_all_names(words: list[str]) -> bool:
 class _Top:
     """The rows at the top of a table, as text."""
 
-    def __init__(
-        self, table: Table, alphabet: Alphabet, given: Collection[str], is_table: bool
-    ) -> None:
+    def __init__(self, table: Table, alphabet: Alphabet, is_table: bool) -> None:
         self._table, self._alphabet, self._is_table = table, alphabet, is_table
-        self._given = {x for x in given if x == "0" or not x.isdecimal()} - {"all", HEADER}
         self._rows: dict[int, list[str]] = {}
         for index, row in enumerate(table.rows):
             if row:
@@ -74,12 +76,7 @@ class _Top:
 
     def header(self) -> int | None:
         """Return the row that cannot be data, and has nothing but titles above it."""
-        named = []
-        for index in self.written:
-            if self._has_names(index) and self._is_set_off(index):
-                named.append(index)
-            if not self._could_be_title(index):
-                break
+        named = [k for k in self._under_titles() if self._has_names(k) and self._is_set_off(k)]
         prose = self._prose(self._alphabet) if self._alphabet.vocab else []
         return self._best(named, prose)
 
@@ -89,13 +86,27 @@ class _Top:
             return None
         first = self.written[0]
         cells = self._rows[first]
+        is_title = len(cells) == 1 < self._table.width and has_letters(cells[0])
+        if is_title and first + 1 not in self._rows and not self._alphabet.spells(cells[0]):
+            return self.written[1]
         if self._is_numbering(first) and "0" in cells[:2]:
             return first
         if any(x.casefold() in SEQUENCES for x in cells) or self._has_words_over_numbers(first):
             return first
         lower = spread(self._table.rows[len(self._table.rows) // 2 :])
         seen = self._alphabet.seen_in(text for row in lower for text in _texts(row))
-        return self._best([], self._prose(seen))
+        prose = [k for k in self._prose(seen) if all(map(has_letters, filter(None, self._rows[k])))]
+        return self._best([], prose)
+
+    def row_with(self, given: Collection[str]) -> int | None:
+        """Return the first row that has one of these names. Numbers are places, but for 0."""
+        names = {name for name in given if not name.isdecimal()} - {"all"}
+        for index in self._under_titles():
+            if any(cell.casefold() in names for cell in self._rows[index]):
+                return index
+            if "0" in given and "0" in self._rows[index] and self._is_numbering(index):
+                return index
+        return None
 
     def _best(self, named: list[int], prose: list[int]) -> int | None:
         """Return the row that spans the table best. Known names, then a lower place, break ties."""
@@ -111,13 +122,22 @@ class _Top:
     def _prose(self, alphabet: Alphabet) -> list[int]:
         """Return the rows of words that stand before the first row with tokens."""
         for count, index in enumerate(self.written if self._is_table else []):
-            if not alphabet.is_prose(self._rows[index]):
+            if not alphabet.is_prose(self._rows[index]) or self._recurs(index):
                 return self.written[:count]
         return []
 
-    def _could_be_title(self, index: int) -> bool:
-        first = next(filter(None, self._rows[index]))
-        return has_letters(" ".join(self._rows[index])) and not self._alphabet.spells(first)
+    def _under_titles(self) -> list[int]:
+        """Return the rows with nothing above them that starts with tokens or lacks words."""
+        for count, cells in enumerate(self._rows.values(), 1):
+            if self._alphabet.spells(next(filter(None, cells))) or not has_letters("".join(cells)):
+                return self.written[:count]
+        return self.written
+
+    def _recurs(self, index: int) -> bool:
+        """Return whether a cell comes again in its column, as a label does and a name does not."""
+        cells = self._rows[index]
+        below = map(_texts, self._below(index))
+        return any(x and x == y for row in below for x, y in zip(cells, row, strict=False))
 
     def _is_set_off(self, index: int) -> bool:
         """Return whether the rows above differ from data. With no vocabulary, only shape shows."""
@@ -128,8 +148,6 @@ class _Top:
 
     def _has_names(self, index: int) -> bool:
         cells = self._rows[index]
-        if any(x.casefold() in self._given for x in cells):
-            return True
         names = [x.casefold() for x in cells if x and x not in self._alphabet]
         if any(name in SEQUENCES for name in names):
             return True
@@ -157,7 +175,7 @@ class _Top:
         if not digits or not all(x.isdecimal() and x == str(whole_number(x)) for x in digits):
             return False
         words = [x for x in cells if x and x not in digits]
-        if any(map(self._alphabet.resembles, words)) or len(cells) < self._width_below(index):
+        if any(map(self._alphabet.spells, words)) or len(cells) < self._width_below(index):
             return False
         below = {text for row in self._below(index) for text in _texts(row)}
         return counts_up([*map(int, digits)]) and below.isdisjoint(words)

@@ -40,6 +40,7 @@ SPECIAL = "0 1 <bos> <sep>"
             "0..9",
             {"all": ["0 1 2 3", "8 2 3 6"], "header": ["8 2 3 6"]},
         ),
+        ("x.csv", "My data\n0,1,2\n8,2,3", "0..9", {"header": ["8 2 3"]}),
         ("x.csv", "0\n0 1\n1 1", "0 1", {"all": ["0", "0 1", "1 1"], "header": ["0 1", "1 1"]}),
         ("x.csv", "0,1\n1,0 1\n0,1 1", "0 1", {"header:1": ["0 1", "1 1"]}),
         ("x.csv", "1,5,9\n2,8,2\n3,4,4", "0..9", {"2..3": ["5 9", "8 2", "4 4"]}),
@@ -149,6 +150,7 @@ def test_a_fault_is_named(name, text, cause, tmp_path):
         ("x.txt", "hello\nword\nabc", None, ["h e l l o", "w o r d", "a b c"]),
         ("x.csv", "word\ntext\nabc", "a..z", ["t e x t", "a b c"]),
         ("x.csv", "id,name,label\n1,ab,0", "a..z", ["a b"]),
+        ("x.csv", ",True\nab,False\nb,True", "a b", ["a b", "b"]),
         ("x.csv", "ab,y\nba,n", "a b", ["a b", "b a"]),
     ],
 )

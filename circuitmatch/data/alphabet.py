@@ -8,7 +8,7 @@ from typing import Any
 from circuitmatch.data.vocab import Vocab, is_special
 
 _PIECE = re.compile(r"<[^\s<>]+>|\S")
-_WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,8})(\.0*)?|-?[0-9](\.[0-9]+)?[eE]\+?0?[0-9]")
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,8})(\.0+)?|-?[0-9](\.[0-9]+)?[eE]\+?0?[0-9]")
 
 
 class Alphabet:
@@ -58,8 +58,11 @@ class Alphabet:
 
     def resembles(self, text: str) -> bool:
         """Return whether the text is mostly tokens, in any case. A slip does not change that."""
-        parts: list[str] = []
-        for word in text.casefold().split():
+        words, parts = text.casefold().split(), list[str]()
+        if all(len(word) == 1 for word in words):
+            # Spaced characters are no name and no remark, however few of them are tokens.
+            return any(word in self._folded for word in words)
+        for word in words:
             if (number := whole_number(word)) is not None:
                 word = word if word in self._folded else str(number)
             parts += [word] if word in self._folded else pieces(word)

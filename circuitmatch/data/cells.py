@@ -40,7 +40,7 @@ class CellParser:
         """Return the items of a list, tuple, array or tensor, or None if it is not one."""
         if not (found := _LIST.fullmatch(text)):
             return None
-        if text[0] in self._alphabet and self._could_be_tokens(text):
+        if self._could_be_tokens(text):
             return None
         words = _ITEM.findall(_SCALAR.sub(r"\1", found[1] or found[2] or ""))
         for word in {*words} - self._items.keys():
@@ -51,11 +51,12 @@ class CellParser:
 
     def _could_be_tokens(self, text: str) -> bool:
         if self._alphabet.vocab:
-            return self._alphabet.spells(text)
-        return "'" not in text and '"' not in text
+            return text[0] in self._alphabet and self._alphabet.spells(text)
+        is_named = text[0] in self._alphabet or text[-1] in self._alphabet
+        return (is_named or text[-2] == " ") and "'" not in text and '"' not in text
 
     def _item(self, word: str) -> Any:
-        if (number := whole_number(word)) is not None:
+        if (number := whole_number(word.removesuffix("."))) is not None:
             return number
         if word[0] in "'\"" and word not in self._alphabet:
             try:

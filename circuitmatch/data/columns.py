@@ -8,6 +8,7 @@ from circuitmatch.data.alphabet import Alphabet, is_marker, whole_number
 from circuitmatch.data.reading import AS_IDS, kinds_of
 from circuitmatch.data.tables import (
     IDS,
+    MAX_COLUMNS,
     OTHERS,
     SEQUENCES,
     Table,
@@ -16,7 +17,6 @@ from circuitmatch.data.tables import (
     is_list,
     numbered,
     series,
-    words_of,
 )
 from circuitmatch.errors import InputError, suggest
 
@@ -28,6 +28,10 @@ ALL = "all"
 
 def possible(table: Table, alphabet: Alphabet) -> list[Columns]:
     """Return each set of columns that the table does not rule out as the sequence."""
+    if table.width > MAX_COLUMNS:
+        raise InputError(
+            f"the inputs have {table.width:,} columns; if each row is a sequence, give --column all"
+        )
     found = [x for group in _by_name(table, alphabet) for x in _by_content(table, group, alphabet)]
     return [[*columns] for columns in dict.fromkeys(map(tuple, found)) if columns]
 
@@ -36,13 +40,12 @@ def has_tokens(table: Table, column: int, alphabet: Alphabet) -> bool:
     """Return whether at least half of a column's cells look like tokens or lists of ids."""
     if not alphabet.vocab:
         return True
-    cells = [words_of(cell)[:50] if is_list(cell) else cell for cell in table.filled(column)]
     # A negative number may be padding, and so shows nothing.
-    cells = [cell for cell in cells if (whole_number(cell) or 0) >= 0]
+    cells = [cell for cell in table.filled(column) if (whole_number(cell) or 0) >= 0]
 
     def looks_right(cell: Any) -> bool:
         if not isinstance(cell, list):
-            return alphabet.resembles(str(cell)[:500])
+            return alphabet.resembles(str(cell))
         are_ids = all(isinstance(item, int) for item in cell)
         return are_ids or alphabet.resembles(" ".join(map(str, cell)))
 

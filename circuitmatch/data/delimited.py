@@ -40,6 +40,12 @@ def from_text(text: str, path: Path, alphabet: Alphabet, given: Collection[str])
     return tables
 
 
+def _at_both_ends(line: str) -> list[str]:
+    """Return the words of a line. Those in the middle of a very long one show nothing more."""
+    words = line.split()
+    return words if len(words) <= 2_000 else words[:1_000] + words[-1_000:]
+
+
 class _Text:
     """The lines of a file, without its comments."""
 
@@ -70,17 +76,20 @@ class _Text:
                 counts[mark] = sum(mark in line for line in lines)
         # These stand between a typed sequence and its label.
         for mark in ("->", "|", ":"):
-            is_before_label = all(len(line.partition(mark)[2].split()) == 1 for line in lines)
-            if is_before_label and not any(x in self._alphabet for x in (mark, *mark)):
+            sides = (line.split(mark) for line in lines)
+            has_labels = all(len(x) == 2 and 1 in map(len, map(str.split, x)) for x in sides)
+            if has_labels and not any(x in self._alphabet for x in (mark, *mark)):
                 counts[mark] = len(lines)
         best = max(counts, key=counts.__getitem__, default="")
         if best and counts[best]:
             return best
-        if self.is_spreadsheet:
-            # With one column, nothing shows that the commas in a list need quotes.
-            has_lists = len(lines) < len(self._sample)
-            return "\t" if has_lists and not self._has_quotes else self._own_separator
-        return "\t" if any("\t" in line for line in self._lines) else ""
+        if self.is_spreadsheet and self._has_quotes:
+            return self._own_separator
+        # A few lines that were not sampled may have it. The commas of a list do not count.
+        mark = (
+            self._own_separator if self.is_spreadsheet and len(lines) == len(self._sample) else "\t"
+        )
+        return mark if any(mark in line for line in self._lines) else ""
 
     def could_be_token(self, separator: str) -> bool:
         """Return whether the lines could as well be sequences that have the separator in them."""
@@ -115,7 +124,8 @@ class _Text:
 
         Spaces separate tokens, unless the words show that they separate columns.
         """
-        rows = [line.split() for line in self._sample if not ENCLOSING.match(line.strip("( "))]
+        lines = (line for line in self._sample if self._cells.as_list(line.strip()) is None)
+        rows = [_at_both_ends(line) for line in lines]
         if not rows:
             return self.unsplit(), False
         comment = self._last_comment_at_top.split()
@@ -161,8 +171,10 @@ class _Text:
         return is_spaced and not (mark == "\t" or self._alphabet.vocab or self.is_spreadsheet)
 
     def _is_header(self, words: list[str]) -> bool:
+        if not are_all_names(words):
+            return False
         seen = self._alphabet.seen_in(self._sample[1:])
-        return are_all_names(words) and not any(word in seen for word in words)
+        return not any(word in seen for word in words)
 
     def _have_strings(self, rows: list[list[str]]) -> bool:
         """Return whether lines have unspaced strings beside other words, as in `0110 1`."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from circuitmatch.data.alphabet import Alphabet, has_letters, whole_number
 from circuitmatch.data.tables import (
+    MAX_COLUMNS,
     OTHERS,
     SEQUENCES,
     Row,
@@ -12,8 +13,9 @@ from circuitmatch.data.tables import (
     counts_up,
     is_blank,
     numbered,
+    sampled,
     series,
-    spread,
+    shortened,
 )
 from circuitmatch.errors import InputError
 
@@ -49,16 +51,18 @@ def with_header(
     if index is None:
         return [table]
     headed = _below(table, index)
+    _check_ends(headed, alphabet)
     is_asked = HEADER in given and HEADER not in headed.folded_names
     return [replace(headed, key=HEADER) if is_asked else headed]
 
 
 def are_all_names(words: list[str]) -> bool:
     """Return whether each of several words is a name with a meaning, or one of a series."""
+    if len(words) < 2 or not has_letters(words[0]):
+        return False
     folded = [word.casefold() for word in words]
     in_series = {k for family in series(folded) for k in family if has_letters(folded[k])}
-    known = (k in in_series or x in SEQUENCES or x in OTHERS for k, x in enumerate(folded))
-    return len(words) > 1 and all(known)
+    return all(k in in_series or x in SEQUENCES or x in OTHERS for k, x in enumerate(folded))
 
 
 class _Top:
@@ -69,7 +73,7 @@ class _Top:
         self._rows: dict[int, list[str]] = {}
         for index, row in enumerate(table.rows):
             if row:
-                self._rows[index] = _texts(row)
+                self._rows[index] = _texts([*map(shortened, row[:MAX_COLUMNS])])
             if len(self._rows) > _MOST_TITLES:
                 break
         self.written = [*self._rows]
@@ -93,7 +97,7 @@ class _Top:
             return first
         if any(x.casefold() in SEQUENCES for x in cells) or self._has_words_over_numbers(first):
             return first
-        lower = spread(self._table.rows[len(self._table.rows) // 2 :])
+        lower = sampled(self._table.rows[len(self._table.rows) // 2 :], self._table.width)
         seen = self._alphabet.seen_in(text for row in lower for text in _texts(row))
         prose = [k for k in self._prose(seen) if all(map(has_letters, filter(None, self._rows[k])))]
         return self._best([], prose)
@@ -117,13 +121,13 @@ class _Top:
         return max(rows, key=lambda k: (min(len(self._rows[k]), width), k in named, k))
 
     def _below(self, index: int) -> list[Row]:
-        return [row for row in spread(self._table.rows[index + 1 :]) if row]
+        return [row for row in sampled(self._table.rows[index + 1 :], self._table.width) if row]
 
     def _prose(self, alphabet: Alphabet) -> list[int]:
         """Return the rows of words that stand before the first row with tokens."""
         for count, index in enumerate(self.written if self._is_table else []):
             if not alphabet.is_prose(self._rows[index]) or self._recurs(index):
-                return self.written[:count]
+                return [k for k in self.written[:count] if _are_distinct(self._rows[k])]
         return []
 
     def _under_titles(self) -> list[int]:
@@ -211,6 +215,28 @@ class _Top:
             if cell and under and all(x.isdecimal() for x in under):
                 return True
         return False
+
+
+def _check_ends(table: Table, alphabet: Alphabet) -> None:
+    """Refuse a row of totals or of units, either of which could pass for a sequence."""
+    written = [index for index, row in enumerate(table.rows) if row]
+    if len(written) < 3 or len(table.names) < 2:
+        return
+    start = str(table.rows[written[-1]][0])
+    if start.casefold() in ("total", "totals", "grand total") and not alphabet.spells(start):
+        raise InputError(f"{table.origin(written[-1])} seems to be a row of totals; remove it")
+    if not alphabet.vocab:
+        first, *others = ({*"".join(_texts(row))} for row in filter(None, table.sample))
+        if first.isdisjoint({*"".join(alphabet.tokens)}.union(*others)) and len(others) > 1:
+            raise InputError(
+                f"{table.origin(written[0])} has nothing in common with the rows below it; remove "
+                "it, or give the program a vocab line"
+            )
+
+
+def _are_distinct(cells: list[str]) -> bool:
+    filled = [*filter(None, cells)]
+    return len({*filled}) == len(filled)
 
 
 def _texts(row: Row) -> list[str]:

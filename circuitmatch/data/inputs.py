@@ -104,7 +104,7 @@ def read_chunks(
         tables = from_object(source, alphabet)
     only = _only_reading(_readings(tables, alphabet, flag), alphabet, what)
     table, first = only.table, _first(only)
-    if not first and not keep_empty:
+    if not first:
         raise InputError(f"{what} has no sequences")
     if not flag:
         _check_lengths(only, what)
@@ -127,7 +127,6 @@ def read_chunks(
             yield lines
     if is_file:
         notes += table.notes
-    if is_file and first:
         notes.append(f"The first input ({first[0]}) was read as {_shown(first[1])}")
     if empty:
         notes.append(
@@ -163,7 +162,7 @@ def _from_file(path: Path, alphabet: Alphabet, flag: str) -> list[Table]:
     if suffix in (".npy", ".npz", ".pt", ".pth"):
         return from_arrays(path, alphabet)
     text = read_text(path, "inputs file")
-    starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[\[{]\s*["\d]|\[\s*\n\s*")', text)
+    starts_as_json = re.match(r'\s*(\{\s*"|\[\s*[\[{]\s*["\d]|\[\s*")', text)
     if suffix in (".json", ".jsonl", ".ndjson") or (
         starts_as_json and starts_as_json[1][0] not in alphabet
     ):
@@ -185,10 +184,8 @@ def _readings(tables: list[Table], alphabet: Alphabet, flag: str) -> dict[str, C
         choices = [columns.chosen(table, rest)] if rest else columns.possible(table, alphabet)
         for own in choices[: 10 * _MOST_READINGS]:
             name = columns.flag_for(table, own)
-            if table.key and len(tables) > 1:
+            if table.key:
                 name = f"{table.key}:{name}" if rest or len(choices) > 1 else table.key
-            elif table.key and table.key == spec.partition(":")[0]:
-                name = f"{table.key}:{name}"
             kinds = [kind] if kind else kinds_of(table, own, alphabet)
             for each in kinds:
                 full = f"{name}={each}" if kind or len(kinds) > 1 else name
@@ -206,6 +203,8 @@ def _chosen_tables(tables: list[Table], alphabet: Alphabet, spec: str) -> list[t
             keyed.append((table, spec[len(key) + 1 :]))
     if keyed:
         return keyed
+    if spec:
+        tables = [table for table in tables if not table.key] or tables
     if len(tables) > 1 and not tables[0].is_text:
         # Parts with no tokens are notes on the data.
         tables = [x for x in tables if _has_sequences(x, alphabet)] or tables

@@ -118,6 +118,8 @@ def _plain(value: Any) -> Any:
         if kinds <= {int}:
             return list(value)
         return list(map(intern if kinds == {str} else _plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, int | float):
@@ -193,6 +195,8 @@ def _from_mapping(data: dict[str, Any], alphabet: Alphabet, place: str) -> list[
         return [_from_split(data, place)]
     if {"schema", "data"} <= data.keys():
         return from_object(data["data"], alphabet, place)
+    if any(key.casefold() in SEQUENCES and isinstance(x, str) for key, x in data.items()):
+        return [_from_rows([data], place)]
     values = list(data.values())
     if values and all(isinstance(x, dict) and not _is_table(x, alphabet) for x in values):
         return _from_grid(data, place)
@@ -203,18 +207,22 @@ def _from_mapping(data: dict[str, Any], alphabet: Alphabet, place: str) -> list[
     if not tables and not any(_has_rows(x, alphabet) for x in lists.values()):
         is_wide = bool(series(lists)) and len({len(x) for x in lists.values()}) == 1
         return [_from_columns([*lists.items()], place) if is_wide else _from_rows([data], place)]
-    if named := [key for key in lists if key.casefold() in SEQUENCES]:
-        sizes = {len(lists[key]) for key in named}
-        if len(sizes) == 1:
-            return [_from_columns([x for x in lists.items() if len(x[1]) in sizes], place)]
-    elif not tables and len(lists) > 1 and len({len(x) for x in lists.values()}) == 1:
-        return [_from_columns([*lists.items()], place)]
     # A mapping with no text in it holds settings.
     for key, value in data.items():
         if isinstance(value, dict) and any(isinstance(x, str | list) for x in value.values()):
             tables[key] = value
     parts = {k: x for k, x in data.items() if k in tables or k in lists}
-    return _parts({k: x for k, x in parts.items() if k.casefold() not in OTHERS}, alphabet, place)
+    named = [x for key, x in lists.items() if key.casefold() in SEQUENCES]
+    sizes = {len(x) for x in named or lists.values()}
+    found = []
+    if len(sizes) == 1 and (named or len(lists) > 1):
+        # Lists of one length are the columns of one table.
+        columns = [(k, x) for k, x in parts.items() if is_list(x) and len(x) in sizes]
+        columns = [(k, x) for k, x in columns if named or k in lists]
+        found.append(_from_columns(columns, place))
+        parts = {k: x for k, x in parts.items() if k not in found[0].names}
+    others = {k: x for k, x in parts.items() if k.casefold() not in OTHERS}
+    return found + _parts(others, alphabet, place)
 
 
 def _parts(parts: dict[str, Any], alphabet: Alphabet, place: str) -> list[Table]:

@@ -50,10 +50,12 @@ class ColumnReading:
         try:
             tokens = [*map(self._known.__getitem__, words)]
         except (KeyError, TypeError):
-            is_listed = is_single and is_list(cells[0])
-            tokens = []
+            may_cut, tokens = not (is_single and is_list(cells[0])), []
             for word in words:
-                tokens += self._tokens(word, may_cut=not is_listed)
+                if isinstance(word, str | int) and word in self._known:
+                    tokens.append(self._known[word])
+                else:
+                    tokens += self._tokens(word, may_cut)
         if not all(tokens) or (self._has_padding and _NEGATIVE in tokens):
             tokens = _without_padding(tokens)
         while self.kind == AS_IDS and tokens and tokens[-1] == PAD:
@@ -94,7 +96,9 @@ class ColumnReading:
             raise InputError("the array was cut short with ... when it was saved; save lists")
         if is_list(word) or isinstance(word, dict):
             if not may_cut or isinstance(word, dict):
-                raise InputError("a sequence is a list of tokens, and this one has lists in it")
+                raise InputError(
+                    "a sequence is a list of tokens, and this one has lists or records in it"
+                )
             return [x for item in words_of(word) for x in self._tokens(item, may_cut=False)]
         if word in self._known:
             return [self._known[word]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from circuitmatch.errors import InputError
 
-MAX_ROWS = 2_000_000
+MAX_ROWS, MAX_COLUMNS = 2_000_000, 50_000
 MASK = "attention_mask"
 IDS = ("input_ids", "token_ids", "ids")
 SEQUENCES = {
@@ -30,7 +30,7 @@ OTHERS = {
 Row = list[Any]
 """Cells. Each is text, a number, or a list or array of those. An empty one is `""`."""
 
-_SAMPLED = 500
+_SAMPLED_ROWS, _SAMPLED_CELLS, _SAMPLED_LENGTH = 500, 50_000, 500
 _Item = TypeVar("_Item")
 
 
@@ -60,9 +60,9 @@ class Table:
         return names + [""] * (self.width - len(names))
 
     @cached_property
-    def sample(self) -> Sequence[Row]:
+    def sample(self) -> list[Row]:
         """The rows on which the layout is judged. The others must then agree with it."""
-        return spread(self.rows)
+        return sampled(self.rows, self.width)
 
     def filled(self, column: int) -> list[Any]:
         """Return the cells of a column in the sample, without the empty ones."""
@@ -73,10 +73,22 @@ class Table:
         return f"{self.place} {self.numbers[index]}"
 
 
-def spread(items: Sequence[_Item]) -> Sequence[_Item]:
-    """Return a few hundred items from all over the sequence."""
+def spread(items: Sequence[_Item], size: int = _SAMPLED_ROWS) -> Sequence[_Item]:
+    """Return about `size` items from all over the sequence."""
     # An odd step meets both kinds of rows, where they alternate.
-    return items[:: len(items) // _SAMPLED | 1]
+    return items[:: len(items) // size | 1]
+
+
+def sampled(rows: list[Row], width: int) -> list[Row]:
+    """Return some of the rows, fewer if they are wide, with long cells shortened."""
+    size = min(_SAMPLED_ROWS, max(5, _SAMPLED_CELLS // (width + 1)))
+    return [[*map(shortened, row[:MAX_COLUMNS])] for row in spread(rows, size)]
+
+
+def shortened(cell: Any) -> Any:
+    if isinstance(cell, str) and len(cell) > _SAMPLED_LENGTH:
+        return cell[:_SAMPLED_LENGTH].rsplit(" ", 1)[0]
+    return words_of(cell[:_SAMPLED_LENGTH]) if is_list(cell) else cell
 
 
 def check_rows(count: int, what: str) -> None:

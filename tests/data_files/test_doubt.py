@@ -49,6 +49,8 @@ SPECIAL = "0 1 <bos> <sep>"
         ("x.csv", "bits\n011\n100", None, {"header": ["0 1 1", "1 0 0"]}),
         ("x.txt", "0110 1\n0001 0", None, {"1": ["0 1 1 0", "0 0 0 1"]}),
         ("x.txt", "0,1,1\n1,0,0", None, {"all": ["0 1 1", "1 0 0"]}),
+        ("x.csv", "0110 1\n01 0", "0 1", {"1": ["0 1 1 0", "0 1"]}),
+        ("x.json", '{"text": ["0 1", "1"], "test": ["0 0"]}', "0 1", {"text": ["0 1", "1"]}),
         ("x.txt", "0110 1\n 0\n01 0", "0 1", {"all": ["0 1 1 0 1", "0", "0 1 0"]}),
         ("x.txt", "0 1 -> 1\n1 1 -> 0", "0 1", {"1": ["0 1", "1 1"]}),
         ("x.txt", "a b b 1\nb a 0", "a b", {"1": ["a b b", "b a"]}),
@@ -110,11 +112,16 @@ def test_doubt_is_refused_with_flags_that_settle_it(name, text, vocab, wanted, t
         ("x.csv", 'seq\n"0 1\n1 1\n0 0', "line 2 cannot be read: it has an open quote"),
         ("x.csv", 'seq\n"0 1\n1 1"\n0 0', "line 2: .*quote left open"),
         ("x.csv", "seq\n[0 1 ... 1 0]", "cut short"),
+        ("x.json", '{"train": ["0 1"], "test": ["0 2 2"]}', "test would fail"),
+        ("x.csv", "2 2 1\n0 1", "line 1: the token 2"),
+        ("x.csv", "c,c,c\n0,1,1", "line 1: the token c"),
+        ("x.txt", "1. 0 1\n2. 1 1", "line 1: the token 1."),
         ("x.txt", "0 1\n#01#", "line 2: the token #01#"),
         ("x.csv", "1,1,n/a\n1,0,0", "line 1: the token n/a"),
         ("x.jsonl", '{"text": "0 1"}\n{"txet": "1 1"}', "line 2 has no key text"),
         ("x.csv", "t1,t2,t3,length\n1,0,0,1\n1,1,0,2", "is 0 padding"),
-        ("x.json", '[{"text": [[0, 1], [1]]}]', "lists in it"),
+        ("x.csv", "id,t1,t2\n1,0,1\n2,0,0\nTotal,0,1", "line 4 seems to be a row of totals"),
+        ("x.json", '[{"text": [[0, 1], [1]]}]', "records in it"),
     ],
 )
 def test_a_fault_is_named(name, text, cause, tmp_path):
@@ -145,6 +152,9 @@ def test_a_fault_is_named(name, text, cause, tmp_path):
         ("x.txt", "# 0 0\n#remark\n0 1 // why", "0 1", ["0 1"]),
         ("x.txt", "// Some fractions\n/ / 1", '1 "/"', ["/ / 1"]),
         ("x.txt", "0 1 1 yes\n1 0 no", "0 1", ["0 1 1", "1 0"]),
+        ("x.txt", "yes: 0 1 1\nno: 1 0", "0 1", ["0 1 1", "1 0"]),
+        ("x.txt", "[ 1 ]\n[ 0 1 ]", None, ["[ 1 ]", "[ 0 1 ]"]),
+        ("x.json", '{"text": "0 1", "tags": ["short"]}', "0 1", ["0 1"]),
         ("x.txt", "abba: 1\nbb: 0", "a b", ["a b b a", "b b"]),
         ("x.txt", "seq label\n011 1\n10 0", "0 1", ["0 1 1", "1 0"]),
         ("x.txt", "hello\nword\nabc", None, ["h e l l o", "w o r d", "a b c"]),
@@ -158,6 +168,18 @@ def test_what_the_file_says_is_read(name, text, vocab, wanted, tmp_path):
     assert read(saved(tmp_path, name, text), vocab) == wanted
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("t1,t2\n-,-\n0,1\n1,1", "line 2 has nothing in common"),
+        ("1,1,-1\n1,0,0", "token or padding"),
+    ],
+)
+def test_what_only_a_vocabulary_could_settle_is_refused(text, cause, tmp_path):
+    with pytest.raises(cm.CircuitMatchError, match=f"{cause}.* vocab line"):
+        read(saved(tmp_path, "x.csv", text), None)
+
+
 def test_run_gives_a_result_for_an_empty_last_line_and_for_hashes(cli, tmp_path):
     program = saved(tmp_path, "p.crasp", "ANY := #[j <= i] Q_a >= 1")
     inputs = saved(tmp_path, "x.txt", "#ab#\nb\n\n")
@@ -168,7 +190,7 @@ def test_run_gives_a_result_for_an_empty_last_line_and_for_hashes(cli, tmp_path)
 def test_longer_inputs_are_read_by_the_same_rule(trained, example, tmp_path):
     path = saved(tmp_path, "x.tsv", "<bos> 0 1 1 <sep>\t1")
     given = trained("bin_majority"), example("bin_majority"), None, path
-    with pytest.raises(cm.CircuitMatchError, match="the longer inputs: .* several readings"):
+    with pytest.raises(cm.CircuitMatchError, match=r"the longer inputs: .* several readings"):
         read_longer(*given, cm.Settings())
     batch = read_longer(*given, cm.Settings(column="1")).batch
     assert batch.tokens(0) == ["<bos>", "0", "1", "1", "<sep>"]

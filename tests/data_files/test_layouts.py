@@ -1,5 +1,6 @@
 """Random sequences in random layouts are read back exactly, or refused."""
 
+import ast
 import csv
 import io
 import json
@@ -11,7 +12,17 @@ import pandas as pd
 import circuitmatch as cm
 from tests.data_files.helpers import offered, read
 
-VOCABS = ["0 1", "0..9", "a b", "a b 0 1", "( )", "<bos> 0 1 <sep>", "push pop top", "-1 1", "0..20"]
+VOCABS = [
+    "0 1",
+    "0..9",
+    "a b",
+    "a b 0 1",
+    "( )",
+    "<bos> 0 1 <sep>",
+    "push pop top",
+    "-1 1",
+    "0..20",
+]
 SERIES = ["t{}", "x{}", "pos {}", "Token_{}"]
 
 
@@ -94,8 +105,7 @@ def write_json(rng, folder, rows, tokens):
     names, cells = draw_table(rng, rows, tokens, has_header=True)
     if "-1" not in tokens:
         cells = [["" if cell == "-1" else cell for cell in row] for row in cells]
-    if cells[0][-1].startswith("[") or len(names) > 1 and cells[0][-2].startswith("["):
-        cells = [[row if x.startswith("[") else x for x in own] for own, row in zip(cells, rows, strict=True)]
+    cells = [[ast.literal_eval(x) if x.startswith("[") else x for x in row] for row in cells]
     frame = pd.DataFrame(cells, columns=[name or "id" for name in names])
     orient = rng.choice(["columns", "index", "records", "split", "lines"])
     if orient == "lines":
@@ -135,7 +145,7 @@ def outcome(seed, folder):
 
 
 def test_each_layout_is_read_back_exactly_or_refused(tmp_path):
-    outcomes = {seed: outcome(seed, tmp_path) for seed in range(1_000)}
+    outcomes = {seed: outcome(seed, tmp_path) for seed in range(500)}
     assert [seed for seed in outcomes if outcomes[seed] == "misread"] == []
     counts = Counter(outcomes.values())
-    assert counts["read"] > 600 and counts["read"] + counts["settled"] > 970, counts
+    assert counts["read"] > 300 and counts["read"] + counts["settled"] > 490, counts

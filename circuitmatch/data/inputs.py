@@ -11,14 +11,14 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from circuitmatch.data import tables
 from circuitmatch.data.batch import Batch, encode
+from circuitmatch.data.ends import with_bos as with_bos
+from circuitmatch.data.ends import without_padding as without_padding
 from circuitmatch.data.files import check_size
 from circuitmatch.data.reading import MASK, ColumnReading, Lines, are_numbers, spaced, words_of
 from circuitmatch.data.tables import IDS, SEQUENCE, Table
-from circuitmatch.data.vocab import BOS, PAD, Vocab, is_special
+from circuitmatch.data.vocab import BOS, Vocab, is_special
 from circuitmatch.errors import InputError, Notice, suggest
 
 MAX_BYTES = 64_000_000
@@ -125,27 +125,6 @@ def read_chunks(
             f"Empty lines were skipped: {len(empty):,}, the first at {empty[0]}. --keep-empty "
             "reads each as the empty string."
         )
-
-
-def without_padding(batch: Batch) -> Batch:
-    """Drop the padding at either end of each sequence."""
-    if (is_real := batch.symbols != batch.vocab.symbols.get(PAD, -1)).all():
-        return batch
-    real = np.flatnonzero(is_real)
-    kept, first, sizes = np.unique(batch.sequence[real], return_index=True, return_counts=True)
-    rows = [
-        batch.symbols[a : b + 1] for a, b in zip(real[first], real[first + sizes - 1], strict=True)
-    ]
-    return Batch.from_symbols(batch.vocab, rows).with_offsets(batch.offsets[kept])
-
-
-def with_bos(batch: Batch) -> Batch:
-    """Put `<bos>` before each sequence that lacks it, if the vocabulary has one."""
-    lacking = ~batch.has_bos
-    if BOS not in batch.vocab or not lacking.any():
-        return batch
-    symbols = np.insert(batch.symbols, batch.starts[lacking], batch.vocab.symbols[BOS])
-    return Batch(batch.vocab, symbols, batch.lengths + lacking, batch.offsets)
 
 
 def _choices(

@@ -9,7 +9,8 @@ from jaxtyping import Int
 
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.crasp.trace import Override
-from circuitmatch.data.inputs import Sequences, read_inputs, with_bos, without_padding
+from circuitmatch.data.ends import with_bos, without_padding
+from circuitmatch.data.inputs import Sequences, read_inputs
 from circuitmatch.data.vocab import BOS
 from circuitmatch.diagnosis.repair import Repair, Repairer
 from circuitmatch.diagnosis.trials import Trials

@@ -10,7 +10,8 @@ import numpy as np
 from circuitmatch import tasks
 from circuitmatch.crasp import Program
 from circuitmatch.data.batch import Batch, encode
-from circuitmatch.data.inputs import Sequences, read_chunks, with_bos, without_padding
+from circuitmatch.data.ends import with_bos, without_padding
+from circuitmatch.data.inputs import Sequences, read_chunks
 from circuitmatch.data.reading import Lines
 from circuitmatch.data.vocab import BOS, Vocab, is_special
 from circuitmatch.errors import InputError, ModelError

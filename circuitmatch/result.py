@@ -17,7 +17,7 @@ from circuitmatch.data.inputs import Sequences
 from circuitmatch.diagnosis.running import Mechanism
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import bind
-from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
@@ -302,6 +302,7 @@ def _analysed(
     model = load_model(source)
     given = read_longer(model, program, task, longer, settings)
     splits = split_inputs(bind(model, program, task, inputs, settings), settings)
+    given = like_the_others(given, splits)
     return Alignment(*full_report(Analysis(splits, progress, claim), given, progress))
 
 

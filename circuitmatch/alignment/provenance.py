@@ -71,8 +71,8 @@ def command(
         words += [f"--{name}", str(settings[name])]
     if settings["brief"]:
         words.append("--brief")
-    if not settings["add_bos"]:
-        words.append("--no-add-bos")
+    for name in (x for x in ("add_bos", "keep_padding") if settings[x] is not None):
+        words.append(f"--{'' if settings[name] else 'no-'}{name.replace('_', '-')}")
     return shlex.join(words)
 
 

@@ -62,7 +62,12 @@ class Flags:
     pairs: Annotated[int, typer.Option(help="Behind each score. 0: by the model's size.")] = 0
     sequences: Annotated[int, typer.Option(help="The most to use. 0: by the model's size.")] = 0
     brief: Annotated[bool, typer.Option("--brief", help="Only give the verdict.")] = False
-    add_bos: Annotated[bool, typer.Option(help="Put <bos> before inputs that lack it.")] = True
+    add_bos: Annotated[
+        bool | None, typer.Option(help="Put <bos> before inputs that lack it. Default: try both.")
+    ] = None
+    keep_padding: Annotated[
+        bool | None, typer.Option(help="Let the model read the padding. Default: try both.")
+    ] = None
     n_heads: Annotated[int | None, typer.Option(help="Per layer, if the file does not say.")] = None
     activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_new, ...")] = None
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's, as JSON.")] = (
@@ -109,6 +114,7 @@ class Flags:
             lengths=lengths,
             brief=self.brief,
             add_bos=self.add_bos,
+            keep_padding=self.keep_padding,
             column=self.column,
             keep_empty=self.keep_empty,
         )

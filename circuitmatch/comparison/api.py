@@ -15,7 +15,7 @@ from circuitmatch.data.inputs import Sequences
 from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import bind
-from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
@@ -116,7 +116,9 @@ def compare(
     claimed = [hypothesis is not None and fits(hypothesis, x) for x in parsed]
     if hypothesis is not None and not any(claimed):
         raise InputError("none of the programs has all the steps that the hypothesis names")
-    shared, analyses, results = split_inputs(bound[0], settings), {}, {}
+    shared = split_inputs(bound[0], settings, [x.program for x in bound[1:]])
+    given = [like_the_others(x, shared) for x in given]
+    analyses, results = {}, {}
     for label, binding, further, is_claimed in zip(labels, bound, given, claimed, strict=True):
         splits = shared.for_program(binding.program)
         analyses[label] = Analysis(splits, progress, hypothesis if is_claimed else None)

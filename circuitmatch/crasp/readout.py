@@ -130,7 +130,8 @@ class Readout:
             return trace.value(self.where, Points.at(np.arange(len(batch.symbols))))
         if self.mode == "label":
             return batch.is_last
-        sep, eos, pad = (batch.symbols == self.vocab.symbols.get(t, -1) for t in (SEP, EOS, PAD))
+        tokens = map(self.vocab.token_for, (SEP, EOS, PAD))
+        sep, eos, pad = (batch.symbols == self.vocab.symbols.get(x, -1) for x in tokens)
         first = np.full(len(batch), len(sep))
         np.minimum.at(first, batch.sequence[sep], batch.place[sep])
         first[first == len(sep)] = 0

@@ -1,7 +1,7 @@
 """A batch together with the program's run on it, and the answers that are scored."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from circuitmatch.crasp.relevance import needed
 from circuitmatch.crasp.rewrite import own_count, separate_bodies
 from circuitmatch.crasp.trace import Trace
 from circuitmatch.data.batch import Batch, Cells, spans
+from circuitmatch.data.vocab import Vocab
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,12 @@ class Sample:
     def of(self, batch: Batch) -> "Sample":
         """Return the same program on other inputs."""
         return Sample(self.program, self.readout, batch)
+
+    def with_roles_of(self, other: Vocab) -> "Sample":
+        """Return the same program and inputs, with tokens in the roles that they have there."""
+        vocab = self.readout.vocab.with_roles_of(other)
+        batch = self.batch.with_vocab(self.batch.vocab.with_roles_of(other))
+        return Sample(self.program.with_vocab(vocab), replace(self.readout, vocab=vocab), batch)
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Sample":
         """Return these sequences, in this order."""

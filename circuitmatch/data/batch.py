@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
-from circuitmatch.data.vocab import BOS, Vocab
+from circuitmatch.data.vocab import BOS, PAD, Vocab
 from circuitmatch.errors import InputError, suggest
 
 Cells = Int[np.ndarray, "n"]
@@ -63,12 +63,27 @@ class Batch:
     @cached_property
     def has_bos(self) -> Bool[np.ndarray, "seq"]:
         """Whether each sequence starts with `<bos>`."""
-        return np.asarray(self.symbols[self.starts] == self.vocab.symbols.get(BOS, -1))
+        start = self.vocab.symbols.get(self.vocab.token_for(BOS), -1)
+        return np.asarray(self.symbols[self.starts] == start)
 
     @cached_property
     def position(self) -> Int[np.ndarray, "cell"]:
         """C-RASP's `i`: it counts from 1, and a leading `<bos>` is 0."""
-        return self.place + ~self.has_bos[self.sequence]
+        if not self.vocab.skips_padding:
+            return self.place + ~self.has_bos[self.sequence]
+        leading, _ = self.runs_at_ends(self.vocab.token_for(PAD))
+        first = self.symbols[self.starts + np.minimum(leading, self.lengths - 1)]
+        skipped = leading + (first == self.vocab.symbols.get(self.vocab.token_for(BOS), -1))
+        return np.maximum(self.place + 1 - skipped[self.sequence], 0)
+
+    def runs_at_ends(self, token: str) -> tuple[Int[np.ndarray, "seq"], Int[np.ndarray, "seq"]]:
+        """Return how many copies of a token open each sequence, and how many close it."""
+        is_other = self.symbols != self.vocab.symbols.get(token, -1)
+        if is_other.all():
+            return np.zeros_like(self.lengths), np.zeros_like(self.lengths)
+        places = np.where(is_other, self.place, self.lengths[self.sequence])
+        last = np.maximum.reduceat(np.where(is_other, self.place, -1), self.starts)
+        return np.minimum.reduceat(places, self.starts), self.lengths - 1 - last
 
     @cached_property
     def is_last(self) -> Bool[np.ndarray, "cell"]:
@@ -117,6 +132,8 @@ class Batch:
         """Return the same tokens under another vocabulary."""
         if vocab == self.vocab:
             return self
+        if vocab.tokens == self.vocab.tokens:
+            return replace(self, vocab=vocab)
         renamed = Batch.from_tokens(vocab, map(self.tokens, range(len(self))))
         return renamed.with_offsets(self.offsets)
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,12 @@ MAX_TOKENS = 1_000_000
 
 QUOTED = r'"(?:[^"\\]|\\.)*"'
 _ENTRY = re.compile(rf"(?:({QUOTED})|(\S+?))(?:=(\d{{1,9}}))?(?=\s|$)")
+_OTHER_NAMES = {
+    BOS: "bos|sos|cls|s|start|begin|startoftext|begin_of_text",
+    SEP: "sep",
+    EOS: "eos|/s|end|endoftext|end_of_text",
+    PAD: "pad|padding",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,11 @@ class Vocab:
 
     tokens: tuple[str, ...]
     ids: tuple[int, ...]
+    roles: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """Each of `<bos>`, `<sep>`, `<eos>` and `<pad>` that another token stands for, with that token.
+    An analysis sets this and `skips_padding`, from how the model answers."""
+    skips_padding: bool = field(default=False, repr=False)
+    """Whether the padding that opens a sequence is position 0, which no count includes."""
 
     def __post_init__(self) -> None:
         if not self.tokens:
@@ -58,6 +69,28 @@ class Vocab:
             if len(tokens) > MAX_TOKENS:
                 raise InputError(f"a vocabulary may have at most {MAX_TOKENS:,} tokens")
         return cls(tuple(tokens), tuple(ids))
+
+    def token_for(self, role: str) -> str:
+        """Return the token that stands for `<bos>`, `<sep>`, `<eos>` or `<pad>`."""
+        return dict(self.roles).get(role, role)
+
+    def with_roles_of(self, other: "Vocab") -> "Vocab":
+        """Return the same tokens and ids, in the roles that they have in another vocabulary."""
+        return replace(self, roles=other.roles, skips_padding=other.skips_padding)
+
+    def named_like(self, role: str) -> str:
+        """Return `<bos>`, `<sep>`, `<eos>` or `<pad>`, or if we lack it a token such as `[CLS]`."""
+        return self._named_like.get(role, role)
+
+    @cached_property
+    def _named_like(self) -> dict[str, str]:
+        found = {}
+        for role in (x for x in _OTHER_NAMES if x not in self):
+            pattern = re.compile(
+                rf"(?i:[<\[]\|?({_OTHER_NAMES[role]})\|?[>\]])|{role[1:-1].upper()}"
+            )
+            found[role] = next(filter(pattern.fullmatch, self.tokens), role)
+        return found
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -98,7 +131,8 @@ class Vocab:
     @cached_property
     def sigma(self) -> Bool[np.ndarray, "symbol"]:
         """Which symbols are in Sigma: all but the `<...>` ones."""
-        return np.array([not is_special(token) for token in self.tokens])
+        standing_in = {token for _, token in self.roles}
+        return np.array([not is_special(x) and x not in standing_in for x in self.tokens])
 
     @property
     def has_own_ids(self) -> bool:

@@ -9,9 +9,8 @@ from jaxtyping import Int
 
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.crasp.trace import Override
-from circuitmatch.data.ends import with_bos, without_padding
+from circuitmatch.data.ends import filled_rows
 from circuitmatch.data.inputs import Sequences, read_inputs
-from circuitmatch.data.vocab import BOS
 from circuitmatch.diagnosis.repair import Repair, Repairer
 from circuitmatch.diagnosis.trials import Trials
 from circuitmatch.errors import InputError
@@ -34,6 +33,7 @@ class Mechanism:
         selection, test = splits.selection, splits.test.sample
         self._selection = selection.on(selection.sample.of(selection.sample.batch))
         self._test, self._variables = test.of(test.batch), variables
+        self._ends = splits.ends
         self._blamed = {x.variable: x for x in blamed}
 
     @cached_property
@@ -43,10 +43,10 @@ class Mechanism:
     def run(
         self, inputs: Sequences | None, repair: Iterable[str], values: Mapping[str, Override]
     ) -> pd.DataFrame:
-        vocab = self._test.batch.vocab
-        batch = self._test.batch if inputs is None else without_padding(read_inputs(inputs, vocab))
-        if self._selection.settings.add_bos and BOS in vocab:
-            batch = with_bos(batch)
+        batch = self._test.batch
+        if inputs is not None:
+            given = read_inputs(inputs, batch.vocab)
+            batch = self._ends.apply(given.take(filled_rows(given)))
         self._repairer.model.check(batch)
         repairs = {x.variable: x for x in map(self._repair, repair)}
         repairs |= {x.variable: x for x in map(self._writing, values)}

@@ -18,7 +18,7 @@ from circuitmatch.discovery.summary import annotated, runner_up, summarise
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.framing import framed
-from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
@@ -121,6 +121,7 @@ def discover(
     # The search needs more inputs than an analysis does.
     wide = replace(settings, sequences=2 * settings.sized(loaded).sequences)
     splits = split_inputs(bound, wide)
+    further = like_the_others(further, splits)
     chosen = choose(splits.selection, start, not (where or start), Budget(budget), progress)
     for found, record in chosen.programs.items():
         record.program = str(_as_written(found, bound))

@@ -120,7 +120,5 @@ class Observed:
     @cached_property
     def confidence(self) -> float:
         """The median probability that the model gives its answer, or a set's least sure member."""
-        logits = Scorer(self.model, self.sample.first(usual_pairs(self.model))).logits
-        if self.readout.mode == "set":
-            return float(logits.abs().amin(1).sigmoid().median())
-        return float(logits.softmax(1).amax(1).median())
+        few = self.sample.first(usual_pairs(self.model))
+        return float(np.quantile(Scorer(self.model, few).confidence, 0.5, method="lower"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,12 @@ import numpy as np
 from circuitmatch import tasks
 from circuitmatch.crasp import Program
 from circuitmatch.data.batch import Batch, encode
-from circuitmatch.data.ends import with_bos, without_padding
+from circuitmatch.data.ends import Ends
 from circuitmatch.data.inputs import Sequences, read_chunks
 from circuitmatch.data.reading import Lines
-from circuitmatch.data.vocab import BOS, Vocab, is_special
+from circuitmatch.data.vocab import BOS, PAD, Vocab, is_special
 from circuitmatch.errors import InputError, ModelError
+from circuitmatch.experiment.given import Given, gathered, possible_ends
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
@@ -37,6 +37,18 @@ class Binding:
     """If `model` is seen through a part of its vocabulary: all of it, and that part's own ids."""
     name: str = ""
     """Of the file that `batch` was read from."""
+    given: Given | None = None
+    """The user's inputs as they stand, until it is known how the model reads their ends. Till then
+    `batch` has them with the usual change."""
+    is_frame: bool = False
+    """Whether the program only says how the output is read, and has no answers of its own."""
+
+    def under(self, ends: Ends) -> "Binding":
+        """Return it with this change to the ends of the user's inputs, and with notes on that."""
+        if self.given is None:
+            return self
+        notes = [*self.notes, *self.given.notes(ends)]
+        return replace(self, batch=self.given.under(ends), given=None, notes=notes)
 
 
 def bind(
@@ -58,54 +70,28 @@ def bind(
     if model.token_id and not program.vocab and not isinstance(inputs, Batch | None):
         chunks = list(read_chunks(inputs, None, (), *options))
         fallback = program.infer_vocab(x for lines in chunks for x in lines.values())
-    vocab, batch = model.vocab_for(program.vocab, fallback), None
-    if isinstance(inputs, Batch):
-        batch = _gathered([(inputs.with_vocab(vocab), [])], model, settings, notes)
-    elif inputs is not None:
-        parts = (
-            (encode(vocab, x), [*x]) for x in chunks or read_chunks(inputs, vocab, (), *options)
-        )
-        batch = _gathered(parts, model, settings, notes)
+    vocab = model.vocab_for(program.vocab, fallback)
     name = str(inputs) if isinstance(inputs, str | Path) else ""
-    bound = Binding(model, program.with_vocab(vocab), chosen, batch, notes, name=name)
+    bound = Binding(model, program.with_vocab(vocab), chosen, None, notes, name=name)
+    if isinstance(inputs, Batch):
+        bound = _with_inputs(bound, [(inputs.with_vocab(vocab), [])], settings)
+    elif inputs is not None:
+        lines = chunks or read_chunks(inputs, vocab, (), *options)
+        bound = _with_inputs(bound, ((encode(vocab, x), [*x]) for x in lines), settings)
     return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY and not program.classes else bound
 
 
-def _gathered(
-    chunks: Iterable[tuple[Batch, list[str]]], model: Model, settings: Settings, notes: list[str]
-) -> Batch:
-    """Check every input, and keep only a sample of a great many. A chunk comes with the
-    origin of each of its sequences, if it has those."""
-    most, kept, size, lacking = max(_MOST_KEPT, 4 * settings.sequences), None, 0, 0
-    for given, origins in chunks:
-        batch = without_padding(given)
-        size, lacking = size + len(batch), lacking + int((~batch.has_bos).sum())
-        batch = with_bos(batch) if settings.add_bos else batch
-        if len(long := np.flatnonzero(batch.lengths > model.cfg.n_ctx)):
-            origin = origins[long[0]] if len(origins) == len(batch) else f"sequence {long[0] + 1}"
-            raise InputError(
-                f"{origin} has {batch.lengths[long[0]]} tokens, and the model's context is "
-                f"{model.cfg.n_ctx}; shorten or remove it"
-            )
-        kept = batch if kept is None else kept + batch
-        kept = _sampled(kept, most, settings.seed) if len(kept) > 2 * most else kept
-    assert kept is not None
-    if lacking and BOS in kept.vocab:
-        done = (
-            "so it was added (--no-add-bos stops that)" if settings.add_bos else "and were left so"
-        )
-        notes.append(f"{lacking:,} of {size:,} inputs do not start with {BOS}, {done}.")
-    if size > 2 * most:
-        kept = _sampled(kept, most, settings.seed)
-        notes.append(f"All {size:,} inputs were checked, and {len(kept):,} different ones drawn.")
-    return kept
-
-
-def _sampled(batch: Batch, size: int, seed: int) -> Batch:
-    """Return the different sequences with the least hashes, whatever their order and chunks."""
-    salt = str(seed).encode()
-    rows = {blake2b(salt + batch.row(n).tobytes()).digest(): n for n in range(len(batch))}
-    return batch.take(np.array([rows[x] for x in sorted(rows)[:size]]))
+def _with_inputs(
+    bound: Binding, chunks: Iterable[tuple[Batch, list[str]]], settings: Settings
+) -> Binding:
+    options = possible_ends(bound.model, bound.program, settings)
+    most, notes = max(_MOST_KEPT, 4 * settings.sequences), []
+    given = gathered(chunks, options, bound.model.cfg.n_ctx, most, settings.seed)
+    if given.size > 2 * most:
+        drawn = len(given.batch)
+        notes.append(f"All {given.size:,} inputs were checked, and {drawn:,} different ones drawn.")
+    batch = options[0].apply(given.batch)
+    return replace(bound, batch=batch, given=given, notes=[*bound.notes, *notes])
 
 
 def _task(model: Model, program: Program, flag: str | Task | None, required: bool) -> Task | None:
@@ -131,6 +117,7 @@ def _limited(bound: Binding) -> Binding:
     assert part
     if batch and len(part) > _LARGE_VOCABULARY:
         named = {x.name for x in program.literals()} | set(filter(is_special, part.tokens))
+        named |= {part.named_like(x) for x in (BOS, PAD)} & part.symbols.keys()
         used = np.union1d(batch.symbols, [part.symbols[x] for x in named]).astype(int).tolist()
         smaller = Vocab(tuple(part.tokens[k] for k in used), tuple(part.ids[k] for k in used))
         few = batch.take(np.arange(min(len(batch), _CHECKED_SEQUENCES)))
@@ -139,11 +126,12 @@ def _limited(bound: Binding) -> Binding:
     if 2 * len(part) > bound.model.n_tokens:
         return bound
     bound.model.check(Batch.from_symbols(part, []))
-    vocab = Vocab.of(part.tokens)
+    vocab, given = Vocab.of(part.tokens), bound.given
     return replace(
         bound,
         model=bound.model.limited_to(part),
         program=program.with_vocab(vocab),
         batch=batch.with_vocab(vocab) if batch else None,
+        given=replace(given, batch=given.batch.with_vocab(vocab)) if given else None,
         whole=(bound.model, part),
     )

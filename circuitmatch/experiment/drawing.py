@@ -6,7 +6,8 @@ import numpy as np
 
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
-from circuitmatch.data.vocab import BOS, SEP, Vocab, is_special
+from circuitmatch.data.ends import Ends
+from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.criteria import AGREES
@@ -47,22 +48,29 @@ def task_lengths(model: Model, task: Task, wanted: Lengths | None) -> Lengths:
     return low, min(high, fits[-1])
 
 
-def random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Batch, str]:
-    """Draw strings over Sigma, and say what they are. They come after `<bos>` if there is one, and
-    before `<sep>` if the program tests it."""
+def trial_strings(model: Model, empty: Sample, settings: Settings) -> Batch:
+    """Draw random strings with no start token, on which to try whether the model reads one."""
+    sigma, after = _letters(empty.batch.vocab), _closing(empty)
+    low, high = _random_lengths(model, settings, 1 + len(after))
+    size = _TRIAL_SEQUENCES if sigma and 1 <= low <= high else 0
+    words = _words(sigma, size, (low, max(low, high)), settings.rng("trial"))
+    return Batch.from_tokens(empty.batch.vocab, ([*x, *after] for x in words))
+
+
+def random_strings(
+    model: Model, empty: Sample, ends: Ends, settings: Settings
+) -> tuple[Batch, str]:
+    """Draw strings over Sigma, and say what they are. They come after `<bos>` if the model reads
+    one, and before `<sep>` if the program tests it."""
     vocab: Vocab = empty.batch.vocab
-    named = {symbol.name for symbol in empty.program.literals() if is_special(symbol.name)}
-    before = [BOS] if BOS in vocab else []
-    after = [SEP] if SEP in named else []
-    low, high = settings.lengths or model.train_lengths or _RANDOM_LENGTHS
-    high = min(high, model.cfg.n_ctx - len(before + after))
-    sigma = [token for token in vocab.tokens if not is_special(token)]
+    before = [vocab.named_like(BOS)] if ends.adds_start else []
+    sigma, after = _letters(vocab), _closing(empty)
+    low, high = _random_lengths(model, settings, len(before + after))
     shape = " ".join([*before, f"{low} to {high} symbols", *after])
     rng, cause = settings.rng("inputs"), "the program has no answer for most of them"
 
     def draw(alphabet: list[str], n: int) -> Sample:
-        sizes = rng.integers(low, high + 1, n)
-        words = ([alphabet[k] for k in rng.integers(len(alphabet), size=n)] for n in sizes)
+        words = _words(alphabet, n, (low, high), rng)
         return empty.of(Batch.from_tokens(vocab, ([*before, *w, *after] for w in words)))
 
     def agrees(alphabet: list[str]) -> bool:
@@ -84,3 +92,26 @@ def random_strings(model: Model, empty: Sample, settings: Settings) -> tuple[Bat
         f"no task or inputs were given, and random strings ({shape}) will not do, because "
         f"{cause}; give --task or --inputs"
     )
+
+
+def _letters(vocab: Vocab) -> list[str]:
+    others = {vocab.named_like(x) for x in (BOS, SEP, EOS, PAD)}
+    return [x for x in vocab.tokens if not is_special(x) and x not in others]
+
+
+def _closing(empty: Sample) -> list[str]:
+    separator = empty.batch.vocab.named_like(SEP)
+    return [separator] if any(x.name == separator for x in empty.program.literals()) else []
+
+
+def _random_lengths(model: Model, settings: Settings, around: int) -> Lengths:
+    """Return how many letters to draw, beside `around` other tokens."""
+    low, high = settings.lengths or model.train_lengths or _RANDOM_LENGTHS
+    return low, min(high, model.cfg.n_ctx - around)
+
+
+def _words(
+    alphabet: list[str], n: int, lengths: Lengths, rng: np.random.Generator
+) -> list[list[str]]:
+    sizes = rng.integers(lengths[0], lengths[1] + 1, n)
+    return [[alphabet[k] for k in rng.integers(len(alphabet), size=size)] for size in sizes]

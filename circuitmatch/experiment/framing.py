@@ -67,4 +67,5 @@ def framed(
         if mode == "label"
         else (s.Output(s.Symbol((classes or bound.program.vocab).tokens[0]), s.Truth(True)),)
     )
-    return replace(bound, program=replace(bound.program, outputs=outputs, scoring=scoring))
+    frame = replace(bound.program, outputs=outputs, scoring=scoring)
+    return replace(bound, program=frame, is_frame=True)

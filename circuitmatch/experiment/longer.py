@@ -60,6 +60,14 @@ def read_longer(
         raise InputError(f"the longer inputs: {error}") from None
 
 
+def like_the_others(longer: Binding | None, splits: Splits) -> Binding | None:
+    """Do to the ends of the longer inputs what was done to those of the verdict's."""
+    try:
+        return longer and longer.under(splits.ends)
+    except InputError as error:
+        raise InputError(f"the longer inputs: {error}") from None
+
+
 def drawn_longer(splits: Splits) -> Longer | None:
     """Draw twice and three times the training lengths, and from there to the model's context."""
     bound, settings = splits.bound, splits.settings

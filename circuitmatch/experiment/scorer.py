@@ -98,6 +98,13 @@ class Scorer:
         """The unpatched model's, in the columns of the program's predictions."""
         return aligned(self.sample.readout, self.passes.run().logits)
 
+    @property
+    def confidence(self) -> Float[np.ndarray, "answered"]:
+        """The probability that the model gives its answer, or a set's least sure member."""
+        if self.sample.readout.mode == "set":
+            return self.logits.abs().amin(1).sigmoid().float().cpu().numpy()
+        return self.logits.softmax(1).amax(1).float().cpu().numpy()
+
     @cached_property
     def passes(self) -> Runner:
         """Its patched passes resume at their first edit."""

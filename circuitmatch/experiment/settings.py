@@ -27,8 +27,10 @@ class Settings:
     """Lengths to draw from a task. By default, those that the model was trained on."""
     brief: bool = False
     """Give the verdict and stop: no probes, wiring, heads, other lengths or counterexamples."""
-    add_bos: bool = True
-    """Put `<bos>` before inputs that lack it, if the vocabulary has one."""
+    add_bos: bool | None = None
+    """Whether to put `<bos>` before inputs that lack it. By default, both ways are tried."""
+    keep_padding: bool | None = None
+    """Whether the model reads the padding of the inputs. By default, both ways are tried."""
     column: str | None = None
     """The column of the inputs that is the sequence: a name, a number, `FIRST..LAST` or `all`."""
     keep_empty: bool = False

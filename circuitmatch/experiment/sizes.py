@@ -14,6 +14,8 @@ MORE = 4
 gets this many times fewer."""
 TOKENS_A_SEQUENCE = 32
 """The splits hold about this many tokens for each sequence that the settings allow."""
+TRIED_SEQUENCES = 512
+"""The most inputs on which each way of reading them is tried."""
 REGRESSION_ROWS = 3_000
 """The most positions that a probe or an encoder is fitted on."""
 SCORED_ROWS = 1_500

@@ -1,5 +1,6 @@
 """Dividing the inputs into the selection split and the test split. Only this module holds both."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,13 +11,16 @@ from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.rewrite import separate_counts
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
+from circuitmatch.data.ends import Ends
 from circuitmatch.errors import InputError
 from circuitmatch.experiment import drawing
 from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.criteria import SMALL_LANGUAGE
+from circuitmatch.experiment.given import possible_ends
 from circuitmatch.experiment.settings import Settings
-from circuitmatch.experiment.sizes import TOKENS_A_SEQUENCE
+from circuitmatch.experiment.sizes import TOKENS_A_SEQUENCE, TRIED_SEQUENCES
 from circuitmatch.experiment.split import Selection, Split
+from circuitmatch.experiment.treatment import Treatment, by_model_alone, by_programs
 from circuitmatch.records.base import Lengths
 from circuitmatch.records.report import InputsRecord
 
@@ -39,6 +43,8 @@ class Splits:
     lengths: Lengths
     """A task's own lengths, and else numbers of tokens."""
     notes: list[str]
+    ends: Ends
+    """What was done to the user's inputs, and so is to be done to any others."""
 
     @property
     def settings(self) -> Settings:
@@ -62,6 +68,8 @@ class Splits:
 
         Other `settings` may cut them to fewer sequences.
         """
+        assert program.vocab
+        program = program.with_vocab(program.vocab.with_roles_of(self.test.sample.batch.vocab))
         bound, model = replace(self.bound, program=program), self.bound.model
         settings, empty = (settings or self.settings).sized(model), _empty(bound)
         batches = [x.sample.batch for x in (self.selection, self.test)]
@@ -82,14 +90,38 @@ class Splits:
         self.test.release()
 
 
-def split_inputs(bound: Binding, settings: Settings) -> Splits:
-    """Draw the inputs if none were given, and divide them at random."""
-    model, empty, settings = bound.model, _empty(bound), settings.sized(bound.model)
+def split_inputs(bound: Binding, settings: Settings, others: Sequence[Program] = ()) -> Splits:
+    """Draw the inputs if none were given, and divide them at random.
+
+    `others` are programs that will be run on the same splits, and so have a say in how the inputs
+    are read.
+    """
+    model, settings = bound.model, settings.sized(bound.model)
+    options = possible_ends(model, bound.program, settings)
+    treatment, rows = Treatment(options[0], _empty(bound).batch.vocab), None
+    if bound.given:
+        assert bound.batch is not None
+        # The division comes first, and is the same however the inputs are then read.
+        rows = bound.batch.distinct_rows()
+        order = _order(len(rows), settings)
+        selected = rows if order is None else rows[order[: settings.sequences : 2]]
+        tried = bound.given.batch.take(selected[:TRIED_SEQUENCES])
+        treatment = _treatment(bound, others, tried, options)
+        if not bound.given.lacking and settings.add_bos is None:
+            # These inputs show that the model reads a start token, so any others need it too.
+            treatment = replace(treatment, ends=replace(treatment.ends, adds_start=True))
+        bound = bound.under(treatment.ends)
+    elif bound.batch is None and bound.task is None:
+        strings = drawing.trial_strings(model, _empty(bound), settings)
+        treatment = _treatment(bound, others, strings, options)
+    bound = replace(bound, program=bound.program.with_vocab(treatment.vocab))
+    empty = _empty(bound)
     source: Source
     if bound.batch is not None:
         if settings.lengths:
             raise InputError("lengths are for drawing from a task; the inputs have their own")
-        batch, name, source = bound.batch, bound.name, "file" if bound.name else "batch"
+        batch, name = bound.batch.with_vocab(treatment.vocab), bound.name
+        source = "file" if name else "batch"
     elif bound.task:
         task = bound.task.over(empty.batch.vocab)
         lengths, name, source = (
@@ -99,13 +131,14 @@ def split_inputs(bound: Binding, settings: Settings) -> Splits:
         )
         batch = drawing.from_task(bound, settings.sequences, lengths, settings.rng("inputs"))
     else:
-        (batch, name), source = drawing.random_strings(model, empty, settings), "random"
+        batch, name = drawing.random_strings(model, empty, treatment.ends, settings)
+        source = "random"
     model.check(batch)
     if source != "task":
         lengths = int(batch.lengths.min()), int(batch.lengths.max())
-    distinct = batch.distinct()
+    distinct = batch.distinct() if rows is None else batch.take(rows)
     ours, theirs = _halves(empty, distinct, settings)
-    notes = list(bound.notes)
+    notes = [*bound.notes, *treatment.notes]
     if source == "random":
         notes.append(
             f"No task or inputs were given, so uniformly random strings were drawn ({name}). "
@@ -119,7 +152,18 @@ def split_inputs(bound: Binding, settings: Settings) -> Splits:
     control, is_whole = model.shuffled(settings.seed), ours is theirs
     selection = Selection("selection", model, control, ours, settings, is_whole)
     test = Split("test", model, control, theirs, settings, is_whole)
-    return Splits(bound, selection, test, source, name, lengths, notes)
+    return Splits(bound, selection, test, source, name, lengths, notes, treatment.ends)
+
+
+def _treatment(
+    bound: Binding, others: Sequence[Program], tried: Batch, options: list[Ends]
+) -> Treatment:
+    """Find out how the model reads inputs, on some that are not of the test split."""
+    too_long = bound.given.too_long if bound.given else {}
+    if bound.is_frame:
+        return by_model_alone(bound.model, _empty(bound).of(tried), options, too_long)
+    samples = [_empty(replace(bound, program=x)).of(tried) for x in (bound.program, *others)]
+    return by_programs(bound.model, samples, options, too_long, is_made_up=not bound.given)
 
 
 def _empty(bound: Binding) -> Sample:
@@ -133,18 +177,28 @@ def _empty(bound: Binding) -> Sample:
 
 def _halves(empty: Sample, distinct: Batch, settings: Settings) -> tuple[Sample, Sample]:
     """Return two random halves of these different sequences, or a small language twice."""
-    if len(distinct) < 2:
-        raise InputError(
-            f"too few inputs: {len(distinct)} different sequences; give a few hundred, or every "
-            "string of a small language"
-        )
-    if len(distinct) < min(SMALL_LANGUAGE, settings.sequences // 2):
+    order = _order(len(distinct), settings)
+    if order is None:
         whole = _answered(empty.of(distinct))
         return whole, whole
-    order = settings.rng("split").permutation(len(distinct))
     order = order[: _allowed(distinct.lengths[order], settings)]
     ours, theirs = (_answered(empty.of(distinct.take(x))) for x in (order[::2], order[1::2]))
     return ours, theirs
+
+
+def _order(size: int, settings: Settings) -> np.ndarray | None:
+    """Return the order in which sequences are dealt, with the first to the selection split.
+
+    There is none for a small language, which is not divided.
+    """
+    if size < 2:
+        raise InputError(
+            f"too few inputs: {size} different sequences; give a few hundred, or every "
+            "string of a small language"
+        )
+    if size < min(SMALL_LANGUAGE, settings.sequences // 2):
+        return None
+    return settings.rng("split").permutation(size)
 
 
 def _allowed(lengths: np.ndarray, settings: Settings) -> int:

@@ -1,6 +1,7 @@
 """Probing from a notebook: a model, what to look for and a batch in; arrays or a table out."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,11 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
+from circuitmatch.data.ends import Ends
 from circuitmatch.data.inputs import Sequences, read_inputs
-from circuitmatch.errors import InputError, ProgramError
+from circuitmatch.errors import InputError, Notice, ProgramError
+from circuitmatch.experiment.sizes import TRIED_SEQUENCES
+from circuitmatch.experiment.treatment import by_programs
 from circuitmatch.experiment.views import Labels, View, views
 from circuitmatch.models import Model
 from circuitmatch.probes.layers import probe_all
@@ -25,6 +29,8 @@ from circuitmatch.sites import Site
 
 Wanted = Program | str | Path | Sequence[str] | None
 """A program, its file or its text; or one or more expressions."""
+
+_EVERYWHERE = (s.Output(s.Symbol("true"), s.Truth(True)),)
 
 
 def probe_data(
@@ -67,6 +73,7 @@ def probe_data(
         raise InputError('name the site to read, as in site="L0.post"')
     step, place = (None, model.site(str(step))) if site is None else (step, model.site(site))
     sample, step = _sample(model, program, batch, step)
+    sample = _as_the_model_reads(model, sample)
     view, encoding = _view(sample, step, encoding)
     points = view.anchored(sample.points(step))
     read = Activations(model, sample.batch, (place,), points.cells)
@@ -98,6 +105,7 @@ def probe_groups(
     64
     """
     sample, step = _sample(model, program, batch, step)
+    sample = _as_the_model_reads(model, sample)
     return sample.batch.sequence[np.unique(sample.points(step).cells)]
 
 
@@ -137,6 +145,7 @@ def probe_layers(
     if len(sample.batch) < 2:
         raise InputError("probing needs at least two different sequences")
     halves = np.array_split(rng.permutation(len(sample.batch)), 2)
+    sample = _as_the_model_reads(model, sample, halves[0])
     fit, test = (sample.of(sample.batch.take(half)) for half in halves)
     further = None if longer is None else sample.of(read_inputs(longer, sample.batch.vocab))
     records = probe_all(model, model.shuffled(seed), fit, test, further, seed)
@@ -166,13 +175,26 @@ def _sample(
     name = whole.step(step or whole.steps[-1].name).name
     vocab = model.vocab_for(whole.vocab, batch.vocab if isinstance(batch, Batch) else None)
     # With no output to go by, a step is wanted at every position.
-    readout = Readout("label", (s.Output(s.Symbol("true"), s.Truth(True)),), None, vocab, 2)
+    readout = Readout("label", _EVERYWHERE, None, vocab, 2)
     try:
         readout = model.bound(program, Batch.from_symbols(vocab, []))[1] if program else readout
     except ProgramError:
         if program and program.outputs:
             raise
     return Sample(whole.with_vocab(vocab), readout, read_inputs(batch, vocab)), name
+
+
+def _as_the_model_reads(model: Model, sample: Sample, rows: np.ndarray | None = None) -> Sample:
+    """Let the program read a token such as `<s>` as `<bos>`, if the model's answers on these rows
+    bear that out. The model itself is always run on the inputs as they stand."""
+    if sample.readout.outputs is _EVERYWHERE:
+        return sample
+    rows = np.arange(len(sample.batch)) if rows is None else rows
+    tried = sample.of(sample.batch.take(rows[:TRIED_SEQUENCES]))
+    treatment = by_programs(model, [tried], [Ends()])
+    for note in treatment.notes:
+        warnings.warn(note, Notice, stacklevel=3)
+    return sample.with_roles_of(treatment.vocab)
 
 
 def _as_step(expression: str, program: Program | None) -> s.Step:

@@ -16,7 +16,7 @@ from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
 from circuitmatch.experiment.binding import bind
-from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.sizes import can_survey
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.api import describe_heads
@@ -123,6 +123,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         return
     longer = read_longer(model, program, given, cell.longer, cell.settings)
     splits = split_inputs(bind(model, program, given, cell.inputs, cell.settings), cell.settings)
+    longer = like_the_others(longer, splits)
     report, _ = full_report(Analysis(splits, silent), longer, with_heads=True, with_diagnosis=True)
     stem = Path(path).stem if Path(path).parent == folder else "model"
     target = folder / ("" if stem == "model" else stem) / "report.json"

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.claims import Claim
+from circuitmatch.arguments import checked
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.crasp.trace import Override
 from circuitmatch.data.inputs import Sequences
@@ -56,6 +57,7 @@ class Alignment:
         vars(self).update(report=Report.model_validate(migrated(stored)), _live=None)
 
     @classmethod
+    @checked
     def load(cls, path: str | Path) -> "Alignment":
         """Read a `report.json`, or the folder that has it."""
         return cls(read_report(Path(path)))
@@ -117,6 +119,7 @@ class Alignment:
         """
         return repairs(self.report)
 
+    @checked
     def run(
         self,
         inputs: Sequences | None = None,
@@ -153,34 +156,42 @@ class Alignment:
             )
         return self._live.run(inputs, [repair] if isinstance(repair, str) else repair, values or {})
 
+    @checked
     def plot_heads(self, ax: Axes | None = None) -> Axes:
         """Plot the answers that are kept when each head is replaced by its operation."""
         return plot_heads(self.report, ax)
 
+    @checked
     def plot_attention(self, head: str, ax: Axes | None = None, prescribed: bool = False) -> Axes:
         """Plot a head's attention on one input, or the pattern that its step prescribes there."""
         return plot_attention(self.report, head, ax, prescribed)
 
+    @checked
     def plot_diagnosis(self, ax: Axes | None = None) -> Axes:
         """Plot accuracy by length, before and after the repair of the blamed steps."""
         return plot_diagnosis(self.report, ax)
 
+    @checked
     def plot_repairs(self, ax: Axes | None = None) -> Axes:
         """Plot what each repair wins back on longer inputs."""
         return plot_repairs(self.report, ax)
 
+    @checked
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
         """Plot the steps at their sites, and the paths between them."""
         return plot_circuit(self.report, ax)
 
+    @checked
     def plot_shares(self, step: str, ax: Axes | None = None) -> Axes:
         """Plot each head's and MLP's share of a step, by layer."""
         return plot_shares(self.report, step, ax)
 
+    @checked
     def plot_alignment(self, ax: Axes | None = None, sites: Sequence[str] | None = None) -> Axes:
         """Plot each step's IIA at `sites`, from `scores.site`. By default, the best that fit."""
         return plot_alignment(self.report, ax, sites)
 
+    @checked
     def plot_probes(
         self, step: str | None = None, encoding: str | None = None, ax: Axes | None = None
     ) -> Axes:
@@ -188,10 +199,12 @@ class Alignment:
         step = step or next((x.step for x in self.report.probes), "any step")
         return plot_probes(self.report, step, encoding, ax)
 
+    @checked
     def plot_lengths(self, ax: Axes | None = None) -> Axes:
         """Plot agreement, and each step's IIA, by length."""
         return plot_lengths(self.report, ax)
 
+    @checked
     def save(self, folder: str | Path) -> None:
         """Write `report.json`, `report.html`, `hypothesis.json`, `figures/` and `tables/`."""
         write_folder(self.report, Path(folder))
@@ -203,6 +216,7 @@ class Alignment:
         return render_summary(self.report)
 
 
+@checked
 def analyze(
     model: Source,
     program: Program | str | Path,
@@ -249,6 +263,7 @@ def analyze(
     return _analysed(model, program, None, task, inputs, longer, settings or Settings(), progress)
 
 
+@checked
 def validate(
     model: Source,
     program: Program | str | Path,

@@ -19,6 +19,7 @@ from circuitmatch.alignment.validate.faithfulness import faithfulness
 from circuitmatch.alignment.validate.variables import sized_for, validate_variables
 from circuitmatch.alignment.verdict import Level
 from circuitmatch.crasp.readout import UNDEFINED
+from circuitmatch.data.names import readable
 from circuitmatch.experiment.contests import Tally
 from circuitmatch.experiment.hypothesis import Hypothesis, Location, Variable
 from circuitmatch.experiment.interchanges import Experiment
@@ -79,7 +80,7 @@ class Analysis:
             verdict=self.verdict,
             summary="",
             alignment=verdict.alignment(findings),
-            notes=[*model.notes, *splits.notes, *self._limits()],
+            notes=[readable(x) for x in (*model.notes, *splits.notes, *self._limits())],
             behaviour=self.behaviour,
             faithfulness=self._faithfulness,
             steps=steps,
@@ -102,7 +103,7 @@ class Analysis:
             if self._claim:
                 arguments += ["--hypothesis", str(self._claim)]
             report.command = provenance.command(
-                "analyze", model, arguments, inputs, report.settings
+                "analyze", model, arguments, splits, report.settings
             )
         return report
 

@@ -1,7 +1,6 @@
 """What a reader needs to repeat an analysis: what was run, its hashes, and the command."""
 
 import hashlib
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,10 @@ import torch
 
 from circuitmatch.crasp import Program, parse_program
 from circuitmatch.data.batch import Batch
+from circuitmatch.data.names import readable, shell_word
+from circuitmatch.experiment.splits import Splits
 from circuitmatch.models import Model
-from circuitmatch.records.report import InputsRecord, ModelRecord, ProgramRecord
+from circuitmatch.records.report import ModelRecord, ProgramRecord
 
 
 def model_record(model: Model) -> ModelRecord:
@@ -18,14 +19,14 @@ def model_record(model: Model) -> ModelRecord:
     for weight in model.bridge.parameters():
         digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
     return ModelRecord(
-        name=model.name,
+        name=readable(model.name),
         layers=cfg.n_layers,
         heads=cfg.n_heads,
         d_model=cfg.d_model,
         context=cfg.n_ctx,
         device=model.device.type,
         parity=model.parity,
-        assumed=list(model.notes),
+        assumed=[*map(readable, model.notes)],
         sha256=digest.hexdigest(),
     )
 
@@ -36,7 +37,7 @@ def program_record(program: Program, score: str) -> ProgramRecord:
     if not parsed or (parsed.steps, parsed.outputs) != (program.steps, program.outputs):
         parsed = parse_program(str(program))
     return ProgramRecord(
-        name=program.name,
+        name=readable(program.name),
         text=parsed.source,
         score=score,
         lines={step.name: step.line for step in parsed.steps},
@@ -49,18 +50,18 @@ def inputs_hash(used: Batch) -> str:
 
 
 def command(
-    verb: str, model: Model, own: list[str], record: InputsRecord, settings: Mapping[str, Any]
+    verb: str, model: Model, own: list[str], splits: Splits, settings: Mapping[str, Any]
 ) -> str | None:
     """Return the command that repeats a run, unless the model or the inputs came from memory.
 
     `own` are the verb's other arguments.
     """
-    if not model.origin or record.source == "batch":
+    if not model.origin or splits.source == "batch":
         return None
     words = ["circuitmatch", verb, model.origin[0], *own, *model.origin[1:]]
-    flag = {"task": "--task", "file": "--inputs"}.get(record.source)
+    flag = {"task": "--task", "file": "--inputs"}.get(splits.source)
     if flag:
-        words += [flag, record.name]
+        words += [flag, splits.name]
     if settings["lengths"]:
         words += ["--lengths", "{}..{}".format(*settings["lengths"])]
     if settings["column"]:
@@ -73,9 +74,9 @@ def command(
         words.append("--brief")
     for name in (x for x in ("add_bos", "keep_padding") if settings[x] is not None):
         words.append(f"--{'' if settings[name] else 'no-'}{name.replace('_', '-')}")
-    return shlex.join(words)
+    return " ".join(map(shell_word, words))
 
 
 def with_longer(command: str | None, name: str) -> str | None:
     """Add the file of longer inputs. No command repeats those that came from memory."""
-    return f"{command} --longer {shlex.quote(name)}" if command and name else None
+    return f"{command} --longer {shell_word(name)}" if command and name else None

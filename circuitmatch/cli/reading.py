@@ -1,7 +1,6 @@
 """Commands that need no model, and so never import torch."""
 
 import json
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -15,12 +14,14 @@ from circuitmatch.crasp import display, load_program
 from circuitmatch.crasp.fragment import fragment
 from circuitmatch.data.batch import encode
 from circuitmatch.data.inputs import read_lines
+from circuitmatch.data.names import shell_word
 from circuitmatch.data.outputs import write_keeping
 from circuitmatch.data.reading import spaced
 from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError
 
-_EXAMPLES = Path(__file__).parents[1] / "examples"
+# A wheel has them in the package, and a checkout beside it.
+_EXAMPLES = [Path(__file__).parents[k] / "examples" for k in (1, 2)]
 
 
 def run(
@@ -86,13 +87,14 @@ def examples(
 
     Example: circuitmatch examples
     """
+    source = next((x for x in _EXAMPLES if (x / "unique_copy.pt").is_file()), None)
+    if source is None:
+        raise InputError("this installation has no examples; install circuitmatch again")
     files = {
-        folder / x.relative_to(_EXAMPLES): x.read_bytes()
-        for x in _EXAMPLES.rglob("*")
-        if x.is_file()
+        folder / x.relative_to(source): x.read_bytes() for x in source.rglob("*") if x.is_file()
     }
     write_keeping(files)
-    model, program = (shlex.quote(str(folder / f"unique_copy.{x}")) for x in ("pt", "crasp"))
+    model, program = (shell_word(str(folder / f"unique_copy.{x}")) for x in ("pt", "crasp"))
     typer.echo(f"Copied {len(files)} files to {folder}. For the demo, run:")
     typer.echo(f"circuitmatch analyze {model} {program} --out out/demo")
 

@@ -9,9 +9,11 @@ import pandas as pd
 
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.claims import Claim, fits
+from circuitmatch.arguments import checked
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.names import readable
 from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import bind
@@ -39,6 +41,7 @@ class Ranking:
             [x.model_dump(exclude={"counterexamples"}) for x in self.comparison.ranking]
         )
 
+    @checked
     def save(self, folder: str | Path) -> None:
         """Write `compare.json`, and each program's report in a folder named for its place."""
         for place, entry in enumerate(self.comparison.ranking, 1):
@@ -54,6 +57,7 @@ class Ranking:
         return "\n".join([self.table.to_string(), *(x.summary for x in self.comparison.duels)])
 
 
+@checked
 def compare(
     model: Source,
     programs: Sequence[Program | str | Path],
@@ -106,9 +110,9 @@ def compare(
     parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
     bound = [bind(loaded, x, task, inputs, settings) for x in parsed]
     given = [read_longer(loaded, x, task, longer, settings) for x in parsed]
-    labels = [Path(x.name).name for x in parsed]
+    labels = [readable(Path(x.name).name) for x in parsed]
     if len(set(labels)) < len(labels) or not all(labels):
-        paths = [x.name for x in parsed]
+        paths = [readable(x.name) for x in parsed]
         labels = [
             x if x and paths.count(x) == 1 else f"{x} program {n}".strip()
             for n, x in enumerate(paths, 1)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from circuitmatch import tasks
+from circuitmatch.arguments import checked
 from circuitmatch.compiler.circuit import Circuit
 from circuitmatch.compiler.layout import Disguise, Layer, arrange
 from circuitmatch.compiler.lowering import expanded_size, lower
@@ -36,6 +37,7 @@ class CompiledModel(Model):
     checkpoint: Checkpoint = field(repr=False)
     _readers: dict[str, tuple[np.ndarray, np.ndarray]] = field(repr=False)
 
+    @checked
     def save(self, path: str | Path) -> None:
         """Write it as a checkpoint."""
         self.checkpoint.save(path)
@@ -49,6 +51,7 @@ class CompiledModel(Model):
         return stream.cpu().numpy() @ weights + bias
 
 
+@checked
 def compile(
     program: Program | str | Path,
     context: int = CONTEXT,

@@ -6,6 +6,7 @@ from graphlib import TopologicalSorter
 
 import numpy as np
 
+from circuitmatch.arguments import check_fields
 from circuitmatch.compiler.circuit import Channel, Circuit, Dim, Head, Write
 from circuitmatch.errors import InputError
 
@@ -39,6 +40,7 @@ class Disguise:
     """
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if self.spread < 1 or min(self.decoys, self.noise, self.seed) < 0:
             raise InputError("spread must be at least 1, and decoys, noise and seed at least 0")
         if self.averaged and self.weighted:

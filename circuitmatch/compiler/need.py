@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 
+from circuitmatch.arguments import checked
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 
 
+@checked
 def needed_tokens(program: Program) -> dict[tuple[str, s.Count], set[str]]:
     """Find the current tokens at which each count can reach a scored output.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
+from circuitmatch.arguments import checked
 from circuitmatch.crasp.notation import POS_EVEN, CrReader, Line, from_paper, is_cr
 from circuitmatch.crasp.program import Program
 from circuitmatch.crasp.resolve import Resolver
@@ -25,6 +26,7 @@ _TIES = ("vocab", "classes", "task", "predict", "score")
 _KEYWORD = re.compile(r"\s*(vocab|task|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))")
 
 
+@checked
 def load_program(path: str | Path) -> Program:
     """Read a program from a file.
 
@@ -43,12 +45,11 @@ def load_program(path: str | Path) -> Program:
     >>> [x.name for x in cm.load_program("examples/d2.crasp").steps]
     ['OPEN', 'CLOSE', 'DEPTH']
     """
-    if not isinstance(path, str | Path):
-        raise InputError(f"a {type(path).__name__} was given where a program or its path belongs")
     check_size(Path(path), "program", MAX_BYTES)
     return parse_program(read_text(Path(path), "program"), name=str(path))
 
 
+@checked
 def parse_program(source: str, name: str = "") -> Program:
     """Read a program from its text.
 

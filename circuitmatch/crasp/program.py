@@ -8,6 +8,7 @@ from html import escape
 import numpy as np
 from jaxtyping import Int
 
+from circuitmatch.arguments import checked
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.bounds import LARGEST, overflowing
 from circuitmatch.crasp.printer import format_output, format_scoring, format_step
@@ -57,6 +58,7 @@ class Program:
     def _repr_html_(self) -> str:
         return f"<pre>{escape(str(self))}</pre>"
 
+    @checked
     def run(
         self, inputs: Batch | str | Iterable[str], overrides: Mapping[str, Override] | None = None
     ) -> Trace:
@@ -73,6 +75,7 @@ class Program:
         trace = Trace(self.steps, inputs)
         return trace.override(overrides) if overrides else trace
 
+    @checked
     def predict(self, batch: Batch | str | Iterable[str]) -> Int[np.ndarray, "n"]:
         """Return a number for the output at each scored position, or -1 where there is no single
         token.
@@ -83,6 +86,7 @@ class Program:
         readout = Readout.of(self.with_vocab(trace.batch.vocab))
         return readout.answers_at(trace, np.flatnonzero(readout.scored(trace)))
 
+    @checked
     def with_vocab(self, vocab: Vocab) -> "Program":
         """Return the same steps over this vocabulary."""
         return replace(self, vocab=vocab)

@@ -8,7 +8,7 @@ from typing import Any
 from lark import Token, Tree
 
 from circuitmatch.crasp import syntax as s
-from circuitmatch.data.vocab import unquote
+from circuitmatch.data.vocab import SINGLE_QUOTED, unquote
 from circuitmatch.errors import InputError, ProgramError, suggest
 
 MAX_NUMBER = 10**9
@@ -242,6 +242,9 @@ class Resolver:
         return self._line, token.column or 1
 
     def _symbol(self, token: Token, scope: _Scope) -> s.Symbol:
+        if re.fullmatch(SINGLE_QUOTED, token):
+            cause = f'a token is bare or in double quotes; if {token} is one, write "{token}"'
+            raise self._error(token, cause)
         if token.type != "QUOTED":
             return s.Symbol(str(token), token in scope.indices, self._place(token))
         try:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.vocab import BOS, PAD, Vocab
 from circuitmatch.errors import InputError, suggest
 
@@ -34,6 +35,7 @@ class Batch:
         return cls(vocab, flat, lengths, np.zeros_like(lengths))
 
     @classmethod
+    @checked
     def from_tokens(cls, vocab: Vocab, sequences: Iterable[str | Sequence[str]]) -> "Batch":
         """Make a batch from lists of tokens, or from strings of them separated by spaces."""
         lists = [s.split() if isinstance(s, str) else s for s in sequences]

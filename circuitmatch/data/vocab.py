@@ -10,12 +10,14 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
+from circuitmatch.arguments import checked
 from circuitmatch.errors import InputError
 
 BOS, SEP, EOS, PAD = "<bos>", "<sep>", "<eos>", "<pad>"
 MAX_TOKENS = 1_000_000
 
 QUOTED = r'"(?:[^"\\]|\\.)*"'
+SINGLE_QUOTED = r"['‘`].+['’`]"
 _ENTRY = re.compile(rf"(?:({QUOTED})|(\S+?))(?:=(\d{{1,9}}))?(?=\s|$)")
 _OTHER_NAMES = {
     BOS: "bos|sos|cls|s|start|begin|startoftext|begin_of_text",
@@ -56,8 +58,9 @@ class Vocab:
         return self if BOS in self else Vocab((*self.tokens, BOS), (*self.ids, max(self.ids) + 1))
 
     @classmethod
+    @checked
     def parse(cls, text: str) -> "Vocab":
-        """Read `0..9 a..z <bos> "(" word=1234`. An id not given is the one before plus 1."""
+        """Read `0..9 a..z k0..k3 <bos> "(" word=1234`. An id not given is the one before plus 1."""
         tokens: list[str] = []
         ids: list[int] = []
         _check_slips(text)
@@ -168,11 +171,29 @@ def _check_slips(text: str) -> None:
         r"[=:]|:=": ("takes no =", words[:1] if len(words) > 1 else []),
         r"#.*": ("has a comment only after //", _comment(words)),
         r"[^,]+,|\w+(,\w+)+": ("separates tokens by spaces, not commas", words),
+        r"\w+;|\w+(;\w+)+": ("separates tokens by spaces, not semicolons", words),
+        r".+": ("stands in no brackets", _opening_bracket(words)),
+        rf"{SINGLE_QUOTED}(=\d+)?": ("has tokens bare or in double quotes", words),
         r"\.\.+|…": ("writes a range with no spaces, as a..z", words[1:-1]),
     }
     for pattern, (rule, among) in slips.items():
         for word in (x for x in among if re.fullmatch(pattern, x)):
             raise InputError(f'a list of tokens {rule}; if {word} is a token, write "{word}"')
+
+
+def _opening_bracket(words: list[str]) -> list[str]:
+    """Return the first word, if it opens a list such as `[0 1]`, `{a,b}` or `[0..9]`.
+
+    Brackets that stand alone are tokens, and so are `[CLS]` and those of `(a a) (b b)`.
+    """
+    closer = {"[": "]", "(": ")", "{": "}"}.get(words[0][0]) if words else None
+    if not closer or len(first := words[0]) == 1:
+        return []
+    if first.endswith(closer) and re.search(r'\w(\.\.|,)\w|""|^.\w-\w.$', first):
+        return [first]
+    unpaired = [x for x in words if x.count(first[0]) != x.count(closer)]
+    is_list = len(unpaired) == 2 and unpaired[0] == first and unpaired[1].endswith(closer)
+    return [first] if is_list else []
 
 
 def _comment(words: list[str]) -> list[str]:
@@ -197,10 +218,14 @@ def _expand(word: str) -> list[str]:
         names = [str(n) for n in span[: MAX_TOKENS + 1]]
     elif re.fullmatch(r"[a-z]\.\.[a-z]|[A-Z]\.\.[A-Z]", word):
         names = [chr(c) for c in range(ord(word[0]), ord(word[-1]) + 1)]
-    elif re.fullmatch(r"\w+(\.\.+|…)\w+|\d+[-–]\d+|[a-z][-–][a-z]|[A-Z][-–][A-Z]", word):
+    elif numbered := re.fullmatch(r"(\S*[^\d.])(\d{1,9})(\D*)\.\.\1(\d{1,9})\3", word):
+        prefix, first, suffix, last = numbered.groups()
+        span = range(int(first), int(last) + 1)[: MAX_TOKENS + 1]
+        names = [f"{prefix}{n:0{len(first)}}{suffix}" for n in span]
+    elif re.fullmatch(r"[^.]+(\.\.+|…)[^.]+|(\D*)\d+[-–]\2\d+|[a-z][-–][a-z]|[A-Z][-–][A-Z]", word):
         raise InputError(
-            f"{word} is not a range of numbers (0..9) or of letters (a..z); a token of that "
-            f'name is "{word}"'
+            f"{word} is not a range such as 0..9, a..z or k0..k15; a token of that name is "
+            f"{json.dumps(word, ensure_ascii=False)}"
         )
     else:
         return [word]

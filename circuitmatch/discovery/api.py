@@ -8,18 +8,18 @@ import numpy as np
 from circuitmatch import tasks
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.provenance import command
+from circuitmatch.arguments import checked
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.data.inputs import Sequences
 from circuitmatch.data.outputs import write_keeping, write_results
-from circuitmatch.data.vocab import Vocab
 from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.choosing import choose
 from circuitmatch.discovery.summary import annotated, runner_up, summarise
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import Binding
-from circuitmatch.experiment.framing import framed
+from circuitmatch.experiment.framing import Names, as_vocab, framed
 from circuitmatch.experiment.longer import like_the_others, read_longer
-from circuitmatch.experiment.settings import Settings
+from circuitmatch.experiment.settings import MOST_SEQUENCES, Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.progress import Progress, silent
@@ -46,6 +46,7 @@ class Discovery:
     def verdict(self) -> str:
         return self.result.verdict
 
+    @checked
     def save(self, folder: str | Path) -> None:
         """Write `program.crasp`, `runners_up/`, `discovery.json`, and the usual report."""
         self.result.save(folder)
@@ -60,10 +61,11 @@ class Discovery:
         return f"{self.summary.summary}\n\n{self.program.source}"
 
 
+@checked
 def discover(
     model: Source,
     *,
-    vocab: Vocab | str | None = None,
+    vocab: Names = None,
     score: str | None = None,
     where: str | None = None,
     start: Program | str | Path | None = None,
@@ -72,7 +74,7 @@ def discover(
     inputs: Sequences | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
-    classes: Vocab | str | None = None,
+    classes: Names = None,
     longer: Sequences | None = None,
 ) -> Discovery:
     """Find a short program that a model runs.
@@ -119,7 +121,7 @@ def discover(
         raise InputError(f"{loaded.name} names no task; give --task or --inputs")
     further = read_longer(loaded, bound.program, None, longer, settings)
     # The search needs more inputs than an analysis does.
-    wide = replace(settings, sequences=2 * settings.sized(loaded).sequences)
+    wide = replace(settings, sequences=min(2 * settings.sized(loaded).sequences, MOST_SEQUENCES))
     splits = split_inputs(bound, wide)
     further = like_the_others(further, splits)
     chosen = choose(splits.selection, start, not (where or start), Budget(budget), progress)
@@ -139,8 +141,8 @@ def discover(
         )
     summary = summarise(report, chosen, program)
     flags = {
-        "vocab": vocab,
-        "classes": classes,
+        "vocab": vocab if isinstance(vocab, str) else as_vocab(vocab),
+        "classes": classes if isinstance(classes, str) else as_vocab(classes),
         "score": score,
         "where": where,
         "from": start and start.name,
@@ -152,7 +154,7 @@ def discover(
         words += ["--budget", f"{budget:g}"]
     report.command = None
     if is_typed:
-        report.command = command("discover", loaded, words, report.inputs, asdict(settings))
+        report.command = command("discover", loaded, words, splits, asdict(settings))
     text = annotated(program, chosen.comments, report, summary)
     return Discovery(parse_program(text, program.name), Alignment(report, mechanism), summary)
 

@@ -13,6 +13,7 @@ from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.criteria import AGREES
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.settings import Settings
+from circuitmatch.experiment.sizes import TRIED_SEQUENCES
 from circuitmatch.models import Model
 from circuitmatch.records.base import Lengths
 from circuitmatch.tasks import Task
@@ -52,7 +53,7 @@ def trial_strings(model: Model, empty: Sample, settings: Settings) -> Batch:
     """Draw random strings with no start token, on which to try whether the model reads one."""
     sigma, after = _letters(empty.batch.vocab), _closing(empty)
     low, high = _random_lengths(model, settings, 1 + len(after))
-    size = _TRIAL_SEQUENCES if sigma and 1 <= low <= high else 0
+    size = min(TRIED_SEQUENCES, settings.sequences // 2) if sigma and 1 <= low <= high else 0
     words = _words(sigma, size, (low, max(low, high)), settings.rng("trial"))
     return Batch.from_tokens(empty.batch.vocab, ([*x, *after] for x in words))
 

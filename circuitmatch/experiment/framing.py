@@ -1,5 +1,6 @@
 """Reading a model's answers where there is no program to say how."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from circuitmatch.crasp import Program, parse_program
@@ -13,10 +14,19 @@ from circuitmatch.experiment.settings import Settings
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
 
+Names = Vocab | str | Sequence[str | int] | None
+"""Tokens or classes in order: as a vocab line has them, or a list."""
+
+
+def as_vocab(names: Names) -> Vocab | None:
+    if isinstance(names, Vocab | None):
+        return names
+    return Vocab.parse(names) if isinstance(names, str) else Vocab.of(map(str, names))
+
 
 def framed(
     model: Model,
-    names: tuple[Vocab | str | None, Vocab | str | None],
+    names: tuple[Names, Names],
     score: str | None,
     where: str | None,
     start: Program | None,
@@ -28,7 +38,7 @@ def framed(
 
     `names` are the tokens and the classes, and `start` is a program to take the rest from.
     """
-    tokens, classes = (Vocab.parse(x) if isinstance(x, str) else x for x in names)
+    tokens, classes = map(as_vocab, names)
     tokens, named = tokens or (start.vocab if start else None), start.task if start else None
     frame = Program((s.Step("NOTHING", (), s.Truth(True), True),), vocab=tokens, task=named)
     if not (

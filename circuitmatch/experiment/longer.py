@@ -11,6 +11,7 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.names import readable
 from circuitmatch.errors import InputError
 from circuitmatch.experiment import drawing
 from circuitmatch.experiment.binding import Binding, bind
@@ -91,7 +92,7 @@ def drawn_longer(splits: Splits) -> Longer | None:
 def given_longer(splits: Splits, given: Binding) -> tuple[Longer | None, list[str]]:
     """Return those of the user's inputs that are longer than any of the verdict's, with notes."""
     assert given.batch is not None
-    trained, notes = _tokens(splits), [f"Longer inputs: {x}" for x in given.notes]
+    trained, notes = _tokens(splits), [f"Longer inputs: {readable(x)}" for x in given.notes]
     distinct = given.batch.with_vocab(splits.test.sample.batch.vocab).distinct()
     batch = distinct.take(np.flatnonzero(distinct.lengths > trained[1]))
     if len(batch) < len(distinct):
@@ -109,7 +110,8 @@ def given_longer(splits: Splits, given: Binding) -> tuple[Longer | None, list[st
     selection, test = _divided(splits, batches, splits.settings.rng("longer"))
     if not test:
         return None, [*notes, "The program has no answer on the longer inputs."]
-    return Longer(selection, test, given.name or "the given sequences", "tokens", trained), notes
+    source = readable(given.name) or "the given sequences"
+    return Longer(selection, test, source, "tokens", trained), notes
 
 
 def _tokens(splits: Splits) -> Lengths:

@@ -1,15 +1,18 @@
 """The seed and the sample sizes that a user can set."""
 
 import zlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
 
+from circuitmatch.arguments import MAX_SEED, check_fields, check_range
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.sizes import usual_pairs, usual_sequences
 from circuitmatch.models import Model
 
-_MOST_PAIRS = 65_536
+MOST_SEQUENCES = 1_000_000
+_FEWEST, _MOST_PAIRS = 16, 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,7 @@ class Settings:
     """Base sequences that each score is measured on, each with its own source cells.
     0 means 256, or as few as 48 for a model of over 16 million weights."""
     sequences: int = 0
-    """At most this many inputs are used, and about 32 times as many tokens.
+    """At most this many inputs are used, up to a million, and about 32 times as many tokens.
     0 means 2,048, or as few as 256 for a model of over 7 million weights."""
     lengths: tuple[int, int] | None = None
     """Lengths to draw from a task. By default, those that the model was trained on."""
@@ -37,11 +40,15 @@ class Settings:
     """Read an empty line of the inputs as the empty string, which is `<bos>` alone."""
 
     def __post_init__(self) -> None:
-        for name, least in (("seed", 0), ("pairs", 16), ("sequences", 16)):
-            if asdict(self)[name] and asdict(self)[name] < least:
-                raise InputError(f"{name} must be at least {least}, not {asdict(self)[name]}")
-        if self.pairs > _MOST_PAIRS:
-            raise InputError(f"pairs must be at most {_MOST_PAIRS:,}, not {self.pairs:,}")
+        if isinstance(self.column, Integral):
+            object.__setattr__(self, "column", str(self.column))
+        check_fields(self)
+        check_range("seed", self.seed, 0, MAX_SEED)
+        for name, most in (("pairs", _MOST_PAIRS), ("sequences", MOST_SEQUENCES)):
+            if size := getattr(self, name):
+                check_range(name, size, _FEWEST, most)
+        if self.lengths and not 0 <= self.lengths[0] <= self.lengths[1]:
+            raise InputError(f"lengths must be a range such as (1, 50), not {self.lengths}")
 
     def sized(self, model: Model) -> "Settings":
         pairs, sequences = usual_pairs(model), usual_sequences(model)

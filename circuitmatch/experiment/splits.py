@@ -12,6 +12,7 @@ from circuitmatch.crasp.rewrite import separate_counts
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.ends import Ends
+from circuitmatch.data.names import readable
 from circuitmatch.errors import InputError
 from circuitmatch.experiment import drawing
 from circuitmatch.experiment.binding import Binding
@@ -54,7 +55,7 @@ class Splits:
     def record(self) -> InputsRecord:
         return InputsRecord(
             source=self.source,
-            name=self.name,
+            name=readable(self.name),
             unit="task length" if self.source == "task" else "tokens",
             lengths=self.lengths,
             transfer_lengths=None,
@@ -100,9 +101,8 @@ def split_inputs(bound: Binding, settings: Settings, others: Sequence[Program] =
     options = possible_ends(model, bound.program, settings)
     treatment, rows = Treatment(options[0], _empty(bound).batch.vocab), None
     if bound.given:
-        assert bound.batch is not None
-        # The division comes first, and is the same however the inputs are then read.
-        rows = bound.batch.distinct_rows()
+        # The division comes first, so inputs that any reading makes equal count as one.
+        rows = max(options, key=lambda x: x.changes).apply(bound.given.batch).distinct_rows()
         order = _order(len(rows), settings)
         selected = rows if order is None else rows[order[: settings.sequences : 2]]
         tried = bound.given.batch.take(selected[:TRIED_SEQUENCES])

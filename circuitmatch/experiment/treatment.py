@@ -16,7 +16,7 @@ from circuitmatch.data.batch import Batch
 from circuitmatch.data.ends import Ends, openers, padding
 from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 from circuitmatch.errors import InputError, ProgramError
-from circuitmatch.experiment.criteria import AGREES, CLOSER, CONFIDENT, GOOD_ENOUGH
+from circuitmatch.experiment.criteria import AGREES, CLOSER, GOOD_ENOUGH
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models import Model
 
@@ -50,6 +50,11 @@ class _Attempt:
         answering = (x for x in self.samples if len(x.answered))
         return max((Scorer(self.model, x).right.mean() for x in answering), default=0.0)
 
+    @property
+    def clearly_disagrees(self) -> bool:
+        answering = (x for x in self.samples if len(x.answered))
+        return all(Scorer(self.model, x).agreement.misses(AGREES) for x in answering)
+
     def has_the_answers_of(self, other: "_Attempt") -> bool:
         """Return whether each program gives the same answers in both, at the same tokens."""
         pairs = zip(self.samples, other.samples, strict=True)
@@ -67,7 +72,8 @@ def by_programs(
 
     `samples` have each program on the same inputs, as they stand. The usual treatment, which is the
     first of `options`, is kept if the model agrees there. If it agrees nowhere, the inputs are left
-    as they stand, unless we made them up or a change explains most of the errors.
+    as they stand, unless a change explains most of the errors. Inputs that we made up get another
+    treatment only if the model agrees there, and clearly does not under the usual one.
     """
     plain = _attempts(model, samples, options, too_long)
     attempts = [x for attempt in plain for x in _with_roles(attempt)]
@@ -76,14 +82,16 @@ def by_programs(
     if not attempts:
         return Treatment(options[0], samples[0].batch.vocab)
     chosen = attempts[0]
-    if len(attempts) > 1:
-        chosen = _best(attempts, [x.agreement for x in attempts], is_made_up)
+    if len(attempts) > 1 and not is_made_up:
+        chosen = _best(attempts, [x.agreement for x in attempts])
+    elif len(attempts) > 1 and chosen.clearly_disagrees:
+        chosen = next((x for x in attempts if x.agreement >= AGREES.level), chosen)
     if len(plain) > 1 and chosen.agreement < AGREES.level:
         _refuse_masked_padding(samples[0].batch, attempts)
     notes = _role_notes(chosen.batch.vocab)
     if len(attempts) > 1:
         figures = [x.agreement for x in attempts]
-        notes.append(_tried(attempts, figures, chosen, "the model gives the program's answer"))
+        notes.append(_tried(attempts, figures, chosen, "agreement"))
     return Treatment(chosen.ends, chosen.batch.vocab, tuple(notes))
 
 
@@ -93,7 +101,7 @@ def by_model_alone(
     """Return the treatment that the model was trained on, where no program has the answers.
 
     Where the model's answers depend on it, it is the one under which the model foresees the inputs'
-    own next tokens, or else the only one under which it is sure of its answers.
+    own next tokens, or else the one under which it is clearly the surest of its answers.
     """
     vocab = frame.batch.vocab
     # With nothing to check a change against, a token of another name is left as it stands.
@@ -102,27 +110,19 @@ def by_model_alone(
     attempts = [x for x in attempts if x.fits] or attempts
     if len(attempts) < 2:
         return Treatment(attempts[0].ends if attempts else options[0], vocab)
-    alike = min(_same_answers(attempts[0], x) for x in attempts[1:])
-    if alike >= GOOD_ENOUGH:
+    if all(_same_answers(attempts[0], x) >= GOOD_ENOUGH for x in attempts[1:]):
         note = "The model gives the same answers with that change to the inputs and without it."
         return Treatment(attempts[0].ends, vocab, (note,))
-    figures, measure = [*map(_foresight, attempts)], "the model gives the inputs' next token"
+    figures, measure = [*map(_foresight, attempts)], "agreement with the inputs' next tokens"
     if max(figures) >= AGREES.level:
         chosen = _best(attempts, figures)
     else:
-        figures, measure = [*map(_sureness, attempts)], "the model is sure of its answer"
-        sure = [x for x, y in zip(attempts, figures, strict=True) if y >= AGREES.level]
-        if sure and all(_same_answers(sure[0], x) >= GOOD_ENOUGH for x in sure):
-            chosen = sure[0]
-        elif alike >= AGREES.level:
-            # Little depends on it, so a smaller difference in sureness will do.
-            chosen = attempts[int(np.argmax(figures))]
-        else:
-            raise InputError(_undecided(attempts, alike))
+        figures, measure = [*map(_confidence, attempts)], "the model's mean confidence"
+        chosen = _surest(attempts, figures)
     return Treatment(chosen.ends, vocab, (_tried(attempts, figures, chosen, measure),))
 
 
-def _best(attempts: list[_Attempt], figures: list[float], is_made_up: bool = False) -> _Attempt:
+def _best(attempts: list[_Attempt], figures: list[float]) -> _Attempt:
     """Return the usual attempt or the least changed, unless another is clearly better.
 
     `figures` are the shares of right answers. The usual change is made only if the model then
@@ -130,12 +130,23 @@ def _best(attempts: list[_Attempt], figures: list[float], is_made_up: bool = Fal
     """
     numbers = range(len(attempts))
     default = min(numbers, key=lambda k: attempts[k].ends.changes)
-    if is_made_up or figures[0] >= max(AGREES.level, figures[default]):
+    if figures[0] >= max(AGREES.level, figures[default]):
         default = 0
     best = max(numbers, key=figures.__getitem__)
     is_closer = 1 - figures[best] < CLOSER * (1 - figures[default])
     alone_agrees = figures[default] < AGREES.level <= figures[best]
     return attempts[best if is_closer or alone_agrees else default]
+
+
+def _surest(attempts: list[_Attempt], confidences: list[float]) -> _Attempt:
+    """Return the attempt with the most confidence, if any that answers otherwise has far less."""
+    highest = max(confidences)
+    chosen = attempts[confidences.index(highest)]
+    for other, confidence in zip(attempts, confidences, strict=True):
+        is_clear = highest >= AGREES.level and 1 - highest < CLOSER * (1 - confidence)
+        if not is_clear and (alike := _same_answers(chosen, other)) < AGREES.level:
+            raise InputError(_undecided(attempts, alike))
+    return chosen
 
 
 def _attempts(
@@ -252,9 +263,8 @@ def _foresight(attempt: _Attempt) -> float:
     return float(np.mean(Scorer(attempt.model, sample).answers[has_next] == following))
 
 
-def _sureness(attempt: _Attempt) -> float:
-    """Return the share of its answers that the model is confident of."""
-    return float(np.mean(Scorer(attempt.model, attempt.samples[0]).confidence >= CONFIDENT))
+def _confidence(attempt: _Attempt) -> float:
+    return float(Scorer(attempt.model, attempt.samples[0]).confidence.mean())
 
 
 def _role_notes(vocab: Vocab) -> list[str]:
@@ -271,9 +281,7 @@ def _tried(attempts: list[_Attempt], figures: list[float], chosen: _Attempt, mea
         f"{figure:.1%} {_wording(x, attempts)}{' (used)' if x is chosen else ''}"
         for x, figure in zip(attempts, figures, strict=True)
     )
-    return (
-        f"Readings of the inputs were tried outside the test split. How often {measure}: {listed}."
-    )
+    return f"Each reading of the inputs was tried before the test, by {measure}: {listed}."
 
 
 def _wording(attempt: _Attempt, among: list[_Attempt]) -> str:

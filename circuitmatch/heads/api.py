@@ -2,10 +2,10 @@
 
 import pandas as pd
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.inputs import Sequences
-from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import InputError
-from circuitmatch.experiment.framing import framed
+from circuitmatch.experiment.framing import Names, framed
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import Splits, split_inputs
 from circuitmatch.heads.choosing import HeadChooser, Leads
@@ -54,16 +54,17 @@ def _tested(
     return sorted(found, key=lambda x: x[0].head)
 
 
+@checked
 def describe_heads(
     model: Source,
     *,
     task: str | Task | None = None,
     inputs: Sequences | None = None,
-    vocab: Vocab | str | None = None,
+    vocab: Names = None,
     score: str | None = None,
     where: str | None = None,
     settings: Settings | None = None,
-    classes: Vocab | str | None = None,
+    classes: Names = None,
 ) -> pd.DataFrame:
     """Say what each needed head does, with no program to compare it with.
 

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.batch import Batch
 from circuitmatch.errors import InputError
 from circuitmatch.models import Model
@@ -17,6 +18,7 @@ from circuitmatch.sites import Site
 Metric = Callable[[Float[Tensor, "n logit"]], Float[Tensor, "n"]]
 
 
+@checked
 def sweep_sites(
     model: Model,
     base: Batch,

@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Text
 
+from circuitmatch.plots.fonts import add_fonts, drawable
+
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP"
@@ -44,9 +46,16 @@ def tidy(ax: Axes) -> None:
 
 
 def plain(ax: Axes) -> Axes:
-    """Make names and tokens plain text, whatever dollar signs they have."""
+    """Make names and tokens plain text, whatever dollar signs or letters they have."""
+    for axis in (ax.xaxis, ax.yaxis):
+        # An axis writes its labels anew each time that it is drawn.
+        labels = [x.get_text() for x in axis.get_ticklabels()]
+        if (shown := [*map(drawable, labels)]) != labels:
+            axis.set_ticklabels(shown)
     for text in ax.findobj(Text):
         text.set_parse_math(False)
+        text.set_text(drawable(text.get_text()))
+        add_fonts(text)
     return ax
 
 

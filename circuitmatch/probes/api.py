@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from circuitmatch.arguments import MAX_SEED, check_range, checked
 from circuitmatch.crasp import Program, load_program, parse_program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
@@ -33,6 +34,7 @@ Wanted = Program | str | Path | Sequence[str] | None
 _EVERYWHERE = (s.Output(s.Symbol("true"), s.Truth(True)),)
 
 
+@checked
 def probe_data(
     model: Model,
     program: Wanted,
@@ -80,6 +82,7 @@ def probe_data(
     return read(place, points.cells).cpu().numpy(), view.target(sample.trace, points, encoding)
 
 
+@checked
 def probe_groups(
     model: Model, program: Wanted, batch: Sequences, step: str | None = None
 ) -> np.ndarray:
@@ -109,6 +112,7 @@ def probe_groups(
     return sample.batch.sequence[np.unique(sample.points(step).cells)]
 
 
+@checked
 def probe_layers(
     model: Model, program: Wanted, batch: Sequences, longer: Sequences | None = None, seed: int = 0
 ) -> pd.DataFrame:
@@ -140,6 +144,7 @@ def probe_layers(
     >>> "L0H0" in set(probe_layers(model, ["#[j <= i] Q_1"], batch).site)
     True
     """
+    check_range("seed", seed, 0, MAX_SEED)
     rng, sample = np.random.default_rng(seed), _sample(model, program, batch)[0]
     sample = sample.of(sample.batch.distinct())
     if len(sample.batch) < 2:

@@ -14,6 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.errors import InputError, brief
 from circuitmatch.experiment.views import Labels
@@ -122,6 +123,7 @@ class StepProbe(BaseEstimator):
         check_is_fitted(self)
         return torch.from_numpy(orth(np.atleast_2d(self.coef_).T, 1e-5)).float()
 
+    @checked
     def save(self, path: str | Path) -> None:
         """Save it as a NumPy archive, which holds no code."""
         check_is_fitted(self)

@@ -5,6 +5,7 @@ import runpy
 from dataclasses import replace
 from pathlib import Path
 
+from circuitmatch.arguments import checked
 from circuitmatch.errors import InputError, brief, suggest
 from circuitmatch.tasks import algorithmic, languages
 from circuitmatch.tasks.task import Task
@@ -23,6 +24,7 @@ _own: dict[str, Task] = {}
 _read: set[str] = set()
 
 
+@checked
 def register(task: Task) -> Task:
     """Make a task known by its name, in this process.
 
@@ -64,6 +66,7 @@ def names() -> list[str]:
     return list(_known())
 
 
+@checked
 def get(name: str) -> Task:
     """Look up a built-in or registered task.
 

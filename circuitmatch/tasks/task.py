@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from circuitmatch.arguments import MAX_SEED, check_range, checked
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 from circuitmatch.errors import InputError
+
+_MOST_DRAWN = 10_000_000
 
 Targets = list[Collection[str] | None]
 """For each position, the tokens that may come next; None where the loss does not look."""
@@ -83,6 +86,7 @@ class Task:
         low, high = max(lengths[0], self.min_length), min(lengths[1], self.max_length)
         return range(low + (self.min_length - low) % self.length_step, high + 1, self.length_step)
 
+    @checked
     def sample(
         self,
         n: int,
@@ -90,6 +94,9 @@ class Task:
         seed: int | np.random.Generator = 0,
     ) -> Batch:
         """Draw `n` sequences, with lengths uniform between the two given, ends included."""
+        check_range("n", n, 0, _MOST_DRAWN)
+        if isinstance(seed, int):
+            check_range("seed", seed, 0, MAX_SEED)
         low, high = lengths or self.train_lengths
         allowed = self.lengths_in((low, high))
         if not allowed or high > self.max_length:

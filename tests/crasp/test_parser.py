@@ -69,6 +69,23 @@ def test_a_name_that_nothing_binds_is_a_token():
     assert run["Y"].tolist() == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("line", "tokens"),
+    [
+        ("k0..k15", [f"k{n}" for n in range(16)]),
+        ("x_08..x_10 <t1>..<t2>", ["x_08", "x_09", "x_10", "<t1>", "<t2>"]),
+        *((x, x.split()) for x in ("[CLS] a [SEP]", "[ ] ( )", "(a a) (b b)", "(1 )1", "' 's ...")),
+    ],
+)
+def test_numbered_names_are_a_range_and_brackets_may_be_tokens(line, tokens):
+    assert list(cm.Vocab.parse(line).tokens) == tokens
+
+
+def test_a_token_in_single_quotes_is_not_taken_for_another():
+    with pytest.raises(ProgramError, match="bare or in double quotes"):
+        cm.parse_program("X := Q['a']")
+
+
 def test_vocabulary_ranges_and_ids():
     vocab = cm.Vocab.parse('0..4 a..e <bos> "(" word=1234 next')
     assert vocab.tokens[4:6] == ("4", "a")
@@ -92,6 +109,11 @@ def test_the_examples_survive_printing(examples):
         ("= 0 1", "takes no ="),
         ("0 1  # bits", "only after //"),
         ("0, 1", "not commas"),
+        ("0; 1", "not semicolons"),
+        ("'a' 'b'", "bare or in double quotes"),
+        ("‘a’=3", "bare or in double quotes"),
+        *((x, "no brackets") for x in ("[0 1]", "{a b c} <bos>", '["a" "b"]', "[0..9]", "(0,1)")),
+        *((x, "not a range") for x in ("k0..v9", "k0-k15", '"a".."z"')),
     ],
 )
 def test_a_slip_in_a_vocab_line_adds_no_token(tokens, cause):

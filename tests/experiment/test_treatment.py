@@ -159,6 +159,13 @@ def test_bos_is_added_only_for_a_model_that_reads_it(way, inputs):
     assert splits.ends.adds_start == (way == "bos") and agreement(splits) == 1
 
 
+def test_random_strings_do_not_lose_their_bos_over_a_few_slips(trained, example):
+    """This model was never shown a tie, and gets more of those right with no `<bos>`."""
+    model = replace(trained("bin_majority"), task=None, training={})
+    splits = split(model, replace(example("bin_majority"), task=None), None, sequences=300)
+    assert splits.ends.adds_start and splits.test.sample.batch.has_bos.all()
+
+
 def test_compare_reads_the_inputs_as_its_best_program_needs():
     programs = [program("M := Q_0"), program(EVEN)]
     ranking = cm.compare(trained_on("bare", EVEN), programs, inputs=lines(), settings=SETTINGS)
@@ -190,6 +197,13 @@ def test_the_reading_is_chosen_on_the_selection_split(monkeypatch):
     assert len((tried[0] + selection).distinct()) == len(selection) > 100
 
 
+def test_inputs_that_differ_only_in_padding_are_not_in_both_splits():
+    inputs = [f"{pads}{x}" for x in lines("<bos>") for pads in ("[PAD] ", "[PAD] [PAD] ")]
+    splits = split(trained_on("bos", EVEN), program(EVEN, pad="[PAD]"), inputs)
+    both = splits.selection.sample.batch + splits.test.sample.batch
+    assert len(both.distinct()) == len(both) == len(set(lines()))
+
+
 def without_a_program(model, inputs, **settings):
     own = replace(SETTINGS, **settings)
     bound = framed(model, (program().vocab, None), "token", "Q[<sep>]", None, None, inputs, own)
@@ -203,7 +217,7 @@ def test_with_no_program_the_answers_in_the_file_decide(way):
 
 
 def test_with_nothing_to_decide_it_the_user_is_asked():
-    model = trained_on("bare", EVEN)
+    model = trained_on("bos", EVEN)
     with pytest.raises(cm.CircuitMatchError, match="--add-bos or --no-add-bos"):
         without_a_program(model, lines())
     assert not without_a_program(model, lines(), add_bos=False).ends.adds_start

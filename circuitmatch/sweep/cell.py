@@ -13,6 +13,7 @@ from circuitmatch import tasks, theory
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, write_atomically
+from circuitmatch.data.names import readable
 from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
 from circuitmatch.experiment.binding import bind
@@ -55,12 +56,14 @@ def run_cell(cell: Cell, folder: Path, device: str) -> None:
     """Run one cell. A fault of the cell is recorded with whatever was measured, and not raised."""
     rows: list[Row] = []
     try:
+        # Its files may be edited while it runs, and the key must be of what was read.
+        _ = cell.key
         for path in _models(cell, folder, device):
             rows.append({})
             _measure(cell, path, folder, device, rows[-1])
     except Exception as error:  # One cell's fault must not stop the others.
         if not isinstance(error, CircuitMatchError):
-            write_atomically({folder / "traceback.txt": traceback.format_exc().encode()})
+            write_atomically({folder / "traceback.txt": readable(traceback.format_exc()).encode()})
         record(cell, folder, rows, str(error) or type(error).__name__)
     else:
         record(cell, folder, rows)
@@ -71,7 +74,11 @@ def record(cell: Cell, folder: Path, rows: list[Row], error: str = "") -> None:
     about: Row = {"cell": cell.name, "label": cell.label, "status": status, "error": error}
     about |= {"task": cell.task} | (asdict(cell.recipe) if cell.recipe else {"model": cell.model})
     result = {"format": FORMAT, "key": cell.key, "status": status}
-    text = json.dumps(result | {"rows": [about | row for row in rows or [{}]]}, indent=1)
+    rows = [
+        {name: readable(x) if isinstance(x, str) else x for name, x in (about | row).items()}
+        for row in rows or [{}]
+    ]
+    text = json.dumps(result | {"rows": rows}, indent=1)
     write_atomically({folder / "result.json": text.encode()})
 
 

@@ -6,7 +6,8 @@ import math
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property, lru_cache
 from glob import glob
 from itertools import product
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from circuitmatch import tasks
+from circuitmatch.arguments import checked
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, read_text
 from circuitmatch.errors import InputError, suggest
@@ -44,7 +46,7 @@ class Cell:
     """One model to train, or one checkpoint; and the analysis to make of it, if any."""
 
     name: str
-    """Follows from the model's settings alone, so that editing a grid keeps what is trained."""
+    """Follows from the model's settings, so that editing a grid keeps what is trained."""
     label: str
     task: str | None
     recipe: Recipe | None
@@ -55,23 +57,19 @@ class Cell:
     settings: Settings | None
     longer: str | None = None
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Changes with anything that the results depend on, the files' contents included."""
         paths = [Path(x) for x in (self.model, self.program, self.inputs, self.longer) if x]
         files = [
             f for x in paths for f in (sorted(x.iterdir()) if x.is_dir() else [x]) if f.is_file()
         ]
-        contents = []
-        for path in files:
-            with path.open("rb") as file:
-                contents.append(hashlib.file_digest(file, "sha256").hexdigest())
-        # At their defaults these are left out, so that stored cells keep their keys.
-        unset = {"column": None, "keep_empty": False}
-        settings = self.settings and dict(asdict(self.settings).items() - unset.items())
+        contents = [_hash(x, x.stat().st_size, x.stat().st_ctime_ns) for x in files]
+        settings = self.settings and _as_stored(self.settings)
         return _digest([self.name, self.label, settings, contents])
 
 
+@checked
 def read_grid(path: str | Path) -> list[Cell]:
     """List the cells of a grid.
 
@@ -108,7 +106,13 @@ def read_grid(path: str | Path) -> list[Cell]:
                 raise InputError(f"{where}: write it as [[{kind}]], with keys below")
             for values in _combinations(table, path.parent, where):
                 cell = _cell(kind == "train", values, path.parent, settings, where)
+                if cells.get(cell.name, cell) != cell:
+                    # It differs from an earlier cell in what the name leaves out.
+                    rest = _digest([cell.label, values.get("longer")])
+                    cell = replace(cell, name=f"{cell.name}-{rest}")
                 cells.setdefault(cell.name, cell)
+            if len(cells) > MAX_CELLS:
+                raise InputError(f"{path} has more cells than the limit, which is {MAX_CELLS:,}")
     if not cells:
         raise InputError(f"{path} has no cells; add a [[train]] or [[checkpoints]] table")
     return list(cells.values())
@@ -186,6 +190,21 @@ def _check_keys(table: dict[str, Any], known: list[str], where: str) -> None:
         if key not in known:
             hint = suggest(key, known) or f"; the keys are {', '.join(known)}"
             raise InputError(f"{where} has the unknown key {key}{hint}")
+
+
+def _as_stored(settings: Settings) -> dict[str, Any]:
+    """Return the settings in a form under which stored cells keep their keys."""
+    unset = {"column": None, "keep_empty": False, "keep_padding": None}
+    found = dict(asdict(settings).items() - unset.items())
+    # The default was once True.
+    return found | {"add_bos": {None: True, True: "always", False: False}[settings.add_bos]}
+
+
+@lru_cache(maxsize=MAX_CELLS)
+def _hash(path: Path, size: int, changed: int) -> str:
+    """Return a file's hash. It is read once, for as long as its size and time of change stay."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(value: Any) -> str:

@@ -1,13 +1,19 @@
+import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pandas as pd
 import pytest
 
 import circuitmatch as cm
+from circuitmatch.errors import Notice
 from circuitmatch.sweep import read_grid, read_results, sweep
+from tests.conftest import ROOT
 
 TRAIN = "[[train]]\ntask = 'bin_majority'\nmax_length = 8\neval_size = 50\n"
 OWN_TASK = """import dataclasses, circuitmatch
@@ -117,3 +123,102 @@ def test_a_mistyped_folder_is_not_sought_on_the_hub(grid, tmp_path):
     (tmp_path / "models").mkdir()
     table = sweep(grid('[[checkpoints]]\nmodel = "models/typo"'), tmp_path / "out")
     assert "no such file or folder" in table.error[0]
+
+
+def test_cells_that_differ_only_in_longer_or_label_are_both_kept(grid):
+    table = "[[checkpoints]]\nmodel = 'm.pt'\n"
+    (alone,) = read_grid(grid(table * 2))
+    cells = read_grid(grid(f"{table}label = ['a', 'b']\nlonger = ['x.txt', 'y.txt']"))
+    assert len({x.name for x in cells}) == 4 and cells[0].name == alone.name
+
+
+@pytest.fixture
+def quick(grid, monkeypatch):
+    """Writes a grid whose cells only record the seed of their analysis."""
+
+    def measure(cell, path, folder, device, row):
+        row["seed"] = cell.settings.seed
+
+    monkeypatch.setattr("circuitmatch.sweep.cell._measure", measure)
+    return lambda models, seed=0: grid(f"[analyze]\nseed={seed}\n[[checkpoints]]\nmodel={models}")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_that_only_grows_gets_no_backup(quick, tmp_path):
+    for cell in (1, 0, 0):
+        sweep(quick(["a", "b"]), tmp_path / "out", cell=cell)
+    assert len(sweep(quick(["c", "a", "b"]), tmp_path / "out", jobs=1)) == 3
+    assert [x.name for x in (tmp_path / "out").glob("*.csv")] == ["results.csv"]
+
+
+@pytest.mark.parametrize("change", ["column", "empty column", "entry", "encoding", "grid"])
+def test_a_table_that_would_be_lost_gets_a_backup(change, quick, tmp_path):
+    path, table = tmp_path / "out/results.csv", sweep(quick(["a", "b"]), tmp_path / "out", jobs=1)
+    edits = {"column": {"mine": 1}, "empty column": {"mine": ""}, "entry": {"label": "mine"}}
+    encoding = "utf-16" if change == "encoding" else "utf-8"
+    table.assign(**edits.get(change, {})).to_csv(path, index=False, encoding=encoding)
+    before = path.read_bytes()
+    with pytest.warns(Notice, match="results.1.csv"):
+        sweep(quick(["c"] if change == "grid" else ["a", "b"]), path.parent, jobs=1)
+    assert (tmp_path / "out/results.1.csv").read_bytes() == before != path.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:The earlier")
+@pytest.mark.parametrize("change", ["settings", "file"])
+def test_results_of_other_settings_or_files_are_pending(change, quick, tmp_path):
+    (tmp_path / "b.pt").write_text("old")
+    sweep(quick(["a.pt", "b.pt"]), tmp_path / "out", jobs=1)
+    if change == "file":
+        (tmp_path / "b.pt").write_text("newer")
+    path = quick(["a.pt", "b.pt"], seed=int(change == "settings"))
+    sweep(path, tmp_path / "out", cell=0)
+    assert read_results(tmp_path / "out").status.tolist() == ["done", "pending"]
+    assert sweep(path, tmp_path / "out", cell=1).status.tolist() == ["done", "done"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("start", "key"), [("analyze = false", "388c9d16a2"), ("", "09c8a27bea")])
+def test_a_folder_of_the_first_release_resumes(start, key, grid, tmp_path, monkeypatch):
+    """The name and the keys are those that the first release gives this cell."""
+    name, stored = "bin_majority-ape-0-1884496902", "bin_majority-ape-0-f52774fc17"
+    out = shutil.copytree(ROOT / "tests/data/format1/sweep", tmp_path / "out")
+    for path in (*out.rglob("*.json"), out / "results.csv"):
+        path.write_text(path.read_text().replace(stored, name).replace("ecae3e9508", key))
+    (out / "cells" / stored).rename(out / "cells" / name)
+    monkeypatch.setattr("circuitmatch.sweep.workers.run_cell", None)
+    recipe = "layers = 1\nheads = 1\nd_model = 4\nmax_length = 4\nsteps = 2\neval_size = 20"
+    path = grid(f"{start}\n[[train]]\ntask = 'bin_majority'\n{recipe}")
+    assert sweep(path, out).status.tolist() == ["done"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="signals a process group")
+@pytest.mark.parametrize("is_killed", [False, True], ids=["ctrl-c", "killed"])
+def test_workers_end_with_the_sweep(is_killed, grid, tmp_path):
+    path = grid(f"analyze = false\n{TRAIN}snapshot_every = 5\nlr = 1e-9\nseed = [0, 1, 2, 3]")
+    command = [
+        sys.executable,
+        "-m",
+        "circuitmatch",
+        "sweep",
+        path,
+        "--out",
+        tmp_path,
+        "--jobs",
+        "2",
+    ]
+    parent = subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
+    try:
+        while parent.poll() is None and not list(tmp_path.glob("cells/*/step*.pt")):
+            time.sleep(0.05)
+        if is_killed:
+            parent.kill()
+        else:
+            os.killpg(parent.pid, signal.SIGINT)
+        # The workers share this pipe, so it ends only when they all have.
+        parent.communicate(timeout=120)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(parent.pid, signal.SIGKILL)
+    assert parent.returncode != 0 and 1 <= len(list(tmp_path.glob("cells/*"))) <= 2
+    assert set(read_results(tmp_path).status) == {"pending"}

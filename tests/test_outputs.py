@@ -1,9 +1,12 @@
 """No command destroys a file of the user's, and each can be run again as it was."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from circuitmatch.data import files
 from circuitmatch.data.outputs import write_results
 
 QUICK = "--brief", "--pairs", 32, "--sequences", 100, "--lengths", "1..8"
@@ -65,3 +68,24 @@ def test_an_output_that_is_also_an_input_is_an_error(command, cli, examples, tmp
     status, _, error = cli(*command.split())
     assert status == 2 and "is an output and also" in error
     assert (tmp_path / "program.crasp").read_text() == (examples / "d2.crasp").read_text()
+
+
+def test_a_rerun_removes_what_a_killed_process_left_aside(tmp_path, monkeypatch):
+    code = (
+        "import os, pathlib; from circuitmatch.data.files import write_atomically;"
+        f"write_atomically({{pathlib.Path({str(tmp_path)!r}, 'a'): b'1'}}, lambda _: os._exit(9))"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    assert len(list(tmp_path.iterdir())) == 1
+    for name in (".b.4242.tmp", ".mine.4242.tmp"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(files, "_WRITING_SECONDS", 0)
+    files.write_atomically({tmp_path / "b": b"2"})
+    assert sorted(x.name for x in tmp_path.iterdir()) == [".mine.4242.tmp", "b"]
+
+
+def test_a_slow_writer_loses_nothing_to_one_that_tidies_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_WRITING_SECONDS", 0)
+    contents = {tmp_path / "a": b"1", tmp_path / "b": b"2"}
+    files.write_atomically(contents, lambda _: files.write_atomically({tmp_path / "c": b"3"}))
+    assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == {"a": b"1", "b": b"2", "c": b"3"}

@@ -1,15 +1,19 @@
 """Reading and writing users' files, with errors that name the cause."""
 
 import codecs
-import os
+import re
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from circuitmatch.errors import InputError
 
 MODEL_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
+_WRITING_SECONDS = 1.0
 _PLAIN = str.maketrans("\r\xa0\u202f\u2007", "\n   ", "\ufeff\u200b\x1a")
 
 
@@ -61,22 +65,42 @@ def write_atomically(
 ) -> None:
     """Write every file aside first, so that a failure leaves the earlier ones whole.
 
-    `before` is called on each path just before it is replaced.
+    `before` is called on each path just before it is replaced. What a killed process left aside
+    in the same folders is removed.
     """
-    aside = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
+    _remove_abandoned(contents)
+    # Process ids repeat across the machines that may share a folder.
+    aside = {x: x.parent / f".{x.name[:40]}.circuitmatch-{uuid.uuid4().hex}.tmp" for x in contents}
     try:
         for path, data in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             aside[path].write_bytes(data)
         for path, temporary in aside.items():
             before(path)
+            if not temporary.exists():
+                # We were so slow that another process took it for abandoned.
+                temporary.write_bytes(contents[path])
             temporary.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:
         for temporary in aside.values():
-            if temporary.exists():
+            with suppress(OSError):
                 temporary.unlink()
+
+
+def _remove_abandoned(paths: Collection[Path]) -> None:
+    """Remove the files that were written aside in these paths' folders, and never moved."""
+    # Earlier releases named them after the file and the process.
+    names = "|".join(re.escape(x.name) for x in paths)
+    ours = re.compile(rf"\.(.*\.circuitmatch-[0-9a-f]{{32}}|({names})\.\d+)\.tmp")
+    found = (x for folder in {x.parent for x in paths} for x in folder.glob(".*.tmp"))
+    if abandoned := [x for x in found if ours.fullmatch(x.name)]:
+        # A process that is alive, perhaps on another machine, moves its own in this time.
+        time.sleep(_WRITING_SECONDS)
+    for path in abandoned:
+        with suppress(OSError):
+            path.unlink()
 
 
 def check_format(path: str | Path, found: object, known: int) -> None:

@@ -9,13 +9,15 @@ import pandas as pd
 
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.claims import Claim, fits
+from circuitmatch.arguments import checked
 from circuitmatch.comparison.duels import rank
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.inputs import Sequences
+from circuitmatch.data.names import readable
 from circuitmatch.data.outputs import write_results
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.binding import bind
-from circuitmatch.experiment.longer import read_longer
+from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
@@ -39,6 +41,7 @@ class Ranking:
             [x.model_dump(exclude={"counterexamples"}) for x in self.comparison.ranking]
         )
 
+    @checked
     def save(self, folder: str | Path) -> None:
         """Write `compare.json`, and each program's report in a folder named for its place."""
         for place, entry in enumerate(self.comparison.ranking, 1):
@@ -54,6 +57,7 @@ class Ranking:
         return "\n".join([self.table.to_string(), *(x.summary for x in self.comparison.duels)])
 
 
+@checked
 def compare(
     model: Source,
     programs: Sequence[Program | str | Path],
@@ -106,9 +110,9 @@ def compare(
     parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
     bound = [bind(loaded, x, task, inputs, settings) for x in parsed]
     given = [read_longer(loaded, x, task, longer, settings) for x in parsed]
-    labels = [Path(x.name).name for x in parsed]
+    labels = [readable(Path(x.name).name) for x in parsed]
     if len(set(labels)) < len(labels) or not all(labels):
-        paths = [x.name for x in parsed]
+        paths = [readable(x.name) for x in parsed]
         labels = [
             x if x and paths.count(x) == 1 else f"{x} program {n}".strip()
             for n, x in enumerate(paths, 1)
@@ -116,7 +120,9 @@ def compare(
     claimed = [hypothesis is not None and fits(hypothesis, x) for x in parsed]
     if hypothesis is not None and not any(claimed):
         raise InputError("none of the programs has all the steps that the hypothesis names")
-    shared, analyses, results = split_inputs(bound[0], settings), {}, {}
+    shared = split_inputs(bound[0], settings, [x.program for x in bound[1:]])
+    given = [like_the_others(x, shared) for x in given]
+    analyses, results = {}, {}
     for label, binding, further, is_claimed in zip(labels, bound, given, claimed, strict=True):
         splits = shared.for_program(binding.program)
         analyses[label] = Analysis(splits, progress, hypothesis if is_claimed else None)

@@ -12,8 +12,6 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from circuitmatch.data import columns, reading
 from circuitmatch.data.alphabet import Alphabet, whole_number
 from circuitmatch.data.batch import Batch, encode
@@ -133,27 +131,6 @@ def read_chunks(
             f"Empty lines were skipped: {len(empty):,}, the first at {empty[0]}. --keep-empty "
             "reads each as the empty string."
         )
-
-
-def without_padding(batch: Batch) -> Batch:
-    """Drop the padding at either end of each sequence."""
-    if (is_real := batch.symbols != batch.vocab.symbols.get(PAD, -1)).all():
-        return batch
-    real = np.flatnonzero(is_real)
-    kept, first, sizes = np.unique(batch.sequence[real], return_index=True, return_counts=True)
-    rows = [
-        batch.symbols[a : b + 1] for a, b in zip(real[first], real[first + sizes - 1], strict=True)
-    ]
-    return Batch.from_symbols(batch.vocab, rows).with_offsets(batch.offsets[kept])
-
-
-def with_bos(batch: Batch) -> Batch:
-    """Put `<bos>` before each sequence that lacks it, if the vocabulary has one."""
-    lacking = ~batch.has_bos
-    if BOS not in batch.vocab or not lacking.any():
-        return batch
-    symbols = np.insert(batch.symbols, batch.starts[lacking], batch.vocab.symbols[BOS])
-    return Batch(batch.vocab, symbols, batch.lengths + lacking, batch.offsets)
 
 
 def _from_file(path: Path, alphabet: Alphabet, flag: str) -> list[Table]:

@@ -3,8 +3,10 @@
 import inspect
 import os
 import reprlib
+import sys
 from collections import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache, wraps
 from numbers import Real
@@ -44,7 +46,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Give a function each argument as the type that it declares, or raise an `InputError`.
 
     NumPy's numbers become Python's, a dict becomes the dataclass that is wanted, and None stands
-    for the default.
+    for the default. The function runs under `plain_defaults`.
     """
     signature = inspect.signature(function)
 
@@ -61,9 +63,24 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
                 call.arguments[name] = parameter.default
             else:
                 call.arguments[name] = _argument(name, value, hint)
-        return function(*call.args, **call.kwargs)
+        with plain_defaults():
+            return function(*call.args, **call.kwargs)
 
     return wrapper
+
+
+@contextmanager
+def plain_defaults() -> Iterator[None]:
+    """Make new tensors float32 and on the CPU for a while, whatever the user has set for theirs."""
+    with ExitStack() as stack:
+        # If torch was never imported, nothing was set.
+        if torch := sys.modules.get("torch"):
+            if torch.get_default_dtype() != torch.float32:
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(torch.float32)
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+        yield
 
 
 def check_fields(instance: Any) -> None:

@@ -7,8 +7,9 @@ import torch
 
 import circuitmatch as cm
 from circuitmatch.data import reading
+from circuitmatch.data.ends import with_bos, without_padding
 from circuitmatch.data.files import write_atomically
-from circuitmatch.data.inputs import read_lines, with_bos, without_padding
+from circuitmatch.data.inputs import read_lines
 from circuitmatch.experiment import binding
 
 VOCAB = cm.Vocab.parse("a b <bos> <sep> <eos> <pad>")

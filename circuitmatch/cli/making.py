@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from circuitmatch import tasks
 from circuitmatch.cli.shared import (
     Column,
     Device,
@@ -19,11 +18,11 @@ from circuitmatch.cli.shared import (
     import_engine,
     progress_bars,
 )
-from circuitmatch.crasp import load_program
+from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.files import check_writable
 from circuitmatch.data.outputs import check_apart, write_keeping
 from circuitmatch.errors import InputError
-from circuitmatch.tasks.registry import task_files
+from circuitmatch.tasks.registry import source_of, task_files
 
 _FITTED = "Default: the task's, or what the program needs."
 
@@ -85,7 +84,9 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Default: 64; 16 with --towards.")] = None,
     dropout: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
     eval_every: Annotated[int, typer.Option(help="Steps between checks for 100%.")] = 3_000,
-    positions: Annotated[str, typer.Option(help="ape (learned) or nope (none).")] = "ape",
+    positions: Annotated[
+        str, typer.Option(help="ape (learned), nope (none), rope or alibi.")
+    ] = "ape",
     penalty: Annotated[float, typer.Option(help="On position-to-position attention.")] = 0.0,
     warmup: Annotated[int | None, typer.Option(help="Steps over which the rate rises.")] = None,
     curriculum: Annotated[int, typer.Option(help="Steps over which the lengths rise.")] = 0,
@@ -104,13 +105,12 @@ def train(
 
     Example: circuitmatch train d4 --towards examples/d4.crasp --bins 10 --out model.pt
     """
-    is_file = task.lower() not in tasks.names() and bool(Path(task).suffix or Path(task).is_file())
-    source = load_program(Path(task)) if is_file else tasks.get(task)
+    source = source_of(task)
     guide = load_program(towards) if towards else None
     if truth and not towards:
         raise InputError("--truth has the sites of a model trained --towards a program; add that")
     state = out.with_name(f"{out.name}.state")
-    read = [x for x in (task if is_file else None, towards, inputs) if x]
+    read = [x for x in (task if isinstance(source, Program) else None, towards, inputs) if x]
     check_apart([out, truth, state], [*read, *task_files()])
     for path in filter(None, (out, truth)):
         _check_file(path)

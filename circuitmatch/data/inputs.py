@@ -12,6 +12,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from circuitmatch.arguments import checked
 from circuitmatch.data import columns, reading
 from circuitmatch.data.alphabet import Alphabet, whole_number
 from circuitmatch.data.batch import Batch, encode
@@ -33,6 +34,7 @@ _SHOWN = 24
 _MOST_READINGS = 8
 
 
+@checked
 def read_inputs(
     source: Sequences, vocab: Vocab, column: str | None = None, keep_empty: bool = False
 ) -> Batch:
@@ -90,8 +92,12 @@ def read_chunks(
     column: str | None,
     keep_empty: bool,
     notes: list[str],
+    keeps_padding: bool = False,
 ) -> Iterator[Lines]:
-    """Yield the inputs some rows at a time. Notes are added to `notes` after the last."""
+    """Yield the inputs some rows at a time. Notes are added to `notes` after the last.
+
+    Rows of ids lose the `<pad>` that fills them up, unless that is left to the caller.
+    """
     is_file = isinstance(source, str | Path)
     what = f"the inputs file {source}" if is_file else "the list of inputs"
     alphabet = Alphabet(vocab, named)
@@ -110,8 +116,9 @@ def read_chunks(
     for start in range(0, len(table.rows), reading.CHUNK):
         lines: Lines = {}
         for index in range(start, min(start + reading.CHUNK, len(table.rows))):
-            if tokens := only.tokens(index):
-                lines[table.origin(index)] = tokens
+            tokens = only.tokens(index)
+            if bare := _unfilled(tokens) if only.kind == AS_IDS else tokens:
+                lines[table.origin(index)] = tokens if keeps_padding else bare
             elif not keep_empty:
                 empty.append(table.origin(index))
             elif vocab and BOS not in vocab:
@@ -131,6 +138,13 @@ def read_chunks(
             f"Empty lines were skipped: {len(empty):,}, the first at {empty[0]}. --keep-empty "
             "reads each as the empty string."
         )
+
+
+def _unfilled(tokens: list[str]) -> list[str]:
+    end = len(tokens)
+    while end and tokens[end - 1] == PAD:
+        end -= 1
+    return tokens[:end]
 
 
 def _from_file(path: Path, alphabet: Alphabet, flag: str) -> list[Table]:

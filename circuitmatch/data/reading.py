@@ -35,7 +35,7 @@ class ColumnReading:
         return map(self.tokens, range(len(self.table.rows)))
 
     def tokens(self, index: int) -> list[str]:
-        """Return the tokens of one row, without its padding."""
+        """Return the tokens of one row, without empty cells or negative numbers at its ends."""
         try:
             return self.tokens_of(self.table.rows[index])
         except InputError as error:
@@ -58,8 +58,6 @@ class ColumnReading:
                     tokens += self._tokens(word, may_cut)
         if not all(tokens) or (self._has_padding and _NEGATIVE in tokens):
             tokens = _without_padding(tokens)
-        while self.kind == AS_IDS and tokens and tokens[-1] == PAD:
-            tokens.pop()
         return tokens
 
     @cached_property

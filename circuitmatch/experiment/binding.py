@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,11 +65,18 @@ def bind(
     chosen = _task(model, program, task, required=inputs is None)
     fallback = inputs.vocab if isinstance(inputs, Batch) else chosen.vocab if chosen else None
     notes, chunks = list[str](), list[Lines]()
-    options = settings.column, settings.keep_empty, notes
+    read = partial(
+        read_chunks,
+        named=(),
+        column=settings.column,
+        keep_empty=settings.keep_empty,
+        notes=notes,
+        keeps_padding=True,
+    )
     if settings.column and inputs is None:
         raise InputError("--column chooses among the columns of --inputs, and none were given")
     if model.token_id and not program.vocab and not isinstance(inputs, Batch | None):
-        chunks = list(read_chunks(inputs, None, (), *options))
+        chunks = list(read(inputs, None))
         fallback = program.infer_vocab(x for lines in chunks for x in lines.values())
     vocab = model.vocab_for(program.vocab, fallback)
     name = str(inputs) if isinstance(inputs, str | Path) else ""
@@ -76,7 +84,7 @@ def bind(
     if isinstance(inputs, Batch):
         bound = _with_inputs(bound, [(inputs.with_vocab(vocab), [])], settings)
     elif inputs is not None:
-        lines = chunks or read_chunks(inputs, vocab, (), *options)
+        lines = chunks or read(inputs, vocab)
         bound = _with_inputs(bound, ((encode(vocab, x), [*x]) for x in lines), settings)
     return _limited(bound) if model.n_tokens > _LARGE_VOCABULARY and not program.classes else bound
 

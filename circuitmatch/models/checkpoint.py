@@ -21,7 +21,7 @@ class Checkpoint(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True, frozen=True)
 
     config: dict[str, Any]
-    """A GPT-2's, perhaps with other positions, or a HookedTransformer's; `model_type` says which."""
+    """A GPT-2's, perhaps with other positions, or a HookedTransformer's; see `model_type`."""
     weights: dict[str, torch.Tensor]
     vocab: list[str]
     """The tokens in id order."""

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,18 +29,6 @@ def pick_device(name: str) -> torch.device:
     if device.index and device.index >= (count := torch.cuda.device_count()):
         raise InputError(f"there is no {name}: PyTorch finds {count} GPUs, counted from 0")
     return device
-
-
-@contextmanager
-def plain_defaults() -> Iterator[None]:
-    """Make new tensors float32 and on the CPU for a while, whatever the user has set for theirs."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        # A default device slows every operation, so none is set without need.
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        yield
 
 
 def precision_notes(device: torch.device) -> list[str]:

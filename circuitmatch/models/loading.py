@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.files import MODEL_SUFFIXES
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, suggest
 from circuitmatch.models import files
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.models.devices import pick_device, plain_defaults, precision_notes
+from circuitmatch.models.devices import pick_device, precision_notes
 from circuitmatch.models.importers import gpt2, hooked
 from circuitmatch.models.importers.foreign import from_foreign, from_weights
 from circuitmatch.models.importers.hints import Hints
@@ -25,7 +26,7 @@ from circuitmatch.models.network import Network
 Source = str | Path | Model | Checkpoint | nn.Module
 
 
-@plain_defaults()
+@checked
 def load_model(
     source: Source,
     device: str = "auto",
@@ -97,7 +98,7 @@ def _built(source: Source, reference: str) -> Model:
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     if path is None or not path.exists():
         raise ModelError(
-            f"with --module, the model is a file or a folder of its weights, and {source} is neither"
+            f"with --module, the model is a file or folder of its weights, and {source} is neither"
         )
     options, weights = Options(str(source), {}), Weights()
     for file in _shards(path) if path.is_dir() else [path]:
@@ -138,8 +139,7 @@ def _loaded(source: Source, hints: Hints) -> Model:
         )
     if isinstance(source, Checkpoint):
         return _from_checkpoint(source, "a checkpoint", hints)
-    if not isinstance(source, str | Path):
-        raise ModelError(f"a {type(source).__name__} is neither a path nor an nn.Module")
+    assert isinstance(source, str | Path)
     path = Path(source).expanduser()
     if path.is_dir():
         config = path / "config.json"

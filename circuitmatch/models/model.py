@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from circuitmatch.arguments import plain_defaults
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.data.batch import Batch
@@ -67,7 +68,8 @@ class Model:
     @property
     def bridge(self) -> Any:
         """The TransformerLens model. It has the same weights, and is made when first asked for."""
-        return self.network.bridge
+        with plain_defaults():
+            return self.network.bridge
 
     @cached_property
     def transformer(self) -> Transformer | None:
@@ -287,6 +289,7 @@ class Model:
             return self.cfg.d_model
         return self.cfg.d_head if part.kind in ("q", "k") else self.cfg.d_value
 
+    @plain_defaults()
     def run(
         self,
         batch: Batch,
@@ -312,6 +315,7 @@ class Model:
         (outputs,) = self.outputs(readout, batch, readout.scored(program.run(batch)))
         return readout.answers(outputs)
 
+    @plain_defaults()
     def outputs(
         self,
         readout: Readout,
@@ -326,6 +330,7 @@ class Model:
         chosen = torch.stack([found[k] for k in range(len(patches))]).cpu().numpy()
         return [readout.model_predictions(x) for x in chosen]
 
+    @plain_defaults()
     @torch.no_grad()
     def attention(
         self, batch: Batch, heads: Iterable[Site | str]
@@ -350,6 +355,7 @@ class Model:
             weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach()
         return einsum(activation, weights.float(), "n head, head model -> n model")
 
+    @plain_defaults()
     def shuffled(self, seed: int) -> "Model":
         """Return the control: a copy with the entries of each weight tensor in random order."""
         network = (

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from circuitmatch.arguments import checked
+from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError, brief, suggest
 from circuitmatch.tasks import algorithmic, languages
 from circuitmatch.tasks.task import Task
@@ -113,3 +114,11 @@ def _known() -> dict[str, Task]:
                 if isinstance(task, Task) and task not in _BUILT_IN.values():
                     register(task)
     return _BUILT_IN | _own
+
+
+def source_of(name: str | Path) -> Task | Program:
+    """Return the task of that name, or else the program in that file."""
+    path = Path(name)
+    if str(name).lower() in names() or not (path.suffix or path.is_file()):
+        return get(str(name))
+    return load_program(path)

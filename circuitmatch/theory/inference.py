@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from circuitmatch.arguments import checked
 from circuitmatch.models import load_model
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.tasks import Task
@@ -24,6 +25,7 @@ class Candidate:
     chosen: bool = False
 
 
+@checked
 def infer(task: Task, n: int, recipes: Sequence[Recipe], device: str = "auto") -> list[Candidate]:
     """Fit several models to lengths up to n/2 in a context of n, and choose the fit with least R.
 

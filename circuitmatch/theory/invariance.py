@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from circuitmatch.arguments import checked
 from circuitmatch.data.batch import Batch
 from circuitmatch.models import Model
 from circuitmatch.models.runner import LEAST_LOGIT
@@ -25,6 +26,7 @@ class Invariance:
     positions: int
 
 
+@checked
 def translation_invariance(model: Model, batch: Batch, seed: int = 0) -> Invariance:
     """Measure how much a model changes when all position ids are shifted.
 

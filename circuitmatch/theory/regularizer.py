@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.linalg import matrix_norm, matrix_rank
 
+from circuitmatch.arguments import checked
 from circuitmatch.errors import ModelError
 from circuitmatch.models import Model
 from circuitmatch.theory.folding import FoldedHeads, folded
@@ -58,7 +59,7 @@ class Regularizer:
         return self.total - self.size - self.precision - self.attention_precision - self.value_rank
 
 
-@torch.no_grad()
+@checked
 def regularizer(model: Model) -> Regularizer:
     """Compute the paper's regularizer R(T), term by term.
 
@@ -81,8 +82,8 @@ def regularizer(model: Model) -> Regularizer:
     transformer = model.network.transformer
     if transformer is None:
         raise ModelError(
-            f"{model.name} has a part that we do not represent, and is run through TransformerLens' "
-            "hooks, so we cannot say what its R(T) is"
+            f"{model.name} has a part that we do not represent, and is run through the hooks of "
+            "TransformerLens, so we cannot say what its R(T) is"
         )
     found, bits = folded(transformer), torch.finfo(transformer.head.weight.dtype).bits
     values = [_product(x.v, x.o) for x in found.attention]

@@ -13,7 +13,8 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch, encode
-from circuitmatch.data.inputs import Sequences, read_lines, with_bos, without_padding
+from circuitmatch.data.ends import with_bos, without_padding
+from circuitmatch.data.inputs import Sequences, read_lines
 from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, Notice
 from circuitmatch.tasks import Task

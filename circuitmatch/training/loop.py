@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from circuitmatch.crasp import Program
+from circuitmatch.arguments import checked
+from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.inputs import Sequences
 from circuitmatch.errors import InputError
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.devices import own_random_state, pick_device
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import source_of
 from circuitmatch.training import resume
 from circuitmatch.training.data import GivenStrings, training_data
 from circuitmatch.training.guided.run import GuidedRun, with_bos
@@ -22,8 +24,9 @@ SAVE_SECONDS = 20.0
 """The most work that a kill loses."""
 
 
+@checked
 def train(
-    task: Task | Program,
+    task: Task | Program | str | Path,
     recipe: Recipe | None = None,
     device: str = "auto",
     progress: Progress = silent,
@@ -31,18 +34,18 @@ def train(
     state: str | Path | None = None,
     snapshot_every: int = 0,
     on_snapshot: Callable[[int, Checkpoint], None] | None = None,
-    towards: Program | None = None,
+    towards: Program | str | Path | None = None,
     inputs: Sequences | None = None,
     column: str | None = None,
     keep_empty: bool = False,
 ) -> Checkpoint:
-    """Train a small GPT-2 on fresh samples, each at a random position offset.
+    """Train a small GPT-2 on fresh samples, with learned, rotary, ALiBi or no positions.
 
     Parameters
     ----------
     task
         A task, or a program that gives the labels: for `inputs`, for its own task, or else for
-        strings that show all its cases.
+        strings that show all its cases. A task's name or a program's path will do.
     recipe
         The model's size and the settings. By default `Recipe()`, or `GUIDED` with `towards`.
     device
@@ -50,8 +53,8 @@ def train(
     progress
         Called with the name of a stage, the work done, and the work in all.
     state
-        A file in which the run keeps its progress. A later call goes on from there to the
-        weights that an unbroken run would reach. Delete it once the result is safe.
+        A file in which the run keeps its progress. A later call goes on from there, on the CPU to
+        the very weights that an unbroken run would reach. Delete it once the result is safe.
     snapshot_every, on_snapshot
         Every so many steps, `on_snapshot(step, checkpoint)` is called.
     towards
@@ -71,6 +74,10 @@ def train(
     >>> list(checkpoint.training["accuracy"])
     ['1-8', '9-16', '17-24']
     """
+    if isinstance(task, str | Path):
+        task = source_of(task)
+    if isinstance(towards, str | Path):
+        towards = load_program(towards)
     recipe = recipe or (GUIDED if towards else Recipe())
     if inputs is None and (column or keep_empty):
         raise InputError("--column and --keep-empty say how to read --inputs, and none were given")

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+from circuitmatch.arguments import MAX_SEED, check_fields
 from circuitmatch.errors import InputError
 from circuitmatch.tasks import Task
 from circuitmatch.tasks.task import Defaults
@@ -17,6 +18,9 @@ _MOST = {
     "eval_size": 100_000,
     "max_length": 10_000,
     "bins": 100,
+    "lr": 1_000,
+    "penalty": 10**9,
+    "seed": MAX_SEED,
 }
 _MOST_WEIGHTS = 1_000_000_000
 
@@ -39,7 +43,7 @@ class Recipe:
     eval_size: int = 2_000
     seed: int = 0
     positions: str = "ape"
-    """`ape`: learned, with random offsets. `nope`: none. `rope`: rotary. `alibi`: a bias by distance."""
+    """`ape`: learned, with random offsets. `nope`: none. Or `rope`, or `alibi`."""
     penalty: float = 0.0
     """The weight of the penalty on attention from position to position."""
     warmup: int = 0
@@ -49,6 +53,9 @@ class Recipe:
     """Steps over which the longest length that is drawn rises to `max_length`."""
     optimizer: str | None = None
     """`adamw`, the default on labels; or `soap`, which leaves plateaus in far fewer steps."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def resolved(self, task: Task) -> "Recipe":
         """Return the recipe with the task's own settings filled in, and all of them checked."""
@@ -86,9 +93,7 @@ class Recipe:
                 f"a width of {full['d_model']} does not divide into {full['heads']} heads"
             )
         if self.positions == "rope" and full["d_model"] < 2 * full["heads"]:
-            raise InputError(
-                "rope turns a head's dimensions in pairs, so each head needs at least 2"
-            )
+            raise InputError("rope turns a head's dimensions in pairs, so each needs at least 2")
         if full["dropout"] >= 1:
             raise InputError(f"dropout must be below 1, not {full['dropout']}")
         return Recipe(**full)

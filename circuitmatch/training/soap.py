@@ -1,6 +1,8 @@
 """SOAP (Vyas et al., arXiv 2409.11321): Adam in the eigenbasis of each layer's gradients.
 
 A count must be right to one part in hundreds, and plain Adam takes far too long to get there.
+Unlike the paper's, this one clamps each entry of an update to ±1 in that basis, has no weight
+decay, and finds the basis afresh by a full eigendecomposition.
 """
 
 import torch

@@ -107,7 +107,7 @@ def followed_by(first: Norm, gain: Gain) -> Norm:
 def norm(graph: Graph, source: Node, target: Node, size: int | None = None) -> Norm | None:
     """Return the stretch as a LayerNorm or RMSNorm, if it is one.
 
-    With `size`, each run of that many dimensions is normalized alone, and the gain has a row for it.
+    With `size`, each run of that many dimensions is normalized alone, and has a row of the gain.
     """
     if (width := graph.width(source)) != graph.width(target):
         return None

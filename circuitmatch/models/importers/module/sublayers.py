@@ -15,12 +15,12 @@ from circuitmatch.models.transformer import Block, Flow, Gain, Linear, Norm
 from circuitmatch.models.transformer.flow import Layout
 
 _TOLERANCE = 1e-4
-"""Of a whole sublayer, in which sharp attention magnifies the rounding of the module's constants."""
+"""Of a whole sublayer, where sharp attention magnifies the rounding of the module's constants."""
 
 
 @dataclass(frozen=True)
 class _Branch:
-    """What a sublayer adds to the stream: a map of its heads and of `hidden`, perhaps normalized."""
+    """What a sublayer writes: a map of its heads and of `hidden`, perhaps normalized."""
 
     hidden: Node | None
     weights: list[Float[Tensor, "d_model in"]]
@@ -39,7 +39,7 @@ class Sublayers:
         self.heads: list[list[Located]] = []
         """Those of each block."""
         self.ends_unnormed = False
-        """Whether the last sublayer has no norm of its own, so that the next on the stream is its."""
+        """Whether the last sublayer has no norm, so that the next on the stream is its own."""
 
     def is_sublayer(self, a: Node, b: Node) -> bool:
         """Whether a link of the stream has attention, or else a skip connection around a branch."""

@@ -151,8 +151,9 @@ def main() -> None:
             "trained": (guided, BENCHMARKS["trained"].report),
             "ordinary": (plain, BENCHMARKS["ordinary"].report),
         }[options.kind]
-        first = usual.start if options.first is None else options.first
-        seeds = range(first, first + (options.programs or len(usual)))
+        seeds = usual[: options.programs]
+        if options.first is not None:
+            seeds = range(options.first, options.first + (options.programs or len(usual)))
         run_all(recover, seeds, path, options.jobs)
     elif options.models:
         work = partial(published, options.models, options.only)

@@ -185,7 +185,7 @@ def main(name: str) -> None:
     usual = getattr(BENCHMARKS[name], options.half)
     seeds = usual[: options.seeds]
     if options.first is not None:
-        seeds = range(options.first, options.first + len(seeds))
+        seeds = range(options.first, options.first + (options.seeds or len(usual)))
     table = partial(path, options.out, name, options.half)
     work: dict[str, Callable[[int], list[Row]]] = {
         ENGINE: partial(run_seed, name, coverage=options.coverage),

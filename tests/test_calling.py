@@ -6,17 +6,23 @@ import subprocess
 import sys
 import warnings
 import zipfile
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
 from circuitmatch import patching, probes, sweep
 from circuitmatch.compiler import Disguise, needed_tokens
 from circuitmatch.plots import fonts
+from circuitmatch.theory import regularizer
+from circuitmatch.training import train
 from tests.conftest import ROOT
+from tests.models.styles import Rotary, made
+from tests.models.tiny import strings
 
 QUICK = {"pairs": 32, "sequences": 100, "brief": True}
 
@@ -165,3 +171,34 @@ def test_the_wheel_has_the_examples_with_no_symlink(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         names = {x for x in wheel.namelist() if x.startswith("circuitmatch/")}
     assert {x.replace("circuitmatch/examples/", "examples/") for x in names} == wanted
+
+
+def test_training_takes_names_paths_dicts_and_none(examples):
+    recipe = {"steps": np.int64(1), "max_length": 4, "eval_size": 8}
+    assert train("bin_majority", recipe, "cpu", None).task == "bin_majority"
+    assert train(examples / "d2.crasp", recipe, "cpu").training["steps_taken"] == 1
+    with pytest.raises(cm.CircuitMatchError, match="lr must be at most"):
+        train("bin_majority", recipe | {"lr": float("inf")})
+
+
+@pytest.mark.parametrize("default", ["float64", "a GPU"])
+def test_torchs_defaults_make_no_difference(default, examples, small):
+    def figures():
+        checkpoint = train("bin_majority", {"steps": 2, "max_length": 4, "eval_size": 8}, "cpu")
+        model = cm.load_model(module, "cpu")
+        found = [checkpoint.training["loss"], model.run(strings(0)).logits.tolist()]
+        model = cm.load_model(examples / "bin_majority.pt", "cpu")
+        result = cm.analyze(model, examples / "bin_majority.crasp", settings=small)
+        return [*found, result.steps.score.tolist(), regularizer(model).total]
+
+    module = made(Rotary)
+    wanted = figures()
+    with ExitStack() as stack:
+        if default == "float64":
+            stack.callback(torch.set_default_dtype, torch.float32)
+            torch.set_default_dtype(torch.float64)
+        else:
+            # Tensors there have no values, so any that was made there would be an error.
+            stack.enter_context(torch.device("meta"))
+        assert figures() == wanted
+        assert torch.zeros(1).dtype == torch.float64 or torch.zeros(1).is_meta

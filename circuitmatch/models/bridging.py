@@ -23,8 +23,9 @@ def bridged(transformer: Transformer) -> TransformerBridge:
     own.made_from = [transformer]  # type: ignore[assignment]
     sizes = asdict(transformer.sizes)
     d_value, mlps = sizes.pop("d_value"), [x.mlp for x in own.layers if x.mlp is not None]
+    sizes["act_fn"] = sizes["act_fn"] or "relu"
     cfg = TransformerBridgeConfig(
-        **sizes | {"act_fn": sizes["act_fn"] or "relu"},
+        **sizes,
         attn_only=not mlps,
         gated_mlp=any(x.gate is not None for x in mlps),
         normalization_type=_kind_of_norm(own),
@@ -64,6 +65,7 @@ def _adapt(transformer: Transformer, adapter: Any) -> None:
             "in": parts.LinearBridge(name="up"),
             "out": parts.LinearBridge(name="down"),
         }
+        mlp: GeneralizedComponent
         if adapter.cfg.gated_mlp:
             maps["gate"] = parts.LinearBridge(name="gate", optional=True)
             mlp = parts.GatedMLPBridge(name="mlp", config=adapter.cfg, submodules=maps)

@@ -22,9 +22,11 @@ class Network:
 
     transformer: Transformer | None
     own_bridge: Any = None
-    """The bridge of a Hugging Face model, or a user's. The transformer is read from it."""
+    """The bridge of a Hugging Face model, or a user's."""
     make_bridge: Callable[[Transformer], Any] | None = None
     """Makes `own_bridge`, for weights that Hugging Face has a class for."""
+    read_bridge: Callable[[Any], Transformer] | None = None
+    """Reads the transformer from `own_bridge`, with no weight copied."""
     _wrapped: Any = None
 
     @property
@@ -99,10 +101,10 @@ class Network:
 
     def _follow_bridge(self) -> None:
         """Let the transformer read the bridge's weights, so that it meets any edit of them."""
-        if self.transformer and self.own_bridge is not None:
-            from circuitmatch.models.importers.bridge import transformer_of
-
-            theirs = dict(transformer_of(self.own_bridge).named_parameters(remove_duplicate=False))
+        if self.transformer and self.read_bridge and self.own_bridge is not None:
+            theirs = dict(
+                self.read_bridge(self.own_bridge).named_parameters(remove_duplicate=False)
+            )
             for name, weight in self.transformer.named_parameters():
                 weight.data = theirs[name].data
 

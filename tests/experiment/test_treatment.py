@@ -230,3 +230,10 @@ def test_discovery_finds_the_program_of_a_model_that_reads_its_padding():
     fresh = lines(pad="<pad>")
     assert np.array_equal(found.program.predict(fresh), program().predict(fresh))
     assert found.verdict == "implements"
+
+
+def test_padding_at_the_end_of_rows_of_ids_is_left_for_the_model_to_decide():
+    rows = np.array([[*x, *[PAD] * (WIDTH - len(x))] for x in words(50, 1)])
+    model, settings = trained_on("bare"), replace(SETTINGS, keep_padding=True, add_bos=False)
+    assert {*bind(model, program(), None, rows, settings).batch.lengths} == {WIDTH}
+    assert PAD not in cm.read_inputs(rows, program().vocab).symbols

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from circuitmatch.models.transformer import (
     MLP,
@@ -47,11 +46,11 @@ def transformer_of(bridge: Any) -> Transformer:
     if family not in FAMILIES or getattr(getattr(source, "config", None), "clip_qkv", None):
         raise Unknown(family)
     layers = _Layers(bridge, family)
-    tokens, first = _own(bridge, "embed"), []
+    tokens, first = _own(bridge, "embed"), list[nn.Module]()
     if (scale := getattr(tokens, "embed_scale", None)) is not None:
         first.append(Gain(tokens.weight.new_full([cfg.d_model], float(scale)), None))
-    if _own(bridge, "embed_ln") is not None:
-        first.append(_norm(_own(bridge, "embed_ln"), cfg.d_model))
+    if norm := _norm(_own(bridge, "embed_ln"), cfg.d_model):
+        first.append(norm)
     table = _own(bridge, "pos_embed")
     cap = cfg.output_logits_soft_cap or 0
     return Transformer(
@@ -163,10 +162,12 @@ def _own(parent: Any, name: str) -> Any:
 
 
 def _linear(module: Any) -> Linear:
-    if not isinstance(module, nn.Linear | Conv1D):
+    # Hugging Face's Conv1D is a linear layer stored the other way round. Importing it is slow.
+    is_transposed = type(module).__name__ == "Conv1D"
+    if not is_transposed and not isinstance(module, nn.Linear):
         raise Unknown(type(module).__name__)
     weight = module.weight.detach()
-    return Linear(weight.T if isinstance(module, Conv1D) else weight, _weight(module, "bias"))
+    return Linear(weight.T if is_transposed else weight, _weight(module, "bias"))
 
 
 def _weight(module: Any, name: str) -> Tensor | None:

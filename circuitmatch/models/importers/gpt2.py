@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from circuitmatch.errors import ModelError
 from circuitmatch.models.checks import check_sizes
+from circuitmatch.models.importers.bridge import transformer_of
 from circuitmatch.models.importers.options import Config
 from circuitmatch.models.importers.stored import BUFFERS
 from circuitmatch.models.importers.weights import Reader
@@ -29,7 +30,7 @@ from circuitmatch.models.transformer import (
 MODEL_TYPES = {"ape": "gpt2", "nope": "gpt2", "rope": "gpt2_rope", "alibi": "gpt2_alibi"}
 """By the kind of positions. Hugging Face has only the first, so it cannot misread the others."""
 
-_DEFAULTS = {
+_DEFAULTS: Config = {
     "vocab_size": 50_257,
     "n_positions": 1_024,
     "n_embd": 768,
@@ -50,7 +51,7 @@ def network(config: Config, weights: Mapping[str, Tensor], name: str) -> Network
     own = _DEFAULTS | config
     is_stock = own["scale_attn_weights"] and not own["scale_attn_by_inverse_layer_idx"]
     if is_stock and config["model_type"] == "gpt2":
-        return Network(found, make_bridge=_stock_bridge)
+        return Network(found, make_bridge=_stock_bridge, read_bridge=transformer_of)
     return Network(found)
 
 

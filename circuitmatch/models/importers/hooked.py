@@ -27,7 +27,7 @@ from circuitmatch.models.transformer.attention import HeadNorm
 
 MODEL_TYPE = "hooked_transformer"
 
-_DEFAULTS = {
+_DEFAULTS: Config = {
     "eps": 1e-5,
     "positional_embedding_type": "standard",
     "use_attn_scale": True,

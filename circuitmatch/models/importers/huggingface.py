@@ -36,8 +36,8 @@ from circuitmatch.models.importers.module.mapping import from_module
 from circuitmatch.models.importers.module.running import MAX_CONTEXT
 from circuitmatch.models.importers.options import ACTIVATION, HEADS, LAYERS, Config, Options
 from circuitmatch.models.importers.stored import BUFFERS, Weights
+from circuitmatch.models.importers.verifying import SMALL, Trial, represented, through_hooks
 from circuitmatch.models.model import Model
-from circuitmatch.models.verifying import SMALL, Trial, represented, through_hooks
 
 _GPT2_POSITIONS = "transformer.wpe.weight"
 _CLASSIFIERS = ("SequenceClassification", "TokenClassification")

@@ -62,7 +62,7 @@ def _hooks(source: Any) -> list[str]:
 @torch.no_grad()
 def _from_bridge(source: Any, name: str, has_hooks: bool) -> Model:
     from circuitmatch.models.importers.huggingface import token_id
-    from circuitmatch.models.verifying import Trial, represented, through_hooks
+    from circuitmatch.models.importers.verifying import Trial, represented, through_hooks
 
     check_finite(source, "the bridge")
     check_sizes(source.cfg.n_layers, source.cfg.d_vocab, name)

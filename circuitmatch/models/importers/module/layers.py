@@ -75,8 +75,8 @@ def _steps(graph: Graph, start: Node, end: Node) -> list[nn.Module | _Gated]:
         if b.number <= at.number:
             continue
         at = _absorb_gain(graph, found, at, a)
-        if norm := parts.norm(graph, a, b):
-            found += [*_affine(graph, at, a), norm]
+        if normed := _norm(graph, at, a, b):
+            found += [*_affine(graph, at, normed[0]), normed[1]]
         elif own := _longest_activation(graph, a, [y for _, y in links[k:]]):
             found += [*_affine(graph, at, a), own[1]]
             b = own[0]
@@ -85,6 +85,18 @@ def _steps(graph: Graph, start: Node, end: Node) -> list[nn.Module | _Gated]:
         at = b
     at = _absorb_gain(graph, found, at, end)
     return [*found, *_affine(graph, at, end)]
+
+
+def _norm(graph: Graph, at: Node, a: Node, b: Node) -> tuple[Node, Norm] | None:
+    """Return the norm that a link ends, with its first node.
+
+    A LayerNorm that is written out starts before the link, since taking off the mean is affine.
+    """
+    last_product = next((x for x in graph.chain(at, a)[::-1] if x.is_product), at)
+    for start in dict.fromkeys([parts.scaled(graph, last_product, a)[0], a]):
+        if norm := parts.norm(graph, start, b):
+            return start, norm
+    return None
 
 
 def _absorb_gain(graph: Graph, found: list, at: Node, end: Node) -> Node:
@@ -111,8 +123,8 @@ def _longest_activation(
 ) -> tuple[Node, Activation] | None:
     """Return the last of these nodes that is an activation of the source, and that activation."""
     found = None
-    for previous, target in pairwise([None, *targets]):
-        if previous and parts.norm(graph, graph.chain(source, target)[-2], target):
+    for target in targets:
+        if found and parts.norm(graph, graph.chain(source, target)[-2], target):
             break
         if graph.width(source) != graph.width(target):
             break

@@ -47,7 +47,7 @@ class Sublayers:
         if self._heads_between(a, b):
             return True
         hidden = self._hidden([a], b)
-        if hidden is b or graph.width(a) != graph.width(b):
+        if hidden is None or hidden is b or graph.width(a) != graph.width(b):
             return False
         is_branch = any(x.is_product for x in graph.between([a], [b]))
         return is_branch or parts.norm(graph, graph.chain(a, hidden)[-2], hidden) is not None

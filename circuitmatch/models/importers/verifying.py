@@ -66,7 +66,8 @@ def represented(bridge: Any, trial: Trial, name: str) -> Model | None:
         return None
     if not is_close(gap, trial.rounding):
         return None
-    return Model(Network(transformer, bridge), name, parity=gap, rounding=trial.rounding)
+    network = Network(transformer, bridge, read_bridge=transformer_of)
+    return Model(network, name, parity=gap, rounding=trial.rounding)
 
 
 def through_hooks(bridge: Any, gap: float, trial: Trial, name: str) -> Model:

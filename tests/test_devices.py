@@ -12,7 +12,7 @@ import circuitmatch as cm
 from circuitmatch.models import shortcut
 from circuitmatch.models.devices import exact, pick_device, precision_notes, solved
 from circuitmatch.patching import sweep_sites
-from circuitmatch.sweep.run import _devices
+from circuitmatch.sweep.workers import _devices
 from circuitmatch.training import Recipe, train
 from tests.models import far
 from tests.models.tiny import ARCHITECTURES, strings, tiny
@@ -33,6 +33,7 @@ def on(device, source):
     model = cm.load_model(source, "cpu")
     with far.simulated() as copies:
         model.network.move(far.DEVICE)
+        copies.clear()
         yield replace(model), copies
 
 
@@ -119,7 +120,7 @@ def test_work_on_the_cpu_starts_no_gpu(monkeypatch):
     recipe = Recipe(steps=1, eval_size=4, max_length=4)
     cm.load_model(train(cm.tasks.get("tomita1"), recipe, "cpu"), "cpu")
     cm.compile(cm.parse_program("A := Q_a"), device="cpu")
-    assert len(asked) == 4 and all(x == [] for x in asked)
+    assert len(asked) == 2 and all(x == [] for x in asked)
 
 
 def test_training_leaves_the_choice_of_kernels_to_torch_off_the_cpu(monkeypatch):
@@ -151,7 +152,7 @@ def test_running_out_of_memory_as_mps_reports_it_halves_the_pass(monkeypatch):
     wanted = model.run(strings(0)).logits
 
     def limited(network, frame, *rest):
-        if len(frame.ids) > 1:
+        if len(frame.lengths) > 1:
             raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
         return real(network, frame, *rest)
 

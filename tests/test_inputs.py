@@ -57,7 +57,8 @@ def test_sequences_in_memory_are_read_like_files(given):
 
 
 @pytest.mark.parametrize(
-    ("given", "cause"), [(3, "the type int"), ([], "no sequences"), ([[0.5]], "sequence 1")]
+    ("given", "cause"),
+    [(3, "a path or a list, not 3"), ([], "no sequences"), ([[0.5]], "sequence 1")],
 )
 def test_other_objects_are_refused(given, cause):
     with pytest.raises(cm.CircuitMatchError, match=cause):

@@ -9,11 +9,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuitmatch.data.batch import Batch, Cells
-from circuitmatch.models.transformer.flow import Flow, Layout
+from circuitmatch.models.transformer.flow import Arrangement, Flow
 
 
 @dataclass(frozen=True)
-class Rows(Layout):
+class Rows(Arrangement):
     """Cells laid end to end, with no padding. Only attention sees them as a rectangle."""
 
     cells: Int[Tensor, "n"]

@@ -110,9 +110,11 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         }
         for name in ("accuracy", "loss"):
             row |= {f"{name}_{k}": x for k, x in enumerate(trained.get(name, {}).values(), 1)}
-    terms = theory.regularizer(model)
-    row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
-    row["R_learned"] = terms.learned
+    # A model that runs through hooks has no R(T).
+    if model.transformer:
+        terms = theory.regularizer(model)
+        row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
+        row["R_learned"] = terms.learned
     named = cell.task or model.task
     task = tasks.get(named) if named and (cell.task or named in tasks.names()) else None
     if task:

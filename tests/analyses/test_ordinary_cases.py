@@ -22,7 +22,7 @@ def test_the_reported_models_vary_as_the_docs_say():
     assert {x.task for x in shapes} == set(TASKS)
     assert 2 * sum(x.task in NESTED for x in shapes) == len(shapes)
     assert {x.layers for x in shapes} == {2, 3, 4, 5, 6} and {x.heads for x in shapes} == {4, 6, 8}
-    assert {x.positions for x in shapes} == {"learned", "rotary", "none"}
+    assert {x.positions for x in shapes} == {"learned", "rotary", "alibi", "none"}
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import circuitmatch as cm
-from circuitmatch.training import Recipe, objective, train
+from circuitmatch.models.transformer import Transformer
+from circuitmatch.training import Recipe, train
 from circuitmatch.training.data import GivenStrings, training_data
 
 BRIEF = Recipe(max_length=8, steps=5, eval_size=50)
@@ -64,7 +65,7 @@ def test_bins_set_the_context_of_a_task(bins):
 
 
 def test_a_step_makes_one_forward_pass(monkeypatch):
-    passes, marks, real = [], [], objective.wanted_logits
-    monkeypatch.setattr(objective, "wanted_logits", lambda *x: passes.append(1) or real(*x))
+    passes, marks, real = [], [], Transformer.run
+    monkeypatch.setattr(Transformer, "run", lambda *x: passes.append(1) or real(*x))
     train(cm.tasks.get("tomita4"), BRIEF, "cpu", lambda *_: marks.append(len(passes)))
     assert marks == [1, 2, 3, 4, 5]

@@ -45,7 +45,7 @@ def transformer_of(bridge: Any) -> Transformer:
     family = "native" if cfg.architecture == "TransformerLensNative" else source.config.model_type
     if family not in FAMILIES or getattr(getattr(source, "config", None), "clip_qkv", None):
         raise Unknown(family)
-    layers = _Layers(bridge, family)
+    layers = _BridgeLayers(bridge, family)
     tokens, first = _own(bridge, "embed"), list[nn.Module]()
     if (scale := getattr(tokens, "embed_scale", None)) is not None:
         first.append(Gain(tokens.weight.new_full([cfg.d_model], float(scale)), None))
@@ -66,7 +66,7 @@ def transformer_of(bridge: Any) -> Transformer:
     )
 
 
-class _Layers:
+class _BridgeLayers:
     def __init__(self, bridge: Any, family: str) -> None:
         self._bridge, self._family, self._cfg = bridge, family, bridge.cfg
         self._config = getattr(bridge.original_model, "config", None)

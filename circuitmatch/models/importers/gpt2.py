@@ -67,7 +67,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
     reader.check_room(n_ctx * width)
     tokens = reader.take("transformer.wte.weight", own["vocab_size"], width)
     table = reader.take("transformer.wpe.weight", n_ctx, width) if kind == "gpt2" else None
-    layers = _Layers(reader, own, [], None)
+    layers = _Gpt2Layers(reader, own, [], None)
     if kind == MODEL_TYPES["rope"]:
         rotation = positions.rotary(n_ctx, width // heads, width // heads)
         layers.steps.append(rotation.to(tokens.device))
@@ -88,7 +88,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
 
 
 @dataclass
-class _Layers:
+class _Gpt2Layers:
     reader: Reader
     config: Config
     steps: list[nn.Module]

@@ -50,7 +50,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
         | {"normalization_type": config.get("normalization_type", "LN")}
     )
     _check(config, name)
-    layers = _Layers(config, Reader({key: x.detach() for key, x in weights.items()}, name))
+    layers = _HookedLayers(config, Reader({key: x.detach() for key, x in weights.items()}, name))
     reader, width, kind = layers.reader, config["d_model"], config["positional_embedding_type"]
     tokens, table = reader.take("embed.W_E", config["d_vocab"], width), None
     if kind in ("standard", "shortformer"):
@@ -92,7 +92,7 @@ def _check(config: Config, name: str) -> None:
         )
 
 
-class _Layers:
+class _HookedLayers:
     def __init__(self, config: Config, reader: Reader) -> None:
         self.config, self.reader = config, reader
         n_ctx, heads, d_head = config["n_ctx"], config["n_heads"], config["d_head"]

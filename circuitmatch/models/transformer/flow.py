@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """Where the rows of a tensor stand in their sequences. Here they form a full rectangle."""
 
     places: Int[Tensor, "*cell"]
@@ -34,7 +34,7 @@ class Flow:
     def __init__(
         self,
         ids: Int[Tensor, "*cell"] | None,
-        every: Layout,
+        every: Arrangement,
         lengths: Int[Tensor, "seq"],
         is_real: Bool[Tensor, "seq pos"] | None = None,
     ) -> None:
@@ -44,7 +44,7 @@ class Flow:
         self.position_embeddings: Float[Tensor, "*cell d_model"] | None = None
         """Those that queries and keys read in each layer, in a shortformer."""
 
-    def queries(self, layer: int) -> Layout:
+    def queries(self, layer: int) -> Arrangement:
         """Return the cells at which a layer attends, and at which the rest of it is run."""
         return self.every
 

@@ -15,7 +15,7 @@ from circuitmatch.models.importers.module.projections import (
     projection,
     written_factor,
 )
-from circuitmatch.models.importers.module.scores import HeadGroup, Scoring, scoring
+from circuitmatch.models.importers.module.scores import HeadGroup, ScoreRule, scoring
 from circuitmatch.models.transformer import Attention, Linear
 from circuitmatch.models.transformer.positions import Bias
 
@@ -54,7 +54,7 @@ def attention(
 
 
 def _projections(
-    group: Located, scores: Scoring, whole: Graph
+    group: Located, scores: ScoreRule, whole: Graph
 ) -> tuple[Projection, Projection, Projection]:
     """Return the queries, keys and values. The queries take on all of the scale but 1/√d."""
     heads, graph = group.heads, group.heads.graph

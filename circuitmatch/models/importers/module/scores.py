@@ -85,7 +85,7 @@ class HeadGroup:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreRule:
     """The score of a key is `cap(scale * by_place * q · k) + bias`."""
 
     scale: Float[Tensor, "head"]
@@ -111,7 +111,7 @@ def head_groups(graph: Graph, n_tokens: int) -> list[HeadGroup]:
     return found
 
 
-def scoring(group: HeadGroup, whole: Graph) -> Scoring:
+def scoring(group: HeadGroup, whole: Graph) -> ScoreRule:
     """Measure the group's scoring over the whole context."""
     log_odds = group.log_odds(group.zeros())
     scales, cap = _slopes(group, log_odds, _NUDGE), _cap(group, log_odds)
@@ -119,12 +119,12 @@ def scoring(group: HeadGroup, whole: Graph) -> Scoring:
     scale, longer = scales[first], group.within(whole)
     # Scores over the whole context take a while, and most modules treat all of them alike.
     if _bias(log_odds) is None and _is_constant(scales) and _is_even(longer):
-        return Scoring(scale, None, None, cap)
+        return ScoreRule(scale, None, None, cap)
     log_odds, by_place = longer.log_odds(longer.zeros()), None
     if not _is_constant(_slopes(longer, log_odds, _NUDGE, _some_queries(whole.length))):
         scales = _slopes(longer, log_odds, _NUDGE)
         by_place = (scales / scales[first]).nan_to_num(1)
-    return Scoring(scale, by_place, _bias(log_odds), cap)
+    return ScoreRule(scale, by_place, _bias(log_odds), cap)
 
 
 def slope_at(group: HeadGroup, place: int) -> Float[Tensor, "head"]:

@@ -12,7 +12,7 @@ from circuitmatch.models.importers.module.attention import Located, attention
 from circuitmatch.models.importers.module.graph import Graph, Node, Unmapped, close
 from circuitmatch.models.importers.module.scores import HeadGroup
 from circuitmatch.models.transformer import Block, Flow, Gain, Linear, Norm
-from circuitmatch.models.transformer.flow import Layout
+from circuitmatch.models.transformer.flow import Arrangement
 
 _TOLERANCE = 1e-4
 """Of a whole sublayer, where sharp attention magnifies the rounding of the module's constants."""
@@ -190,7 +190,7 @@ class Sublayers:
         graph, block, length = self._graph, self.blocks[-1], self._graph.length
         rows = {x: graph.random(length, graph.width(a)) for x in (a, memory)}
         places = torch.arange(length)[None]
-        flow, x = Flow(None, Layout(places, places), torch.tensor([length])), rows[a][None]
+        flow, x = Flow(None, Arrangement(places, places), torch.tensor([length])), rows[a][None]
         if groups:
             flow.keep_input(block.attn.memory or 0, rows[memory][None])
             (found,) = block(x, flow)

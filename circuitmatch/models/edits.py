@@ -37,7 +37,14 @@ class Edit:
         own = self.rows[cells] >= 0
         return own | self.earlier.sets(cells) if self.earlier else own
 
+    def replaces(self, cells: Int[Tensor, "n"]) -> bool:
+        """Return whether nothing is left of the activation at these cells."""
+        return not self.add and self.projection is None and bool((self.rows[cells] >= 0).all())
+
     def applied(self, old: Float[Tensor, "n d"], cells: Int[Tensor, "n"]) -> Tensor:
+        # On a GPU, asking would mean waiting for the device.
+        if old.is_cpu and self.replaces(cells):
+            return F.embedding(self.rows[cells], self.values).to(old.dtype)
         if self.earlier:
             old = self.earlier.applied(old, cells)
         rows = self.rows[cells]

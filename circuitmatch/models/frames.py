@@ -39,7 +39,8 @@ class Rows(Arrangement):
         )
         grid = _shifted(self.grid, len(self.cells), times)
         entries = _shifted(self.entries, self.grid.numel(), times)
-        return Rows(places, positions, cells, grid, entries, np.tile(self.flat, times))
+        columns = self.columns if len(self.columns) == 1 else self.columns.repeat(times, 1)
+        return Rows(places, positions, columns, cells, grid, entries, np.tile(self.flat, times))
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,11 @@ def frame(
         positions = places + np.repeat(batch.offsets[sequences], sizes)
         grid = (np.cumsum(sizes) - sizes)[:, None] + np.minimum(column, sizes[:, None] - 1)
         entries = np.flatnonzero(column < sizes[:, None])
-        return Rows(*map(tensor, (places, positions, flat, grid, entries)), flat=flat)
+        # Padding may stand anywhere, so it is put where it lets all sequences share one mask.
+        shared = places[grid[sizes.argmax()]]
+        is_alike = np.array_equal(shared[entries % len(column)], places)
+        columns = shared[None] if is_alike else places[grid]
+        return Rows(*map(tensor, (places, positions, columns, flat, grid, entries)), flat=flat)
 
     cells, lengths = batch.cells(sequences), batch.lengths[sequences]
     wanted = cells[at[cells]]

@@ -22,8 +22,8 @@ from circuitmatch.sites import EVERY_HEAD, Site, Sites
 
 T = TypeVar("T")
 
-# Floats in the widest tensor of one pass. On a CPU small passes stay in cache and pad little.
-PASS_FLOATS = {"cpu": 1_000_000, "cuda": 200_000_000, "mps": 20_000_000}
+# Floats in the widest tensor of one pass. On a CPU, small passes stay in cache.
+PASS_FLOATS = {"cpu": 2_100_000, "cuda": 200_000_000, "mps": 20_000_000}
 SAVED_FLOATS = 250_000_000
 """The most that a runner keeps of an unedited pass. Past it, every pass starts from the tokens."""
 _LEAST_TOKENS = 512

@@ -30,9 +30,14 @@ class Unedited(FrameFlow):
     asked for."""
 
     def __init__(
-        self, transformer: Transformer, frame: Frame, recording: Recording | None = None
+        self,
+        transformer: Transformer,
+        frame: Frame,
+        recording: Recording | None = None,
+        layers: int | None = None,
     ) -> None:
-        super().__init__(frame, len(transformer.layers))
+        super().__init__(frame, layers or len(transformer.layers))
+        self._shorter: Unedited | None = None
         self._transformer, self._recording = transformer, recording
         self._heads: dict[int, Heads] = {}
         if transformer.is_shortformer and transformer.pos is not None:
@@ -54,6 +59,16 @@ class Unedited(FrameFlow):
             x = self._transformer.embedded(self)
         self.keep_input(layer, x)
         return x
+
+    def input_at_queries(self, layer: int) -> Stream:
+        """Return a layer's input where the layer is run. If no more is ever asked for, the layer
+        before it is run there alone."""
+        if layer in self._inputs or self._recording or not 0 < layer == self._last:
+            return self.narrowed(self.input_of(layer), layer)
+        if self._shorter is None:
+            self._shorter = Unedited(self._transformer, self.frame, layers=layer)
+            self._shorter.keep_input(layer - 1, self.input_of(layer - 1))
+        return self._shorter.input_of(layer)
 
     @torch.no_grad()
     def heads(self, layer: int) -> Heads:
@@ -176,13 +191,19 @@ class _Pass(FrameFlow):
     def _resumed(self, layer: int, unedited: Unedited) -> Stream:
         """Return the layer's output. After attention no cell reaches another, so where few are
         edited, the rest are as they were."""
-        before = unedited.narrowed(unedited.input_of(layer), layer)
         edits = {x: y for x, y in self._request.edits.items() if x.layer == layer}
         is_read = any(x.layer == layer for x in self._request.read)
+        cells, attention = unedited.queries(layer).cells, self._transformer.layers[layer].attn
+        patches = copies(edits, len(self.frame.ids) // len(unedited.frame.ids))
+        heads = [Site("head", layer, k) for k in range(attention.n_heads)]
         # On a GPU, finding the edited cells would mean waiting for the device.
+        if cells.is_cpu and all(x in y and y[x].replaces(cells) for x in heads for y in patches):
+            # The layer's own attention would be thrown away.
+            before = unedited.input_at_queries(layer)
+            blank = before.new_zeros(len(patches) * len(cells), len(heads), attention.d_value)
+            return self._finished(layer, self._repeated(before), blank)
+        before = unedited.narrowed(unedited.input_of(layer), layer)
         if before.is_cpu and before.numel() * before.shape[-1] >= _WORTH_PICKING and not is_read:
-            cells = unedited.queries(layer).cells
-            patches = copies(edits, len(self.frame.ids) // len(unedited.frame.ids))
             marks = torch.zeros(len(patches), len(cells), dtype=torch.bool)
             for own, patch in zip(marks, patches, strict=True):
                 for edit in patch.values():

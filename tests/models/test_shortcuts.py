@@ -20,6 +20,7 @@ CELLS = np.arange(len(BASE.symbols))
 SCORED = {"all": CELLS, "some": np.array([2, 5, 6, 13, 20, 24]), "one each": np.array([8, 25, 33])}
 MODELS = {
     "gpt2": tiny,
+    "gpt2, one head": lambda: tiny(num_attention_heads=1),
     "gpt2 relu": lambda: tiny(activation_function="relu"),
     "neox": lambda: tiny("gpt_neox"),
     "neox in series": lambda: tiny("gpt_neox", use_parallel_residual=False),

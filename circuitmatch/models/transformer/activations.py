@@ -1,5 +1,6 @@
 """The activations that have names."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -26,8 +27,7 @@ _SYNONYMS = {
     "swish": "silu",
     "solu_ln": "solu",
 }
-_CACHED_FLOATS = 131_072
-_SLOPE = (8 / torch.pi) ** 0.5
+_SLOPE = -math.sqrt(8 / math.pi) / math.log(2)
 
 
 class Activation(nn.Module):
@@ -58,8 +58,6 @@ def named(name: str) -> Activation:
 
 
 def _gelu_in_place(x: Hidden) -> Hidden:
-    """Apply the tanh GELU through a sigmoid, which a CPU computes several times faster."""
-    slope = x.new_tensor(_SLOPE)
-    for part in x.view(-1).split(_CACHED_FLOATS):
-        part *= torch.addcmul(slope, part, part, value=0.044715 * _SLOPE).mul_(part).sigmoid_()
-    return x
+    """Apply the tanh GELU as x / (1 + 2^u), which a CPU computes twice as fast."""
+    exponent = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=0.044715 * _SLOPE).mul_(x)
+    return x.div_(exponent.exp2_().add_(1))

@@ -166,9 +166,8 @@ class Attention(nn.Module):
         is_plain = self.bias is None and self.hidden is None and flow.is_real is None
         if is_plain and cells is flow.every:
             return None
-        size = flow.every.padded(flow.every.places).shape[1]
-        keys = torch.arange(size, device=cells.places.device)
-        queries = keys[None] if cells is flow.every else cells.padded(cells.places)
+        keys = torch.arange(flow.every.columns.shape[1], device=cells.places.device)
+        queries = cells.columns
         distance = queries[..., None] - keys
         is_hidden = (distance < 0)[:, None]
         if flow.is_real is not None:

@@ -156,7 +156,7 @@ class Transformer(nn.Module):
         is_real = None if attention_mask is None else attention_mask.bool()
         if is_real is not None:
             places = (is_real.cumsum(1) - 1).clamp(min=0)
-        every = Arrangement(places, places if position_ids is None else position_ids)
+        every = Arrangement.of(places, position_ids)
         flow = Flow(input_ids, every, places[:, -1] + 1 if lengths is None else lengths, is_real)
         return self.run(flow, x)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -14,6 +15,13 @@ class Arrangement:
     """How many tokens come before each."""
     positions: Int[Tensor, "*cell"]
     """The position ids."""
+    columns: Int[Tensor, "#seq pos"]
+    """The column of each entry among all the keys. It has one row if the sequences are alike."""
+
+    @classmethod
+    def of(cls, places: Int[Tensor, "seq pos"], positions: Tensor | None = None) -> "Arrangement":
+        columns = torch.arange(places.shape[1], device=places.device)[None]
+        return cls(places, places if positions is None else positions, columns)
 
     def padded(self, x: Tensor) -> Tensor:
         """Return the rows as attention needs them, with the axes `seq` and `pos`."""

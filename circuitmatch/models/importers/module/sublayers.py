@@ -190,7 +190,7 @@ class Sublayers:
         graph, block, length = self._graph, self.blocks[-1], self._graph.length
         rows = {x: graph.random(length, graph.width(a)) for x in (a, memory)}
         places = torch.arange(length)[None]
-        flow, x = Flow(None, Arrangement(places, places), torch.tensor([length])), rows[a][None]
+        flow, x = Flow(None, Arrangement.of(places), torch.tensor([length])), rows[a][None]
         if groups:
             flow.keep_input(block.attn.memory or 0, rows[memory][None])
             (found,) = block(x, flow)

@@ -14,6 +14,10 @@ def distances(n):
     return torch.arange(n)[:, None] - torch.arange(n)
 
 
+def ahead(x):
+    return distances(x.shape[1]) < 0
+
+
 def slopes():
     return (0.7 ** torch.arange(1, HEADS + 1))[:, None, None]
 
@@ -109,6 +113,7 @@ class Layer(nn.Module):
         sandwich=False,
         skip=1,
         kernel=None,
+        einsum=False,
     ):
         super().__init__()
         self.q, self.k = nn.Linear(width, HEADS * d_head), nn.Linear(width, key_heads * d_head)
@@ -122,6 +127,7 @@ class Layer(nn.Module):
         self.up, self.down = nn.Linear(width, 24), nn.Linear(24, width)
         self.activation, self.mlp = built(activation), built(mlp)
         self.sizes, self.skip, self.kernel = (d_head, d_head, d_value), skip, kernel
+        self.einsum = einsum
 
     def attended(self, x):
         maps = self.joint[0](self.q(x)), self.joint[1](self.k(x)), self.v(x)
@@ -129,12 +135,15 @@ class Layer(nn.Module):
             y.unflatten(-1, (-1, n)).transpose(1, 2) for y, n in zip(maps, self.sizes, strict=True)
         )
         q, k = self.queries(self.q_norm(q)), self.keys(self.k_norm(k))
+        if self.einsum:
+            scores = torch.einsum("bhid,bjd->bhij", q, k[:, 0]).masked_fill(ahead(x), -torch.inf)
+            return torch.einsum("bhij,bjd->bhid", self.softmax(scores), v[:, 0])
         k, v = (y.repeat_interleave(HEADS // y.shape[1], 1) for y in (k, v))
         if self.kernel:
             with sdpa_kernel(self.kernel):
                 return F.scaled_dot_product_attention(q, k, v, is_causal=True)
         scores = self.scores(q @ k.mT / math.sqrt(q.shape[-1]))
-        return self.softmax(scores.masked_fill(distances(x.shape[1]) < 0, -torch.inf)) @ v
+        return self.softmax(scores.masked_fill(ahead(x), -torch.inf)) @ v
 
     def forward(self, x):
         z = self.attended(self.before[0](x)).transpose(1, 2).flatten(2)
@@ -215,6 +224,8 @@ KINDS = {
     "scores by log position": {"scores": lambda x: x * slopes() * log_places(x)},
     "scores by log position, late": {"scores": lambda x: x * (log_places(x) / 2.7).clamp(min=1)},
     "scores by log length": {"scores": lambda x: x * math.log(x.shape[-1])},
+    "alibi, then log length": {"scores": lambda x: alibi(x) * math.log(x.shape[-1])},
+    "log length, then alibi": {"scores": lambda x: alibi(x * math.log(x.shape[-1]))},
     "queries by log length, late": {
         "queries": lambda x: x * math.log(x.shape[-2], 16) if x.shape[-2] > 16 else x
     },
@@ -222,6 +233,7 @@ KINDS = {
     "rotary in one layer": {"first": ROTARY},
     "narrow values": {"d_head": 6, "d_value": 2},
     "wide values": {"d_value": 6, "key_heads": 1},
+    "one key for all heads, by einsum": {"key_heads": 1, "einsum": True} | ROTARY,
     "an MLP as the output": {"output": hidden_layers(nn.ReLU)},
     "a deep output": {
         "output": hidden_layers(
@@ -243,6 +255,7 @@ KINDS = {
             lambda: nn.Sequential(nn.ReLU(), nn.LayerNorm(24), nn.Linear(24, 24), nn.SiLU())
         )
     },
+    "GLU": {"mlp": new(lambda: nn.Sequential(nn.Linear(WIDTH, 12), nn.GLU(), nn.Linear(6, WIDTH)))},
     "the identity as the MLP": {"mlp": nn.Identity},
     "a linear MLP": {"mlp": new(lambda: nn.Linear(WIDTH, WIDTH))},
     "norms on both sides": {"sandwich": True, "norm": Written},

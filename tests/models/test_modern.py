@@ -135,7 +135,12 @@ class Body(Modern):
         return self.norm(self.stack(self.table(ids[:, :48])))
 
 
-class Shaw(nn.Module):
+class Forbidding(Modern):
+    def forward(self, ids):
+        return super().forward(ids) - 1e4 * F.one_hot(ids, 6)
+
+
+class TalkingHeads(nn.Module):
     def __init__(self):
         super().__init__()
         self.mix = nn.Linear(4, 4)
@@ -160,10 +165,11 @@ def one_token():
     ("build", "cause"),
     [
         (Body, "hidden states of width 16 and not logits, and readout is never run"),
-        (lambda: Modern(scores=Shaw), "stack.0 .* further product with the input"),
+        (lambda: Modern(scores=TalkingHeads), "stack.0 .* further product with the input"),
         (lambda: Modern(scores=lambda x: x.clamp(-3, 3)), "other than a softmax"),
         (lambda: Modern(activation=lambda x: x.cumsum(1).relu()), "mixes positions|an MLP"),
         (lambda: Modern(layers=0), "no attention"),
+        (Forbidding, "uses the ids again after attention"),
         (overflowing, "overflow"),
         (one_token, "only one token"),
     ],

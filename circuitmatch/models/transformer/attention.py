@@ -53,8 +53,9 @@ class Attention(nn.Module):
 
     `query_steps` and `key_steps` are the norms and rotations that those go through, in order. The
     scale is a product of `scale`, of `by_place` at the query's place, and of `by_length` at the
-    place of its sequence's last token. `hidden` marks the tokens that are never attended to. With
-    `memory`, keys and values are made from the input of that block.
+    place of its sequence's last token; with `is_bias_scaled`, the last multiplies the bias too.
+    `hidden` marks the tokens that are never attended to. With `memory`, keys and values are made from
+    the input of that block.
     """
 
     accepts_pattern_fn = True
@@ -76,6 +77,7 @@ class Attention(nn.Module):
         by_place: Tensor | None = None,
         hidden: Tensor | None = None,
         cap: float | None = None,
+        is_bias_scaled: bool = False,
         memory: int | None = None,
     ) -> None:
         """`maps` give the queries, the keys, the values and the output."""
@@ -86,7 +88,7 @@ class Attention(nn.Module):
         self.n_key_heads = self.k.out_features // self.d_head
         self.scale = self.d_head**-0.5 if scale is None else scale
         self.query_steps, self.key_steps = nn.ModuleList(query_steps), nn.ModuleList(key_steps)
-        self.cap = Cap(cap) if cap else None
+        self.cap, self.is_bias_scaled = Cap(cap) if cap else None, is_bias_scaled
         self.on_scores: Callable[[Pattern], Pattern] | None = None
         """TransformerLens' hook on the scores, in a bridge."""
         tables = {"bias": bias, "by_place": by_place, "by_length": None, "hidden": hidden}
@@ -178,6 +180,8 @@ class Attention(nn.Module):
             return torch.where(is_hidden, -torch.inf, 0.0).to(dtype)
         rows = queries[..., None].clamp(max=self.bias.shape[1] - 1)
         bias = self.bias[:, rows, distance.clamp(min=0)].transpose(0, 1)
+        if self.is_bias_scaled and self.by_length is not None:
+            bias = bias * F.embedding(flow.lengths - 1, self.by_length)[..., None, None]
         return torch.where(is_hidden, -torch.inf, bias).to(dtype)
 
     def _pattern(self, q: Padded, k: Padded, mask: Mask | None, flow: Flow) -> Pattern:

@@ -49,6 +49,7 @@ def attention(
         by_place=q.by_place,
         hidden=hidden if hidden.any() else None,
         cap=scorings[0].cap,
+        is_bias_scaled=scorings[0].is_bias_scaled,
         memory=memory,
     )
 

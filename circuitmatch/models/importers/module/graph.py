@@ -218,6 +218,9 @@ def _widened(x: Any) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+    """They are then shown to us, and can be refused by name."""
+
     def __init__(self, module: nn.Module, ids: Tensor) -> None:
         super().__init__()
         self._parts = [f"the forward method of {type(module).__name__}"]
@@ -235,13 +238,26 @@ class _Recorder(TorchDispatchMode):
     def _leave(self, *_: object) -> None:
         self._parts.pop()
 
+    def _spelled_out(self, func: Any, args: Any) -> Callable[..., Tensor] | None:
+        """Return a function that does in plain steps what this operation does at once, if it hides
+        a part of a transformer."""
+        aten, length = torch.ops.aten, self.nodes[0].shape[0]
+        if func is aten.bmm.default and all(x in self.known for x in args):
+            heads, rest = divmod(args[0].shape[1], length)
+            is_stacked = heads > 1 and not rest and length in args[1].shape[1:]
+            return partial(_head_by_head, heads) if is_stacked else None
+        return {aten.baddbmm.default: _product_plus_mask, aten.glu.default: _gated}.get(func)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.baddbmm.default:
-            # Scores and their mask, kept apart.
+        if not hasattr(func, "overloadpacket"):
+            raise Unmapped(
+                replace(self.nodes[0], part=self._parts[-1]),
+                f"calls {func}, whose steps cannot be recorded; for an analysis, write it with "
+                "plain operations, such as scaled_dot_product_attention with an attn_mask",
+            )
+        if spelled_out := self._spelled_out(func, args):
             with self:
-                scales = {"beta": 1, "alpha": 1} | (kwargs or {})
-                product = scales["alpha"] * args[1].bmm(args[2])
-                return product + scales["beta"] * args[0] if scales["beta"] else product
+                return spelled_out(*args, **(kwargs or {}))
         leaves: list[Any] = []
         layout = map_aggregate((args, kwargs or {}), leaves.append)
         self.constants |= {id(x) for x in leaves if isinstance(x, nn.Parameter)}
@@ -258,3 +274,22 @@ class _Recorder(TorchDispatchMode):
                     self.nodes.append(Node(*about, func, leaves, layout, k))
                     self.known[x] = self.nodes[-1]
         return result
+
+
+def _head_by_head(heads: int, stacked: Tensor, shared: Tensor) -> Tensor:
+    """Multiply as `bmm` does, where einsum has stacked the rows of heads that share their keys."""
+    each = stacked.reshape(len(stacked) * heads, -1, stacked.shape[2])
+    copies = shared[:, None].expand(-1, heads, -1, -1).flatten(0, 1)
+    return each.bmm(copies).view(*stacked.shape[:2], -1)
+
+
+def _product_plus_mask(
+    mask: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    product = alpha * left.bmm(right)
+    return product + beta * mask if beta else product
+
+
+def _gated(x: Tensor, dim: int = -1) -> Tensor:
+    up, gate = x.chunk(2, dim)
+    return up * gate.sigmoid()

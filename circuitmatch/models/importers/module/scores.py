@@ -92,6 +92,8 @@ class ScoreRule:
     by_place: Float[Tensor, "place head"] | None
     bias: Bias | None
     cap: float | None
+    is_bias_scaled: bool = False
+    """Whether a scale that follows the input's length multiplies the bias too."""
 
 
 def head_groups(graph: Graph, n_tokens: int) -> list[HeadGroup]:
@@ -118,13 +120,19 @@ def scoring(group: HeadGroup, whole: Graph) -> ScoreRule:
     first = int((scales != 0).all(1).int().argmax())
     scale, longer = scales[first], group.within(whole)
     # Scores over the whole context take a while, and most modules treat all of them alike.
-    if _bias(log_odds) is None and _is_constant(scales) and _is_even(longer):
+    if (short := _bias(log_odds)) is None and _is_constant(scales) and _is_even(longer):
         return ScoreRule(scale, None, None, cap)
     log_odds, by_place = longer.log_odds(longer.zeros()), None
-    if not _is_constant(_slopes(longer, log_odds, _NUDGE, _some_queries(whole.length))):
+    some = _slopes(longer, log_odds, _NUDGE, _some_queries(whole.length))
+    if not _is_constant(some):
         scales = _slopes(longer, log_odds, _NUDGE)
         by_place = (scales / scales[first]).nan_to_num(1)
-    return ScoreRule(scale, by_place, _bias(log_odds), cap)
+    bias, growth = _bias(log_odds), (some[first] / scale).nan_to_num(1)[:, None, None]
+    if bias is None or short is None or close(growth, growth**0):
+        return ScoreRule(scale, by_place, bias, cap)
+    start = bias[:, : short.shape[1], : short.shape[2]]
+    is_scaled = not close(*torch.broadcast_tensors(start[:, -1], short[:, -1]))
+    return ScoreRule(scale, by_place, bias / growth if is_scaled else bias, cap, is_scaled)
 
 
 def slope_at(group: HeadGroup, place: int) -> Float[Tensor, "head"]:

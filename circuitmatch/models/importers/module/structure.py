@@ -39,6 +39,12 @@ class Structure:
         if last in _SQUASHING:
             end = links.pop()[0]
             self.dropped = "" if last == "_log_softmax" else last.strip("_")
+        if self._groups[0].z in graph.between((), stream[:1]):
+            raise Unmapped(
+                stream[0],
+                "uses the ids again after attention, so its output does not follow from a residual "
+                "stream; leave out any mask on the logits that depends on the tokens",
+            )
         if not any(self.sublayers.is_sublayer(*x) for x in links):
             raise Unmapped(self._groups[0].z, "has no effect on the output; is the model trained?")
         tokens, positions = self._embeddings(at := links[0][0])

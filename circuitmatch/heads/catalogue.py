@@ -25,7 +25,13 @@ from circuitmatch.heads.readings import (
     at_key,
     held_at,
 )
-from circuitmatch.heads.weighings import ByDistance, ByPeriod, ByPosition, Tokens, Weighing
+from circuitmatch.heads.weighings import (
+    ByDistance,
+    ByPeriod,
+    ByPosition,
+    Tokens,
+    Weighing,
+)
 
 # Attention that selects by token can hide these small ones, so they are always tried.
 _OFFSETS = range(9)
@@ -37,17 +43,23 @@ _MOST_WINDOWS = 3
 
 
 def attention_patterns(
-    pairs: Pairs, attention: Weights, bodies: Iterable[s.Expr]
+    pairs: Pairs, attention: Weights, bodies: Iterable[s.Expr], reach: int | None
 ) -> Iterator[Operation]:
-    """Yield what a head may read and how it may weigh that. None has a cargo yet."""
+    """Yield what a head may read and how it may weigh that. None has a cargo yet.
+
+    `reach` is the farthest that the head's own mask lets it see.
+    """
     profile = Profile.of(pairs, attention)
     seen = [x for x in profile.windows()[:_MOST_WINDOWS] if x.far is not None]
     offsets = [Window(k, k) for k in _OFFSETS] + [x for x in seen if x.is_offset]
     windows = [Window(near, far) for near in (0, 1) for far in _WINDOWS if far > near]
     windows += [x for x in seen if not x.is_offset]
+    is_windowed = reach is not None and reach < int(pairs.distance.max())
+    if is_windowed:
+        windows.append(Window(0, reach))
     steps = [InStep(m, shift) for m in _PERIODS for shift in range(m)] + profile.steps()
     yield from map(Operation, dict.fromkeys([PREFIX, Window(1), *offsets]))
-    yield from (Operation(x, ByDistance()) for x in dict.fromkeys(windows))
+    yield from (Operation(x, ByDistance(first_too=is_windowed)) for x in dict.fromkeys(windows))
     yield from map(Operation, dict.fromkeys(steps))
     for modulus, is_placebo in _with_placebo(x.modulus for x in steps):
         yield Operation(PREFIX, ByPeriod(modulus, is_placebo))
@@ -58,7 +70,8 @@ def attention_patterns(
         yield Operation(Latest(reading))
     if (separator(pairs.sample) >= 0).any():
         yield from (Operation(FromSeparator(x, by)) for x in (True, False) for by in (-1, 0, 1))
-    yield Operation(PREFIX, ByDistance())
+    if not is_windowed:
+        yield Operation(PREFIX, ByDistance(first_too=True))
     yield Operation(PREFIX, ByPosition())
 
 

@@ -49,7 +49,7 @@ class Fitter:
     ) -> None:
         self._replacer, self._head, self._roles = replacer, head, roles
         self._pairs = replacer.queries(head, roles)
-        self._known = known
+        self._known, self._reach = known, replacer.model.reach(head)
         self._patterns: dict[Operation, Pattern] = {}
 
     def with_own_values(self) -> list[Piece]:
@@ -165,7 +165,9 @@ class Fitter:
         if key not in self._patterns:
             assert key.reading
             attention = self._replacer.attention(self._head, self._pairs)
-            self._patterns[key] = Pattern.fit(key.reading, key.weighing, self._pairs, attention)
+            self._patterns[key] = Pattern.fit(
+                key.reading, key.weighing, self._pairs, attention, self._reach
+            )
         return self._patterns[key]
 
     @cached_property
@@ -178,11 +180,11 @@ class Fitter:
         read = attention * ~pairs.is_sink
         bodies = catalogue.bodies(every.sample, self._known)
         for x in catalogue.attention_patterns(
-            every, self._replacer.attention(self._head, every), bodies
+            every, self._replacer.attention(self._head, every), bodies, self._reach
         ):
             assert x.reading
             if read[x.reading.mask(pairs)].sum() >= READS_MOST * read.sum():
-                pattern = Pattern.fit(x.reading, x.weighing, pairs, attention)
+                pattern = Pattern.fit(x.reading, x.weighing, pairs, attention, self._reach)
                 missed = 1 - pairs.overlap(attention, pattern.weights(pairs))
                 tried.append(_Tried(x, missed + EXACT_PATTERN))
         return _real_periods(tried)

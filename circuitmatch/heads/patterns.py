@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from circuitmatch.heads.pairs import Pairs, Weights
+from circuitmatch.heads.pairs import Mask, Pairs, Weights
 from circuitmatch.heads.readings import Reading
 from circuitmatch.heads.weighings import Weighing
 
@@ -23,13 +23,20 @@ class Pattern:
     tables: list[Float[np.ndarray, "entry"]]
     sink: tuple[float, float]
     """The first token weighs `a + b * n` beside `n` keys, so the head may sum or average."""
+    reach: int | None = None
+    """The farthest that the head's own mask lets it see, which holds for the first token too."""
 
     @classmethod
     def fit(
-        cls, reading: Reading, weighing: Weighing, pairs: Pairs, attention: Weights
+        cls,
+        reading: Reading,
+        weighing: Weighing,
+        pairs: Pairs,
+        attention: Weights,
+        reach: int | None = None,
     ) -> "Pattern":
         """Fit the tables to the attention on those positions (iterative proportional fitting)."""
-        mask = reading.mask(pairs) | pairs.is_sink
+        mask = reading.mask(pairs) | _sinks(pairs, reach)
         pairs, attention = pairs.where(mask), attention[mask]
         mass, count = pairs.total(attention)[pairs.row], pairs.total(~pairs.is_sink)
         # Keys that a query weighs alike are fitted as one, which starts with their number.
@@ -51,16 +58,20 @@ class Pattern:
                 weights *= step[at]
             if turn % 4 == 1:
                 resting = _resting(pairs, count, sink := _sink(pairs, attention, weights, count))
-        return cls(reading, weighing, tables, sink)
+        return cls(reading, weighing, tables, sink, reach)
 
     def weights(self, pairs: Pairs) -> Weights:
-        mask = self.reading.mask(pairs) | pairs.is_sink
+        mask = self.reading.mask(pairs) | _sinks(pairs, self.reach)
         own, found = pairs.where(mask), np.zeros(len(mask))
         weights = _resting(own, own.total(~own.is_sink), self.sink)
         for table, (at, _) in zip(self.tables, self.weighing.tables(own), strict=True):
             weights *= table[at]
         found[mask] = own.normalised(weights)
         return found
+
+
+def _sinks(pairs: Pairs, reach: int | None) -> Mask:
+    return pairs.is_sink if reach is None else pairs.is_sink & (pairs.distance <= reach)
 
 
 def _resting(pairs: Pairs, count: Float[np.ndarray, "query"], sink: tuple[float, float]) -> Weights:

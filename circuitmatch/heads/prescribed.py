@@ -50,7 +50,9 @@ def prescriptions(
             continue
         for head, attention in pairs.attention(Scorer(selection.model, sample), heads).items():
             for reading in readings_of(sample.program, name):
-                pattern = Pattern.fit(reading, BY_TOKEN, pairs, attention)
+                pattern = Pattern.fit(
+                    reading, BY_TOKEN, pairs, attention, selection.model.reach(head)
+                )
                 overlap = pairs.overlap(attention, pattern.weights(pairs))
                 if head not in found or overlap > found[head].overlap:
                     found[head] = Prescription(name, pattern, overlap)

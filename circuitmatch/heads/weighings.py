@@ -43,9 +43,14 @@ class Weighing:
 
 @dataclass(frozen=True)
 class ByDistance(Weighing):
+    first_too: bool = False
+    """Whether the first token has a weight for each distance too. Under ALiBi it fades as any other
+    key does, and in a sliding window it passes out of sight."""
+
     def tables(self, pairs: Pairs) -> list[Entries]:
-        entries = np.where(pairs.is_sink, 0, 1 + pairs.distance.clip(max=_FARTHEST))
-        return [*super().tables(pairs), (entries, _FARTHEST + 2)]
+        entries, size = 1 + pairs.distance.clip(max=_FARTHEST), _FARTHEST + 2
+        entries = np.where(pairs.is_sink, size + entries if self.first_too else 0, entries)
+        return [*super().tables(pairs), (entries, 2 * size)]
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,17 @@ class Model:
         site = Site("v", head.layer, head.head // self._group)
         return site if self._has(site) else None
 
+    def reach(self, head: Site) -> int | None:
+        """Return the greatest distance at which a head sees a key, if it has a sliding window."""
+        whole = self.network.transformer
+        if whole is None or (bias := whole.layers[head.layer].attn.bias) is None:
+            return None
+        is_seen = bias[head.head % len(bias)].isfinite()
+        # A table by query and distance also has entries for keys before the first.
+        is_seen = is_seen[0] if len(is_seen) == 1 else is_seen.tril().any(0)
+        farthest = int(is_seen.nonzero().max())
+        return farthest if farthest < len(is_seen) - 1 else None
+
     def sites_of(self, *kinds: str) -> Sites:
         """Return the sites of these kinds, such as `head`, `mlp` or `post`."""
         return tuple(site for site in self.sites if site.kind in kinds)

@@ -138,7 +138,9 @@ def methods(report: Report) -> str:
     """Return a paragraph for a paper."""
     model, used, answers = report.model, report.inputs, report.behaviour
     pairs = max((x.pairs for x in (*report.steps, *report.parts)), default=0)
-    parity = "" if model.parity is None else f", which reproduced its logits to {model.parity:.0e}"
+    parity = (
+        "" if model.parity is None else f", with its own logits reproduced to {model.parity:.0e}"
+    )
     offsets = ""
     if used.offset_agreement is not None:
         offsets = (
@@ -147,8 +149,8 @@ def methods(report: Report) -> str:
     return (
         f"We compared a transformer (layers: {model.layers}; heads per layer: {model.heads}; "
         f"width {model.d_model}) with a C-RASP program (Huang et al., arXiv 2410.02140) using "
-        f"circuitmatch {report.versions['circuitmatch']}. The model was run in TransformerLens"
-        f"{parity} (device: {model.device}), and its output was read as a {report.program.score}. "
+        f"circuitmatch {report.versions['circuitmatch']}. The model was run (device: "
+        f"{model.device}){parity}, and its output was read as a {report.program.score}. "
         f"{inputs(report)} Model and program agreed at {answers.agreement:.1%} of "
         f"{answers.positions:,} positions.{offsets} Steps were tested by interchange "
         f"interventions (Geiger et al., 2021) on up to {pairs} base sequences. Interchange "

@@ -54,8 +54,8 @@ class Attention(nn.Module):
     `query_steps` and `key_steps` are the norms and rotations that those go through, in order. The
     scale is a product of `scale`, of `by_place` at the query's place, and of `by_length` at the
     place of its sequence's last token; with `is_bias_scaled`, the last multiplies the bias too.
-    `hidden` marks the tokens that are never attended to. With `memory`, keys and values are made from
-    the input of that block.
+    `hidden` marks the tokens that are never attended to. With `memory`, keys and values are made
+    from the input of that block.
     """
 
     accepts_pattern_fn = True

@@ -116,7 +116,15 @@ def frame(
         shared = places[grid[sizes.argmax()]]
         is_alike = np.array_equal(shared[entries % len(column)], places)
         columns = shared[None] if is_alike else places[grid]
-        return Rows(*map(tensor, (places, positions, columns, flat, grid, entries)), flat=flat)
+        return Rows(
+            tensor(places),
+            tensor(positions),
+            tensor(columns),
+            tensor(flat),
+            tensor(grid),
+            tensor(entries),
+            flat,
+        )
 
     cells, lengths = batch.cells(sequences), batch.lengths[sequences]
     wanted = cells[at[cells]]

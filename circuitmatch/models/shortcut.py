@@ -91,7 +91,7 @@ def patterns(
     transformer: Transformer, frame: Frame, heads: list[Site], recording: Recording | None = None
 ) -> dict[Site, Float[Tensor, "seq query key"]]:
     """Return the heads' attention from every place of the frame."""
-    unedited, found = Unedited(transformer, frame, recording), {}
+    unedited, found = Unedited(transformer, frame, recording), dict[Site, Tensor]()
     # With a layer to spare, the last one too attends from every place.
     flow = _Pass(transformer, frame, Request(), unedited, len(transformer.layers) + 1)
     for layer in sorted({x.layer for x in heads}):

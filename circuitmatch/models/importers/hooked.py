@@ -101,7 +101,7 @@ class _HookedLayers:
         self._alibi: positions.Bias | None = None
         if config["positional_embedding_type"] == "rotary":
             turned, is_adjacent = (
-                config.get("rotary_dim", d_head),
+                config.get("rotary_dim") or d_head,
                 config.get("rotary_adjacent_pairs"),
             )
             base = config["rotary_base"]
@@ -141,7 +141,7 @@ class _HookedLayers:
         maps = []
         for name in "QKV":
             shared = "_" if f"{path}._W_{name}" in reader else ""
-            count = config.get("n_key_value_heads", heads) if name != "Q" else heads
+            count = (config.get("n_key_value_heads") or heads) if name != "Q" else heads
             weight = reader.take(f"{path}.{shared}W_{name}", count, width, d_head)
             bias = reader.optional(f"{path}.{shared}b_{name}", count, d_head)
             maps.append(_linear(weight.mT.flatten(0, 1), None if bias is None else bias.flatten()))

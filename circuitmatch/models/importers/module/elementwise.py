@@ -43,7 +43,8 @@ class Replayed(nn.Module):
 
     def forward(self, x: Hidden) -> Hidden:
         rows = x.reshape(-1, x.shape[-1])
-        values: dict[int | str, Any] = {self._source: rows, **self._buffers}
+        values: dict[int | str, Any] = {self._source: rows}
+        values.update(self.named_buffers())
         values |= {number: torch.ones_like(rows) for number in self._ones}
         for node, arguments in self._steps:
             given = [values[y.key] if isinstance(y, _Value) else y for y in arguments]

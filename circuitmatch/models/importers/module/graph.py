@@ -181,8 +181,8 @@ class Graph:
         if not self._twins:
             # A module may take a step, such as scaling its queries, on long inputs alone.
             theirs, ours = (x.between((), [x.output]) for x in (other, self))
-            names = [[(x.part, x.name) for x in own] for own in (theirs, ours)]
-            for a, b, size in SequenceMatcher(None, *names, autojunk=False).get_matching_blocks():
+            one, two = ([(x.part, x.name) for x in own] for own in (theirs, ours))
+            for a, b, size in SequenceMatcher(None, one, two, autojunk=False).get_matching_blocks():
                 self._twins |= zip(theirs[a : a + size], ours[b : b + size], strict=True)
         for node in (x for x in nodes if x not in self._twins):
             raise Unmapped(node, "computes in other ways at different lengths")
@@ -246,7 +246,9 @@ class _Recorder(TorchDispatchMode):
             heads, rest = divmod(args[0].shape[1], length)
             is_stacked = heads > 1 and not rest and length in args[1].shape[1:]
             return partial(_head_by_head, heads) if is_stacked else None
-        return {aten.baddbmm.default: _product_plus_mask, aten.glu.default: _gated}.get(func)
+        if func is aten.baddbmm.default:
+            return _product_plus_mask
+        return _gated if func is aten.glu.default else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):

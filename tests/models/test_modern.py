@@ -46,7 +46,14 @@ def swapping(part, register, replaced):
     return kept, getattr(part, register)(hook)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+CHIEF = [
+    *("alibi", "a table by distance", "a long window in one layer", "RMSNorm on queries and keys"),
+    *("queries by log position", "scores by log length", "narrow values", "an MLP as the output"),
+    *("a logit at -inf", "LeakyReLU", "the identity as the MLP", "width 2", "all at once"),
+]
+
+
+@pytest.mark.parametrize("kind", [*CHIEF, *slow(*(x for x in KINDS if x not in CHIEF))])
 def test_logits_a_patched_head_and_a_patched_pattern_are_the_modules_own(kind):
     module, model = loaded(kind)
     plain, layer, size = module(BASE), module.stack[0], model.cfg.d_value
@@ -87,11 +94,12 @@ def test_resumed_passes_at_a_few_cells_equal_the_hooks(kind):
         assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"scores": modern.alibi, "first": {"scores": modern.window(700)}},
-        *slow({"scores": lambda x: x * max(1, math.log(x.shape[-1] + 1, 40))}),
+        {"scores": lambda x: x * max(1, math.log(x.shape[-1] + 1, 40))},
     ],
 )
 def test_a_module_with_no_limit_is_right_on_long_inputs(options):

@@ -50,4 +50,4 @@ results: $(READY)
 	$(BIN)/python -m analyses.faults --half report
 	$(BIN)/python -m analyses.discovery compiled
 	$(BIN)/python -m analyses.discovery trained
-	$(BIN)/python -m analyses.discovery ordinary
+	$(BIN)/python -m analyses.discovery ordinary --programs 48

@@ -57,9 +57,8 @@ def rounding_of(run: Callable[[], Logits], model: torch.nn.Module, logits: Logit
 
 def check_finite(module: torch.nn.Module, name: str) -> None:
     for key, weight in module.named_parameters():
-        # A bias of -inf is a way to rule out a logit or a key.
-        is_mask = weight.isneginf() if weight.ndim == 1 else False
-        if not (weight.isfinite() | is_mask).all():
+        # -inf is a way to rule out a logit or a key.
+        if not (weight.isfinite() | weight.isneginf()).all():
             key = key.replace("._original_component", "")
             raise ModelError(
                 f"{name} has NaN or infinite weights, in {key}; its training diverged, so use an "

@@ -138,7 +138,7 @@ def _loaded(source: Source, hints: Hints) -> Model:
             source, "a TransformerBridge" if is_bridge(source) else type(source).__name__
         )
     if isinstance(source, Checkpoint):
-        return _from_checkpoint(source, "a checkpoint", hints)
+        return _from_checkpoint(source.model_copy(deep=True), "a checkpoint", hints)
     assert isinstance(source, str | Path)
     path = Path(source).expanduser()
     if path.is_dir():

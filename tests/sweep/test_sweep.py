@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -207,7 +208,11 @@ def test_workers_end_with_the_sweep(is_killed, grid, tmp_path):
         "--jobs",
         "2",
     ]
-    parent = subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
+    # Tests that are run in the background would hand down an ignored Ctrl-C.
+    heeding = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    parent = subprocess.Popen(
+        command, stderr=subprocess.PIPE, start_new_session=True, preexec_fn=heeding
+    )
     try:
         while parent.poll() is None and not list(tmp_path.glob("cells/*/step*.pt")):
             time.sleep(0.05)
@@ -222,3 +227,11 @@ def test_workers_end_with_the_sweep(is_killed, grid, tmp_path):
             os.killpg(parent.pid, signal.SIGKILL)
     assert parent.returncode != 0 and 1 <= len(list(tmp_path.glob("cells/*"))) <= 2
     assert set(read_results(tmp_path).status) == {"pending"}
+
+
+def test_a_grid_varies_the_positions(grid, tmp_path):
+    lines = 'task = "bin_majority"\npositions = ["rope", "alibi"]\nsteps = 2\nmax_length = 4'
+    table = sweep(grid(f"analyze = false\n[[train]]\n{lines}\neval_size = 8"), tmp_path, jobs=1)
+    assert table.positions.tolist() == ["rope", "alibi"] and {*table.status} == {"done"}
+    assert (table.R_position_attention > 0).tolist() == [False, True]
+    assert (table.shift_logits < 1e-4).all()

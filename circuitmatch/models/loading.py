@@ -127,9 +127,9 @@ def _only_checkpoint(folder: Path) -> Path:
 
 def _pretrained(name: str, hints: Hints) -> Model:
     # Hugging Face and TransformerLens take seconds to import, and only their models need them.
-    from circuitmatch.models.importers import huggingface
+    from circuitmatch.models.importers import pretrained
 
-    return huggingface.from_pretrained(name, hints)
+    return pretrained.from_pretrained(name, hints)
 
 
 def _loaded(source: Source, hints: Hints) -> Model:

@@ -14,7 +14,7 @@ from circuitmatch import theory
 from circuitmatch.errors import ModelError
 from circuitmatch.models.checks import PARITY
 from circuitmatch.models.importers.bridge import FAMILIES
-from circuitmatch.models.importers.huggingface import token_id
+from circuitmatch.models.importers.tokens import token_id
 from tests.conftest import slow
 from tests.models.test_formats import assert_same
 from tests.models.test_shortcuts import SCORED, SOURCE, swapped

@@ -1,25 +1,21 @@
-"""Hugging Face models, from a folder, the hub, memory or loose weights."""
+"""Hugging Face models, from memory or from loose weights."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge.sources import build_bridge_from_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
-from transformers.utils import logging
 
-from circuitmatch.data.vocab import BOS, EOS, PAD, SEP
 from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import (
     check_claims,
@@ -29,18 +25,13 @@ from circuitmatch.models.checks import (
     is_close,
     stored_bytes,
 )
-from circuitmatch.models.files import check_real
-from circuitmatch.models.importers.classes import NO_POSITIONS, WITHOUT_POSITIONS, check_class
-from circuitmatch.models.importers.hints import Hints
+from circuitmatch.models.importers.classes import NO_POSITIONS
 from circuitmatch.models.importers.module.mapping import from_module
 from circuitmatch.models.importers.module.running import MAX_CONTEXT
-from circuitmatch.models.importers.options import ACTIVATION, HEADS, LAYERS, Config, Options
-from circuitmatch.models.importers.stored import BUFFERS, Weights
+from circuitmatch.models.importers.options import LAYERS, Config
+from circuitmatch.models.importers.stored import Weights
 from circuitmatch.models.importers.verifying import SMALL, Trial, represented, through_hooks
 from circuitmatch.models.model import Model
-
-_GPT2_POSITIONS = "transformer.wpe.weight"
-_CLASSIFIERS = ("SequenceClassification", "TokenClassification")
 
 
 class Unbridged(ModelError):
@@ -78,7 +69,7 @@ def from_parts(config: Config, body: Weights, head: Weights | None, name: str) -
     try:
         options: Config = config | {"tie_word_embeddings": head is None}
         options |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-        build = partial(AutoModelForCausalLM.from_config, _config(options, name))
+        build = partial(AutoModelForCausalLM.from_config, config_of(options, name))
         check_claims(build, stored_bytes(body, head or {}), name)
         with torch.random.fork_rng(devices=[]):
             hf = build().float()
@@ -131,70 +122,7 @@ def _classifier(hf: Any, name: str) -> Model:
     return replace(model, parity=max(gaps))
 
 
-def from_pretrained(name: str, hints: Hints) -> Model:
-    files = [x for end in ("safetensors", "bin") for x in Path(name).glob(f"*.{end}")]
-    for path in files:
-        check_real(path)
-    with _quiet(name):
-        stated = PretrainedConfig.get_config_dict(name)[0]
-    check_architecture(stated.get("model_type"), name)
-    options = Options(name, hints.sources() | {"its config": stated})
-    check_class(options)
-    config = _config(stated | options.sources["--config"], name)
-    # A config that omits these gets the library's defaults without a word.
-    own = config.get_text_config()
-    if own is config and hasattr(config, "num_attention_heads"):
-        is_stated = config.attribute_map.get("num_attention_heads") in stated.keys() - set(HEADS)
-        config.num_attention_heads = config.num_attention_heads if is_stated else options.heads(0)
-    for key in (
-        x for x in ACTIVATION if own is config and isinstance(getattr(config, x, None), str)
-    ):
-        setattr(
-            config,
-            key,
-            options.assume(ACTIVATION, "the activation", getattr(config, key), "--activation"),
-        )
-    named = str((options.merged.get("architectures") or [""])[0])
-    kind = getattr(
-        transformers,
-        f"AutoModelFor{next((x for x in _CLASSIFIERS if named.endswith(x)), 'CausalLM')}",
-    )
-    with _quiet(name):
-        stored = sum(x.stat().st_size for x in files) if files else None
-        check_claims(partial(kind.from_config, config), stored, name)
-        hf, info = kind.from_pretrained(
-            name,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            trust_remote_code=False,
-            weights_only=True,
-        )
-    for key, theirs, wanted in sorted(info["mismatched_keys"]):
-        raise ModelError(
-            f"the weights in {name} do not fit its config: {key} has the shape {list(theirs)}, and "
-            f"the config's sizes make it {list(wanted)}"
-        )
-    missing, unused = set(info["missing_keys"]), set(info["unexpected_keys"])
-    # Hugging Face fills missing weights at random, and says nothing.
-    if named == WITHOUT_POSITIONS or missing == {_GPT2_POSITIONS}:
-        torch.nn.init.zeros_(hf.get_parameter(_GPT2_POSITIONS))
-        options.notes.append(NO_POSITIONS)
-    if missing := missing - {_GPT2_POSITIONS}:
-        raise ModelError(f"{name} lacks weights that its config needs: {sorted(missing)[:4]}")
-    # Older releases stored the causal mask among the weights.
-    if unused := {key for key in unused if not key.endswith(BUFFERS)}:
-        raise ModelError(f"{name} has weights that its config does not use: {sorted(unused)[:4]}")
-    # Asked for a tokenizer that a folder lacks, the library makes up an empty one.
-    tokenizers = ("tokenizer.json", "vocab.json", "tokenizer.model")
-    has_tokenizer = not Path(name).is_dir() or any(Path(name, x).is_file() for x in tokenizers)
-    lookup = partial(_pretrained_id, name) if has_tokenizer else None
-    model = replace(from_live(hf, name), token_id=lookup)
-    return replace(model, notes=(*options.notes, *model.notes), has_guesses=options.has_guesses)
-
-
-def _config(options: Config, name: str) -> Any:
+def config_of(options: Config, name: str) -> Any:
     # Some configs make a list with an entry for each layer.
     for key in LAYERS:
         check_sizes(options.get(key), options.get("vocab_size"), name)
@@ -214,55 +142,6 @@ def _fill_positions(hf: Any) -> bool:
         values = torch.zeros(1, size, hf.config.n_embd) + table(torch.arange(size)[None])
     hf.base_model.wpe = torch.nn.Embedding.from_pretrained(values[0], freeze=False)
     return not values.any()
-
-
-def token_id(tokenizer: Any, token: str) -> int | None:
-    """Return a token's id. A word is read as inside a text, after a space, if that is one token."""
-    special = {BOS: _document_start(tokenizer), EOS: "eos", SEP: "sep", PAD: "pad"}
-    if token in special:
-        return getattr(tokenizer, f"{special[token]}_token_id")
-    encodings = (tokenizer.encode(x, add_special_tokens=False) for x in (f" {token}", token))
-    return next((x[0] for x in encodings if len(x) == 1 and x[0] != tokenizer.unk_token_id), None)
-
-
-def _document_start(tokenizer: Any) -> str:
-    """Return which special token opens a text.
-
-    A chat model's own `bos` may open a turn, after which it expects a role and not a text.
-    """
-    template = str(tokenizer.chat_template or "")
-    if not template or tokenizer.bos_token_id in tokenizer.encode(""):
-        return "bos"
-    marks = {x: getattr(tokenizer, f"{x}_token") for x in ("bos", "eos", "pad", "unk")}
-    return next((name for name, x in marks.items() if x and x not in template), "bos")
-
-
-def _pretrained_id(name: str, token: str) -> int | None:
-    return token_id(_tokenizer(name), token)
-
-
-@cache
-def _tokenizer(name: str) -> Any:
-    with _quiet(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
-@contextmanager
-def _quiet(name: str) -> Iterator[None]:
-    bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # The library has no one type for a bad file or a failed download.
-        kind = "folder (is a file missing or truncated?)"
-        if not Path(name).is_dir():
-            kind = "hub model (there is no such local path)"
-        raise ModelError(f"cannot load {name} as a Hugging Face {kind}: {brief(error)}") from None
-    finally:
-        if bars:
-            logging.enable_progress_bar()
 
 
 @torch.no_grad()

@@ -12,6 +12,8 @@ from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import check_finite, check_sizes, is_close
 from circuitmatch.models.importers.module.hosting import private_copy
 from circuitmatch.models.importers.module.mapping import from_module
+from circuitmatch.models.importers.tokens import token_id
+from circuitmatch.models.importers.verifying import Trial, represented, through_hooks
 from circuitmatch.models.model import Model
 from circuitmatch.models.network import Network
 
@@ -21,6 +23,7 @@ def from_live(source: nn.Module, name: str) -> Model:
     if is_bridge(source):
         model = _from_bridge(source, name, bool(hooks))
     elif _derives_from(source, "transformers", "PreTrainedModel"):
+        # It imports TransformerLens, which takes seconds.
         from circuitmatch.models.importers import huggingface
 
         model = huggingface.from_live(private_copy(source, name), name)
@@ -61,9 +64,6 @@ def _hooks(source: Any) -> list[str]:
 
 @torch.no_grad()
 def _from_bridge(source: Any, name: str, has_hooks: bool) -> Model:
-    from circuitmatch.models.importers.huggingface import token_id
-    from circuitmatch.models.importers.verifying import Trial, represented, through_hooks
-
     check_finite(source, "the bridge")
     check_sizes(source.cfg.n_layers, source.cfg.d_vocab, name)
     bridge = copy.deepcopy(source).float().eval()

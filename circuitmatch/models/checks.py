@@ -74,6 +74,12 @@ def check_logits(logits: Logits, name: str) -> None:
         )
 
 
+def bidirectional(name: str, option: str = "") -> ModelError:
+    """Return the refusal of a model that looks ahead, naming the option that says so if any."""
+    said = f" ({option})" if option else ""
+    return ModelError(f"{name} has bidirectional attention{said}, and C-RASP only looks back")
+
+
 def check_sizes(layers: Any, tokens: Any, name: str) -> None:
     """Refuse sizes that nothing can be learnt from, or that are past our limit."""
     if isinstance(layers, int) and layers > MAX_LAYERS:

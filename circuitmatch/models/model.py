@@ -369,7 +369,5 @@ class Model:
     @plain_defaults()
     def shuffled(self, seed: int) -> "Model":
         """Return the control: a copy with the entries of each weight tensor in random order."""
-        network = (
-            self.network.shuffled(seed) if self.shortcuts else self.network.shuffled_bridge(seed)
-        )
+        network = self.network.shuffled(seed, through_hooks=not self.shortcuts)
         return replace(self, network=network, name=f"{self.name} (weights shuffled)", origin=())

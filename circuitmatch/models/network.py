@@ -83,17 +83,16 @@ class Network:
             self._follow_bridge()
 
     @torch.no_grad()
-    def shuffled(self, seed: int) -> "Network":
-        """Return a copy with the entries of each weight tensor in random order."""
-        if not self.transformer:
-            return self.shuffled_bridge(seed)
+    def shuffled(self, seed: int, through_hooks: bool) -> "Network":
+        """Return a copy of the form that is run, with each weight's entries in random order."""
+        if through_hooks or not self.transformer:
+            return self._shuffled_bridge(seed)
         weights = self.transformer.named_parameters()
         shuffled = {id(x): nn.Parameter(y, False) for x, y in _shuffled(weights, seed)}
         tables = {id(x): x for x in self.transformer.buffers()}
         return Network(copy.deepcopy(self.transformer, shuffled | tables))
 
-    @torch.no_grad()
-    def shuffled_bridge(self, seed: int) -> "Network":
+    def _shuffled_bridge(self, seed: int) -> "Network":
         bridge = copy.deepcopy(self.bridge)
         for weight, shuffled in _shuffled(bridge.named_parameters(), seed):
             weight.copy_(shuffled)

@@ -11,7 +11,11 @@ WITHOUT_POSITIONS = "NoPEGPT2LMHeadModel"
 
 _PUBLISHED = (WITHOUT_POSITIONS, "RegGPT2LMHeadModel", "GPT2BCELMHeadModel")
 """The classes of Huang et al.'s code. The others differ from GPT-2 in their loss alone."""
-_LIBRARIES = ("torch", "transformers")
+
+
+def is_stock(path: str) -> bool:
+    """Return whether a dotted name lies in PyTorch or in Hugging Face's library."""
+    return path.partition(".")[0] in ("torch", "transformers")
 
 
 def check_class(options: Options) -> None:
@@ -36,7 +40,7 @@ def check_pickled(stored: Any, name: str, is_inside: bool = False, depth: int = 
     is_module = "_modules" in own
     is_inside |= is_module and _class_of(own.get("config")).startswith("transformers.")
     path = _class_of(stored)
-    is_known = path.partition(".")[0] in _LIBRARIES or path.rpartition(".")[2] in _PUBLISHED
+    is_known = is_stock(path) or path.rpartition(".")[2] in _PUBLISHED
     if is_module and is_inside and not is_known:
         raise _refusal(name, path)
     for part in (entries(own["_modules"]) if is_module else own).values() if depth else ():

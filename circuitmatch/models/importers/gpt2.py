@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from circuitmatch.errors import ModelError
-from circuitmatch.models.checks import check_sizes
+from circuitmatch.models.checks import bidirectional, check_sizes
 from circuitmatch.models.importers.bridge import transformer_of
 from circuitmatch.models.importers.options import Config
 from circuitmatch.models.importers.stored import BUFFERS
@@ -61,7 +61,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
     width, heads, n_ctx, kind = own["n_embd"], own["n_head"], own["n_positions"], own["model_type"]
     check_sizes(own["n_layer"], own["vocab_size"], name)
     if not own["is_causal"]:
-        raise ModelError(f"{name} has bidirectional attention, and C-RASP only looks back")
+        raise bidirectional(name)
     if heads < 1 or width % heads:
         raise ModelError(f"the width {width} of {name} does not divide into {heads} heads")
     reader.check_room(n_ctx * width)

@@ -7,7 +7,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from circuitmatch.errors import ModelError
-from circuitmatch.models.checks import check_sizes
+from circuitmatch.models.checks import bidirectional, check_sizes
 from circuitmatch.models.importers.options import Config
 from circuitmatch.models.importers.weights import Reader
 from circuitmatch.models.transformer import (
@@ -78,7 +78,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
 def _check(config: Config, name: str) -> None:
     check_sizes(config["n_layers"], config["d_vocab"], name)
     if config["attention_dir"] != "causal":
-        raise ModelError(f"{name} has bidirectional attention, and C-RASP only looks back")
+        raise bidirectional(name)
     found = [option for option in _REFUSED if config.get(option)]
     for option, known in {
         "positional_embedding_type": _POSITIONS,
@@ -212,7 +212,7 @@ def _linear(weight: Tensor, bias: Tensor | None) -> Linear:
 def _window(mask: Bool[Tensor, "query key"], name: str) -> int | None:
     """Return how many keys a query sees under this mask, or None if it sees all before it."""
     if mask.triu(1).any():
-        raise ModelError(f"{name} has bidirectional attention, and C-RASP only looks back")
+        raise bidirectional(name)
     size = int(mask[-1].sum())
     if not mask.equal(torch.ones_like(mask).tril().triu(1 - size)):
         raise ModelError(f"the attn.mask of {name} is neither causal nor a sliding window")

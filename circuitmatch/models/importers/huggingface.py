@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
 
 from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import (
+    bidirectional,
     check_claims,
     check_finite,
     check_sizes,
@@ -25,7 +26,7 @@ from circuitmatch.models.checks import (
     is_close,
     stored_bytes,
 )
-from circuitmatch.models.importers.classes import NO_POSITIONS
+from circuitmatch.models.importers.classes import NO_POSITIONS, is_stock
 from circuitmatch.models.importers.module.mapping import from_module
 from circuitmatch.models.importers.module.running import MAX_CONTEXT
 from circuitmatch.models.importers.options import LAYERS, Config
@@ -109,13 +110,14 @@ def _classifier(hf: Any, name: str) -> Model:
     if not isinstance(head, torch.nn.Linear):
         raise Unbridged(f"{name} has no linear output layer; give a language model or a classifier")
     model = from_parts(hf.config.to_dict(), hf.base_model.state_dict(), head.state_dict(), name)
+    hf = hf.float().cpu().eval()
     hf.config.pad_token_id = None
     generator, gaps = torch.Generator().manual_seed(0), []
     for length in (2, 8, 32, 128):
         ids = torch.randint(
             model.cfg.d_vocab, (1, min(length, model.cfg.n_ctx)), generator=generator
         )
-        wanted = hf.float().cpu().eval()(ids).logits.view(-1, head.out_features)
+        wanted = hf(ids).logits.view(-1, head.out_features)
         gaps.append(difference(model.network.module(ids)[0, -len(wanted) :], wanted))
     if not is_close(max(gaps), model.rounding):
         raise Unbridged(f"{name} is not its stock body followed by a linear layer")
@@ -156,9 +158,7 @@ def _read(hf: Any, name: str) -> Model:
     check_finite(hf, name)
     check_sizes(getattr(config, "num_hidden_layers", None), tokens, name)
     if getattr(config, "is_causal", True) is False:
-        raise ModelError(
-            f"{name} has bidirectional attention (is_causal), and C-RASP only looks back"
-        )
+        raise bidirectional(name, "is_causal")
     n_ctx = getattr(config, "max_position_embeddings", None)
     spare = copy.deepcopy(hf) if hf.num_parameters() <= SMALL else None
     try:
@@ -167,14 +167,14 @@ def _read(hf: Any, name: str) -> Model:
         return _traced(spare, n_ctx, name, error)
     if model := represented(bridge, trial, name):
         return model
-    if spare is not None and any(map(_is_users, map(type, spare.modules()))):
+    if spare is not None and not all(is_stock(type(x).__module__) for x in spare.modules()):
         with suppress(ModelError):
-            return from_module(spare, name, min(n_ctx or MAX_CONTEXT, MAX_CONTEXT))
+            return _as_module(spare, n_ctx, name)
     return through_hooks(bridge, gap, trial, name)
 
 
-def _is_users(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] not in ("torch", "transformers")
+def _as_module(hf: Any, n_ctx: int | None, name: str) -> Model:
+    return from_module(hf, name, min(n_ctx or MAX_CONTEXT, MAX_CONTEXT))
 
 
 def _traced(hf: Any, n_ctx: int | None, name: str, error: Unbridged) -> Model:
@@ -182,7 +182,7 @@ def _traced(hf: Any, n_ctx: int | None, name: str, error: Unbridged) -> Model:
     if hf is None:
         raise error
     try:
-        return from_module(hf, name, min(n_ctx or MAX_CONTEXT, MAX_CONTEXT))
+        return _as_module(hf, n_ctx, name)
     except ModelError as other:
         raise ModelError(f"{error}. As a plain module: {other}") from None
 

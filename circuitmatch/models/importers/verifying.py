@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import Vocab
 from circuitmatch.errors import ModelError, brief
-from circuitmatch.models.checks import Logits, check_logits, difference, is_close, rounding_of
+from circuitmatch.models.checks import (
+    Logits,
+    bidirectional,
+    check_logits,
+    difference,
+    is_close,
+    rounding_of,
+)
 from circuitmatch.models.edits import Edit
 from circuitmatch.models.importers.bridge import Unknown, transformer_of
 from circuitmatch.models.model import Model
@@ -84,7 +91,7 @@ def through_hooks(bridge: Any, gap: float, trial: Trial, name: str) -> Model:
         raise ModelError(f"TransformerLens cannot run {name}: {brief(error)}") from None
     early = batch.place < batch.lengths[0] // 2
     if early.any() and not _agree(model, model.run(batch, early).logits, wanted[early]):
-        raise ModelError(f"{name} has bidirectional attention, and C-RASP only looks back")
+        raise bidirectional(name)
     one, other = (batch.take(np.array([k])) for k in (0, 1))
     kinds = {x.kind: model.sites_of(x.kind) for x in model.sites if x.kind != "kv"}
     broken = (x for own in kinds.values() if not _works(model, own, one, other) for x in own)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import pairwise, permutations
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from circuitmatch.models.importers.module import parts
@@ -48,7 +47,7 @@ def mlp(graph: Graph, base: Node, hidden: Node, down: Linear) -> MLP:
     else:
         # With no hidden layer it is linear, and with no first matrix it has the identity there.
         gate, rest = None, steps
-        up = _take(rest, Linear) or _identity(graph.width(base))
+        up = _take(rest, Linear) or parts.identity(graph.width(base))
         function = _take(rest, Activation) or activations.named("linear")
     inner = [_closed(x) if isinstance(x, _Gated) else x for x in rest]
     return MLP(up, function, down, gate, nn.Sequential(*inner) if inner else None)
@@ -58,12 +57,8 @@ def _take(steps: list, kind: type[T]) -> T | None:
     return steps.pop(0) if steps and isinstance(steps[0], kind) else None
 
 
-def _identity(width: int) -> Linear:
-    return Linear(torch.eye(width, dtype=torch.float64), None)
-
-
 def _closed(gated: _Gated) -> MLP:
-    return MLP(gated.up, gated.activation, _identity(gated.up.out_features), gated.gate)
+    return MLP(gated.up, gated.activation, parts.identity(gated.up.out_features), gated.gate)
 
 
 def _steps(graph: Graph, start: Node, end: Node) -> list[nn.Module | _Gated]:

@@ -22,6 +22,10 @@ def linear(weight: Float[Tensor, "out in"], bias: Float[Tensor, "out"] | None) -
     return Linear(weight.contiguous().clone(), unless_zero(bias))
 
 
+def identity(width: int) -> Linear:
+    return Linear(torch.eye(width, dtype=torch.float64), None)
+
+
 def unless_zero(bias: Tensor | None) -> Tensor | None:
     return None if bias is None or bias.abs().max() < _ZERO else bias.clone()
 

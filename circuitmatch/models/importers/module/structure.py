@@ -114,7 +114,7 @@ class Structure:
         if isinstance(last, Linear):
             return before, last, after
         assert isinstance(last, MLP)
-        return [*before, last], self._identity(last.down.out_features), after
+        return [*before, last], parts.identity(last.down.out_features), after
 
     def _stream_as_logits(self, end: Node) -> Linear:
         """Return the output layer of a model that has none, unless that looks like a slip."""
@@ -130,8 +130,4 @@ class Structure:
                 f"returns hidden states of width {width} and not logits{never}. Wrap it in a "
                 "module whose forward method also applies the output layer",
             )
-        return self._identity(width)
-
-    @staticmethod
-    def _identity(width: int) -> Linear:
-        return parts.linear(torch.eye(width, dtype=torch.float64), None)
+        return parts.identity(width)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import warnings
 import zipfile
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from packaging.requirements import Requirement
 
 import circuitmatch as cm
 from circuitmatch import patching, probes, sweep
@@ -202,3 +204,13 @@ def test_torchs_defaults_make_no_difference(default, examples, small):
             stack.enter_context(torch.device("meta"))
         assert figures() == wanted
         assert torch.zeros(1).dtype == torch.float64 or torch.zeros(1).is_meta
+
+
+@pytest.mark.parametrize(
+    ("name", "tried", "ruled_out"),
+    [("numpy", "2.0.1", "2.0.0"), ("typer", "0.18.0", "0.16.0"), ("torch", "2.14.1", "2.15.0")],
+)
+def test_the_bounds_rule_out_versions_that_fail_or_were_never_tried(name, tried, ruled_out):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (x.specifier for x in map(Requirement, listed) if x.name == name)
+    assert tried in allowed and ruled_out not in allowed

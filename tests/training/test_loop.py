@@ -9,6 +9,7 @@ from circuitmatch import theory
 from circuitmatch.models.frames import frame
 from circuitmatch.training import Recipe, loop, train
 from circuitmatch.training.forward import Dropping, position_penalty, transformer_of
+from circuitmatch.training.soap import Soap
 from tests.models.tiny import plain_logits, strings, tiny
 
 TASK = cm.tasks.get("bin_majority")
@@ -130,3 +131,15 @@ def test_what_needs_a_table_of_positions_refuses_relative_ones(more):
     recipe = replace(BRIEF, positions="alibi", penalty=more.get("penalty", 0))
     with pytest.raises(cm.CircuitMatchError, match="alibi"):
         train(TASK, recipe, "cpu", towards=more.get("towards"))
+
+
+def test_soap_clamps_its_updates_as_the_docs_say():
+    # A matrix this wide keeps its own axes. Adam would overshoot by half after so long a rest.
+    layer = torch.nn.Linear(321, 321, bias=False)
+    optimizer = Soap(layer)
+    optimizer.param_groups[0]["lr"] = 1.0
+    for step in range(220):
+        layer.weight.grad = torch.full_like(layer.weight, step >= 200)
+        layer.weight.data.zero_()
+        optimizer.step()
+    assert (layer.weight == -1).all()

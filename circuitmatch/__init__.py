@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from circuitmatch.discovery.api import discover
     from circuitmatch.experiment.settings import Settings
     from circuitmatch.heads.api import describe_heads
+    from circuitmatch.mending.api import repair
+    from circuitmatch.mending.result import Mended
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
 
@@ -24,6 +26,7 @@ __all__ = [
     "Alignment",
     "Batch",
     "CircuitMatchError",
+    "Mended",
     "Model",
     "Program",
     "Settings",
@@ -39,6 +42,7 @@ __all__ = [
     "load_program",
     "parse_program",
     "read_inputs",
+    "repair",
     "tasks",
     "validate",
 ]
@@ -50,6 +54,8 @@ _LAZY = {
     "validate": "result",
     "compare": "comparison.api",
     "discover": "discovery.api",
+    "repair": "mending.api",
+    "Mended": "mending.result",
     "describe_heads": "heads.api",
     "compile": "compiler",
     "Model": "models",

@@ -24,7 +24,7 @@ from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.models.loading import Source, load_model
 from circuitmatch.plots.alignment import plot_alignment
 from circuitmatch.plots.circuit import plot_circuit
-from circuitmatch.plots.diagnosis import plot_diagnosis, plot_repairs
+from circuitmatch.plots.diagnosis import plot_causes, plot_diagnosis, plot_repairs
 from circuitmatch.plots.heads import plot_attention, plot_heads
 from circuitmatch.plots.lengths import plot_lengths
 from circuitmatch.plots.probes import plot_probes
@@ -37,7 +37,7 @@ from circuitmatch.records.scores import ScoreRecord, WritingRecord
 from circuitmatch.records.stored import migrated, read_report
 from circuitmatch.report.folder import write_folder
 from circuitmatch.report.page import render_summary
-from circuitmatch.report.tables import repairs, shares
+from circuitmatch.report.tables import causes, repairs, shares
 from circuitmatch.stages import full_report
 from circuitmatch.tasks import Task
 
@@ -113,11 +113,18 @@ class Alignment:
 
     @property
     def diagnosis(self) -> pd.DataFrame:
-        """One row for each repair on longer inputs, with the blamed ones first.
+        """One row for each step's repair on longer inputs, with its `share` of the loss.
+
+        The blamed ones come first.
 
         It is empty if the model does not fail there. `report.diagnosis` has the rest.
         """
         return repairs(self.report)
+
+    @property
+    def causes(self) -> pd.DataFrame:
+        """One row for each cause of a failure at length, with its `share` and its `evidence`."""
+        return causes(self.report)
 
     @checked
     def run(
@@ -175,6 +182,11 @@ class Alignment:
     def plot_repairs(self, ax: Axes | None = None) -> Axes:
         """Plot what each repair wins back on longer inputs."""
         return plot_repairs(self.report, ax)
+
+    @checked
+    def plot_causes(self, ax: Axes | None = None) -> Axes:
+        """Plot each step's and each cause's share of the loss at length."""
+        return plot_causes(self.report, ax)
 
     @checked
     def plot_circuit(self, ax: Axes | None = None) -> Axes:

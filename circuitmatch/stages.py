@@ -9,19 +9,18 @@ from circuitmatch.alignment import gathering, sentences
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.provenance import with_longer
 from circuitmatch.alignment.verdict import Level
-from circuitmatch.crasp import structure
 from circuitmatch.diagnosis.api import diagnose
 from circuitmatch.diagnosis.repair import Repairer, Repairs
 from circuitmatch.diagnosis.running import Mechanism
 from circuitmatch.experiment.binding import Binding
 from circuitmatch.experiment.criteria import READY
+from circuitmatch.experiment.hypothesis import Steps
 from circuitmatch.experiment.longer import drawn_longer, given_longer
 from circuitmatch.heads.api import described
 from circuitmatch.heads.choosing import Leads
 from circuitmatch.heads.pictures import pictures
 from circuitmatch.heads.prescribed import Prescription
 from circuitmatch.progress import Progress, silent
-from circuitmatch.records.diagnosis import Diagnosis
 from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.records.report import Report
 from circuitmatch.sites import Site, Sites, site_set
@@ -57,16 +56,16 @@ def full_report(
         longer, notes = given_longer(splits, given)
         report.notes += notes
         report.command = with_longer(report.command, given.name)
-    blamed: Repairs = ()
+    chosen: Repairs = ()
     if longer:
         progress("Diagnosing longer inputs", 0, 1)
         agrees = report.verdict != "disagrees"
-        report.diagnosis, blamed = diagnose(splits, longer, repairer, heads, agrees)
-        report.diagnosis.unplaced = _unplaced(analysis, report.diagnosis)
+        unplaced = _unplaced(analysis)
+        report.diagnosis, chosen = diagnose(splits, longer, repairer, heads, unplaced, agrees)
         progress("Diagnosing longer inputs", 1, 1)
     if is_full:
         report.counterexamples = gathering.counterexamples(splits, longer, progress)
-    return report, Mechanism(splits, analysis.credited, blamed)
+    return report, Mechanism(splits, analysis.credited, chosen)
 
 
 def _add_heads(
@@ -103,8 +102,6 @@ def _leads(analysis: Analysis) -> Leads:
     return Leads(tuple(sorted(greatest, key=lambda x: -greatest[x])), ready)
 
 
-def _unplaced(analysis: Analysis, diagnosis: Diagnosis) -> list[str]:
-    """Return the steps that have no site to repair. With blame, only those before it."""
-    lacking = [x for x, y in analysis.findings.items() if Level.IDLE < y.level < Level.PARTIAL]
-    before = structure.before(analysis.program, [x.step for x in diagnosis.blamed])
-    return [x for x in lacking if x in before or not diagnosis.blamed]
+def _unplaced(analysis: Analysis) -> Steps:
+    """Return the steps that the output needs, and that have no site to repair."""
+    return tuple(x for x, y in analysis.findings.items() if Level.IDLE < y.level < Level.PARTIAL)

@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 for command in (
-    *(analysing.analyze, analysing.compare, analysing.discover, analysing.report),
+    *(analysing.analyze, analysing.repair, analysing.compare, analysing.discover, analysing.report),
     *(reading.run, reading.check, reading.tasks, reading.examples),
     *(making.compile, making.train, making.sweep),
 ):

@@ -40,7 +40,7 @@ ModelName = Annotated[
 
 @dataclass(frozen=True)
 class Flags:
-    """What `analyze`, `compare` and `discover` all take."""
+    """What `analyze`, `repair`, `compare` and `discover` all take."""
 
     task: Annotated[str | None, typer.Option(metavar="NAME", help="See: circuitmatch tasks.")] = (
         None
@@ -168,6 +168,49 @@ def analyze(flags: Flags, model: ModelName, program: ProgramPath) -> None:
             result = cm.analyze(loaded, parsed, **options)
         _save(result, flags.out, progress)
     _show(result, flags.out)
+    if (found := result.report.diagnosis) and found.outcome == "fails":
+        typer.echo("To mend the model, give the same arguments to circuitmatch repair.")
+
+
+@_with_flags
+def repair(
+    flags: Flags,
+    model: ModelName,
+    program: ProgramPath,
+    max_length: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest input to train on. Default: twice the training's."),
+    ] = None,
+) -> None:
+    """Mend MODEL on longer inputs, by the mildest remedy that does, and write it to DIR/model.
+
+    A repair that was killed goes on if it is started again.
+
+    Example: circuitmatch repair examples/d2.pt examples/d2.crasp --out out/mended
+    """
+    parsed, state = cm.load_program(program), flags.out / "repair.state"
+    if Path(model).expanduser().resolve().is_relative_to((flags.out / "model").resolve()):
+        raise InputError(f"{model} lies where the mended weights would go; give another --out")
+    with progress_bars() as progress:
+        written = ["repair.json", "remedies.csv", state.name, *(f"before/{x}" for x in _REPORT)]
+        loaded, options = flags.start(model, [program], written, progress)
+        options |= {"max_length": max_length, "hypothesis": flags.hypothesis, "state": state}
+        result = cm.repair(loaded, parsed, **options)
+        progress("Drawing the report", 0, 1)
+        path = result.save(flags.out)
+        progress("Drawing the report", 1, 1)
+    state.unlink(missing_ok=True)
+    from circuitmatch.report import lengths, mending
+
+    found = result.before.report.diagnosis
+    fault = lengths.fault(result.before.report) if found and found.outcome == "fails" else ""
+    Console(highlight=False).print(mending.terminal(result.record, fault))
+    if path:
+        typer.echo(f"Weights: {path}")
+    reports = "before/ and after/" if result.after else "before/"
+    typer.echo(
+        f"Remedies: {flags.out / 'remedies.csv'} (with remedies.png, and reports in {reports})"
+    )
 
 
 @_with_flags

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.points import Points
@@ -15,11 +15,19 @@ _MOST_CLAUSES = 10
 
 class Cases:
     """Cells grouped by the answer, by which clauses of each `and` and `or` hold, and by the
-    difference between the sides of each comparison, as far as `reach`."""
+    difference between the sides of each comparison, as far as `reach`. Perhaps only those `among`
+    some."""
 
-    def __init__(self, sample: Sample, reach: int | None = None) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        reach: int | None = None,
+        among: Bool[np.ndarray, "cell"] | None = None,
+    ) -> None:
         self._groups: list[tuple[Cells, Int[np.ndarray, "case"], Int[np.ndarray, "case"]]] = []
         for cells, values in _outcomes(sample, reach):
+            if among is not None:
+                cells, values = cells[among[cells]], values[among[cells]]
             order = np.argsort(values, kind="stable")
             _, starts, sizes = np.unique(values[order], return_index=True, return_counts=True)
             if len(cells):

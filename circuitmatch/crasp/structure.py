@@ -1,5 +1,6 @@
 """What a program's graph says about its steps, whatever the inputs."""
 
+import math
 from collections.abc import Collection
 
 from circuitmatch.crasp import syntax as s
@@ -69,3 +70,17 @@ def before(program: Program, names: Collection[str]) -> frozenset[str]:
 def readers(program: Program, names: Collection[str]) -> list[s.Step]:
     """Return the other steps that name any of these."""
     return [x for x in program.steps if x.name not in names and not x.expr.steps.isdisjoint(names)]
+
+
+def period(program: Program) -> int:
+    """Return the least shift of the positions that leaves every test of `i` as it is."""
+    exprs = [*(x.expr for x in program.steps), *(x.expr for x in program.outputs)]
+    if program.scoring and program.scoring.where:
+        exprs.append(program.scoring.where)
+    return math.lcm(*(x.modulus for y in exprs for x in y.walk() if isinstance(x, s.Periodic)))
+
+
+def has_window(program: Program) -> bool:
+    """Return whether a count needs a distance. One that only leaves out its own token does not."""
+    counts = (x for expr in program.expressions for x in expr.walk() if isinstance(x, s.Count))
+    return any(x.far or x.near > 1 for x in counts)

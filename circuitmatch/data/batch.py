@@ -19,13 +19,15 @@ Cells = Int[np.ndarray, "n"]
 class Batch:
     """Sequences laid end to end, with no padding. Each token's place is a *cell*.
 
-    `offsets` gives the position id at which a model starts each sequence. Programs ignore it.
+    `offsets` gives the position id at which a model starts each sequence, and `skipped` how many
+    more ids it has left out by each cell. Programs ignore both.
     """
 
     vocab: Vocab
     symbols: Int[np.ndarray, "cell"]
     lengths: Int[np.ndarray, "seq"]
     offsets: Int[np.ndarray, "seq"]
+    skipped: Int[np.ndarray, "cell"] | None = None
 
     @classmethod
     def from_symbols(cls, vocab: Vocab, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
@@ -61,6 +63,15 @@ class Batch:
     def place(self) -> Int[np.ndarray, "cell"]:
         """How many tokens of its sequence come before each cell."""
         return np.arange(len(self.symbols)) - self.starts[self.sequence]
+
+    @cached_property
+    def position_ids(self) -> Int[np.ndarray, "cell"]:
+        """The position id that a model is given at each cell."""
+        return self.place + self.offsets[self.sequence] + self._skips
+
+    @property
+    def _skips(self) -> Int[np.ndarray, "cell"]:
+        return np.zeros_like(self.symbols) if self.skipped is None else self.skipped
 
     @cached_property
     def has_bos(self) -> Bool[np.ndarray, "seq"]:
@@ -123,8 +134,9 @@ class Batch:
 
     def take(self, sequences: Int[np.ndarray, "n"]) -> "Batch":
         """Return these sequences, in this order."""
-        symbols = self.symbols[self.cells(sequences)]
-        return Batch(self.vocab, symbols, self.lengths[sequences], self.offsets[sequences])
+        cells, lengths = self.cells(sequences), self.lengths[sequences]
+        skipped = None if self.skipped is None else self.skipped[cells]
+        return Batch(self.vocab, self.symbols[cells], lengths, self.offsets[sequences], skipped)
 
     def with_offsets(self, offsets: Int[np.ndarray, "seq"]) -> "Batch":
         """Return the same sequences with these first position ids."""
@@ -137,7 +149,7 @@ class Batch:
         if vocab.tokens == self.vocab.tokens:
             return replace(self, vocab=vocab)
         renamed = Batch.from_tokens(vocab, map(self.tokens, range(len(self))))
-        return renamed.with_offsets(self.offsets)
+        return replace(renamed, offsets=self.offsets, skipped=self.skipped)
 
     def distinct(self) -> "Batch":
         """Return each sequence once, in an order that does not depend on the order given."""
@@ -153,7 +165,10 @@ class Batch:
     def __add__(self, other: "Batch") -> "Batch":
         fields = ("symbols", "lengths", "offsets")
         joined = (np.concatenate([getattr(self, f), getattr(other, f)]) for f in fields)
-        return Batch(self.vocab, *joined)
+        whole = Batch(self.vocab, *joined)
+        if self.skipped is None and other.skipped is None:
+            return whole
+        return replace(whole, skipped=np.concatenate([self._skips, other._skips]))
 
 
 def spans(

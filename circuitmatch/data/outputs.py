@@ -44,12 +44,24 @@ def back_up(path: Path) -> None:
     warnings.warn(f"The earlier {path} was moved to {backup}.", Notice, stacklevel=2)
 
 
-def write_results(folder: Path, files: Mapping[str, bytes], owned: Collection[str] = ()) -> None:
+def write_results(
+    folder: Path,
+    files: Mapping[str, bytes],
+    owned: Collection[str] = (),
+    precious: Collection[str] = (),
+) -> None:
     """Write a folder of results, and record the hash of each file.
 
     Files that are still as we wrote them are replaced, or removed if they lie in one of the `owned`
-    subfolders and are not written again.
+    subfolders and are not written again. A `precious` subfolder took long to make, so one that
+    would change first moves to a numbered name.
     """
+    for name in (x for x in precious if (folder / x).is_dir()):
+        old = {
+            f"{name}/{x.name}": x.is_file() and x.read_bytes() for x in (folder / name).iterdir()
+        }
+        if old and old != {x: y for x, y in files.items() if x.startswith(f"{name}/")}:
+            back_up(folder / name)
     try:
         known = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
     except (OSError, ValueError, KeyError, TypeError):

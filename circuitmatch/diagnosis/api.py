@@ -1,153 +1,125 @@
 """The diagnosis: accuracy by length, and what the selection split blames, on the test split."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from circuitmatch.crasp.sample import Sample
-from circuitmatch.diagnosis.blame import Accusation, accuse
+from circuitmatch.diagnosis.blame import Stage, accuse, unrepaired_before
 from circuitmatch.diagnosis.causes import suspects
+from circuitmatch.diagnosis.lengths import accuracy, by_length
 from circuitmatch.diagnosis.repair import Repairer, Repairs
 from circuitmatch.diagnosis.suspects import Suspect
 from circuitmatch.diagnosis.trials import Half, Trials
-from circuitmatch.experiment.criteria import ENOUGH, GENERALIZES, HOLDS, LONGEST_SHARE
-from circuitmatch.experiment.estimate import Estimate, share
+from circuitmatch.experiment.criteria import ACCOUNTS_FOR
+from circuitmatch.experiment.hypothesis import Steps
 from circuitmatch.experiment.longer import Longer
-from circuitmatch.experiment.scorer import Scorer
+from circuitmatch.experiment.sizes import FAILING
+from circuitmatch.experiment.split import Split
 from circuitmatch.experiment.splits import Splits
-from circuitmatch.models import Model
 from circuitmatch.records.base import Lengths
-from circuitmatch.records.diagnosis import Accuracy, Blame, Cause, Diagnosis, RepairRecord
+from circuitmatch.records.diagnosis import FACTORS, Blame, Cause, Diagnosis, RepairRecord
 from circuitmatch.sites import Sites, names, site_set
 
 
 def diagnose(
-    splits: Splits, longer: Longer, repairer: Repairer, heads: Sites, agrees: bool
+    splits: Splits, longer: Longer, repairer: Repairer, heads: Sites, unplaced: Steps, agrees: bool
 ) -> tuple[Diagnosis, Repairs]:
-    """Return the diagnosis, and the repairs of the steps that it blames.
+    """Return the diagnosis, and the repair that it chose for each location.
 
-    `heads` may hold the program's counts. `agrees` says whether the model gives the program's
-    answers at the training lengths.
+    `heads` may hold the program's counts, and the `unplaced` steps have no location. `agrees` says
+    whether the model gives the program's answers at the training lengths.
     """
-    test = Half(repairer, splits.test, longer.test)
-    found = _by_length(test, longer, agrees)
-    if found.outcome != "fails":
+    found = by_length(splits.test, longer, agrees)
+    if found.fails_at is None:
         return found, ()
-    selection = Half(repairer, splits.selection, longer.selection)
-    accusation = accuse(selection)
-    samples = splits.selection.sample, splits.test.sample
-    reach = 1 + max(int(x.batch.place[x.live].max()) for x in samples)
-    suspected = suspects(selection, accusation, heads, reach)
-    # All is chosen by now. Whatever the test split shows of it is reported.
-    found.repairs = [_repair_record(test, accusation.lengths, (x,)) for x in accusation.best]
-    found.blamed = _blames(test, accusation, longer.trained)
-    found.causes = [_cause(test, x) for x in suspected]
-    found.split = "sequences" if len(longer.parts(accusation.lengths)) > 1 else "none"
-    return found, accusation.blamed
-
-
-def _by_length(test: Half, longer: Longer, agrees: bool) -> Diagnosis:
-    """Measure the model as it is. Nothing has been chosen, so all the longer inputs serve."""
-    model = test.split.model
-    ranges = [_plain_accuracy(model, longer.parts(x), x) for x in longer.test]
-    mark = min(GENERALIZES.level, test.trained.low)
-    failing = [x.lengths for x in ranges if x.interval[1] < mark]
-    holding = [*takewhile(lambda x: _estimate(x).reaches(HOLDS), ranges)]
-    found = Diagnosis(
-        outcome="fails" if failing else "unsure",
-        exact_match=ranges[-1].exact_match,
-        by_length=[_accuracy([test.short.sample], [test.short.right()], longer.trained), *ranges],
-        holds_to=holding[-1].lengths[1] if holding else None,
-        fails_at=failing[0] if failing else None,
-        source=longer.source,
-        unit=longer.unit,
+    failing = [x for x in longer.test if x >= found.fails_at]
+    lengths, reach = (failing[0][0], failing[-1][1]), splits.longest
+    selection, test = (
+        Half(repairer, split, _pooled(split, [ranges[x] for x in failing]), reach, longer.is_whole)
+        for split, ranges in ((splits.selection, longer.selection), (splits.test, longer.test))
     )
-    if not agrees:
-        found.outcome, found.holds_to, found.fails_at = "disagrees", None, None
-    elif all(_estimate(x).reaches(GENERALIZES) for x in ranges):
-        longest = _longest(model, longer.parts(ranges[-1].lengths))
-        found.outcome = "generalizes"
-        found.longest = longest if _estimate(longest).misses(GENERALIZES) else None
-    return found
+    stages = accuse(selection)
+    suspected = suspects(selection, stages, heads)
+    # All is chosen by now. Whatever the test split shows of it is reported.
+    found.repairs = [_alone(test, x, lengths) for x in stages]
+    every = {longer.trained: test.short.sample} | longer.test
+    blamed = [_blame(test, stages, x, lengths, every, unplaced) for x in stages if x.is_blamed]
+    found.blamed = sorted(blamed, key=lambda x: (not x.confirmed, -(x.share or 0)))
+    causes = [_cause(test, x) for x in suspected]
+    found.causes = sorted(causes, key=lambda x: (not x.confirmed, not x.factor, -(x.share or 0)))
+    before = {name for x in blamed for name in x.unrepaired}
+    found.unplaced = [x for x in unplaced if x in before or not blamed]
+    found.split = "sequences" if all(len(longer.parts(x)) > 1 for x in failing) else "none"
+    return found, tuple(x.repair for x in stages if x.is_made)
 
 
-def _longest(model: Model, samples: list[Sample]) -> Accuracy:
-    lengths = np.concatenate([x.batch.lengths[x.answering] for x in samples])
-    least = int(lengths[lengths >= np.quantile(lengths, 1 - LONGEST_SHARE)].min())
-    chosen = [(x, x.answering[x.batch.lengths[x.answering] >= least]) for x in samples]
-    parts = [sample.take(rows) for sample, rows in chosen if len(rows)]
-    return _plain_accuracy(model, parts, (least, int(lengths.max())))
+def _pooled(split: Split, ranges: Sequence[Sample]) -> Sample:
+    batch = sum((x.batch for x in ranges[1:]), ranges[0].batch)
+    mixed = ranges[0].of(batch.take(split.rng("failing").permutation(len(batch))))
+    return mixed.of(FAILING.of(split.model, mixed).batch)
 
 
-def _repair_record(test: Half, lengths: Lengths, repairs: Repairs) -> RepairRecord:
-    trials = test.ranges[lengths]
-    scrambled = test.repairer.patch(trials.scorer, repairs, scramble=test.split.rng("scrambling"))
+def _record(test: Half, repairs: Repairs, lengths: Lengths) -> RepairRecord:
+    long = test.long
+    scrambled = test.repairer.patch(long.scorer, repairs, scramble=test.split.rng("scrambling"))
     return RepairRecord(
-        **dict(_repaired_accuracy(trials, repairs, lengths)),
+        **dict(accuracy([long.sample], [long.right(repairs)], lengths)),
         steps=[name for x in repairs for name in x.variable.steps],
         sites=names(site_set(site for x in repairs for site in x.sites)),
         kinds=[x.kind for x in repairs],
-        before=trials.exact().mean(),
-        control=trials.exact_under(scrambled).mean(),
+        before=long.exact().mean(),
+        control=long.exact_under(scrambled).mean(),
         in_training=test.short.exact(repairs).mean(),
     )
 
 
-def _blames(test: Half, accusation: Accusation, trained: Lengths) -> list[Blame]:
-    lengths, repairs = accusation.lengths, accusation.blamed
-    if not repairs:
-        return []
-    record = _repair_record(test, lengths, repairs)
-    every = {trained: test.short} | test.ranges
-    by_length = [_repaired_accuracy(x, repairs, span) for span, x in every.items()]
-    won_back = test.won_back(lengths, test.ranges[lengths].exact(repairs))
-    steps = [test.repairer.step(x) for x in repairs]
-    return [
-        Blame(
-            step=name,
-            sites=names(repair.sites),
-            repaired=record.exact_match,
-            tested_with=[x for x in repair.variable.steps if x != name],
-            together_with=[x for x in steps if x != name],
-            repair=record,
-            by_length=by_length,
-            confirmed=won_back.low > ENOUGH.floor,
-        )
-        for repair, name in zip(repairs, steps, strict=True)
-    ]
+def _alone(test: Half, stage: Stage, lengths: Lengths) -> RepairRecord:
+    """Return the record of a stage's repair by itself, with its share after the earlier ones."""
+    record = _record(test, (stage.repair,), lengths)
+    record.step, record.steps = stage.step, [*stage.steps]
+    if stage.is_made:
+        share = test.gain(stage.repairs, stage.earlier)
+        record.share, record.share_interval = share.value, share.interval
+    return record
+
+
+def _blame(
+    test: Half,
+    stages: Sequence[Stage],
+    stage: Stage,
+    lengths: Lengths,
+    ranges: Mapping[Lengths, Sample],
+    unplaced: Steps,
+) -> Blame:
+    record, share = _record(test, stage.repairs, lengths), test.gain(stage.repairs, stage.earlier)
+    unrepaired = unrepaired_before(test, stages, stage.step, unplaced)
+    return Blame(
+        step=stage.step,
+        sites=names(stage.sites),
+        repaired=record.exact_match,
+        share=share.value,
+        share_interval=share.interval,
+        tested_with=[x for x in stage.steps if x != stage.step],
+        together_with=[x.step for x in stages if x.repair in stage.earlier],
+        unrepaired=unrepaired,
+        repair=record,
+        by_length=[
+            accuracy([x], [Trials(test.repairer, x).right(stage.repairs)], span)
+            for span, x in ranges.items()
+        ],
+        confirmed=share.low > ACCOUNTS_FOR.floor and not unrepaired,
+    )
 
 
 def _cause(test: Half, suspect: Suspect) -> Cause:
     evidence = suspect.measure(test)
     return Cause(
         kind=suspect.kind,
+        factor=FACTORS.get(suspect.kind),
         step=suspect.step,
         sites=names(suspect.sites),
+        share=evidence.share.value,
+        share_interval=evidence.share.interval,
         evidence=evidence.text,
         figures=evidence.figures,
         confirmed=evidence.is_clear,
     )
-
-
-def _plain_accuracy(model: Model, samples: list[Sample], lengths: Lengths) -> Accuracy:
-    return _accuracy(samples, [Scorer(model, x).right for x in samples], lengths)
-
-
-def _repaired_accuracy(trials: Trials, repairs: Repairs, lengths: Lengths) -> Accuracy:
-    return _accuracy([trials.sample], [trials.right(repairs)], lengths)
-
-
-def _accuracy(samples: Sequence[Sample], right: Sequence[np.ndarray], lengths: Lengths) -> Accuracy:
-    exact = share(np.concatenate([x.throughout(y) for x, y in zip(samples, right, strict=True)]))
-    return Accuracy(
-        lengths=lengths,
-        exact_match=exact.value,
-        interval=exact.interval,
-        agreement=np.concatenate(right).mean(),
-        sequences=exact.sequences,
-    )
-
-
-def _estimate(accuracy: Accuracy) -> Estimate:
-    return Estimate(accuracy.exact_match, *accuracy.interval, accuracy.sequences)

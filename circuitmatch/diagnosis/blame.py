@@ -1,110 +1,152 @@
-"""Choosing, on the selection split, the earliest steps whose repair is enough."""
+"""Choosing, on the selection split, how each step is repaired, and which steps are blamed.
 
+The steps are repaired one after another, in the program's order. A step's share of the loss is what
+its repair wins back once all those before it are repaired, so it has none for their faults.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+
+from circuitmatch.crasp import structure
+from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.diagnosis.repair import Repair, Repairs
-from circuitmatch.diagnosis.trials import Half
-from circuitmatch.experiment.criteria import ENOUGH, GENERALIZES, KEEPS, REPAIR_TIE
-from circuitmatch.experiment.hypothesis import Variable
-from circuitmatch.experiment.sizes import DIAGNOSTIC, passes_allowed
-from circuitmatch.records.base import Lengths
+from circuitmatch.diagnosis.trials import Half, Trials
+from circuitmatch.experiment.criteria import ACCOUNTS_FOR, IDLE_ROLE, KEEPS, REPAIR_TIE
+from circuitmatch.experiment.hypothesis import Location, Steps, Variable
+from circuitmatch.experiment.sizes import DIAGNOSTIC, RELYING, passes_allowed
+from circuitmatch.sites import Site, Sites
+
+_MOST_TRIALS = 6
+"""How many times a repair is tried without some of its sites."""
 
 
 @dataclass(frozen=True)
-class Accusation:
-    """What is to be measured on the test split."""
+class Stage:
+    """The steps at one location, which no repair can tell apart."""
 
-    lengths: Lengths
-    """The range that it is for."""
-    best: Repairs
-    """The best repair of each variable alone."""
-    blamed: Repairs
-    """Those that are enough together, if any are."""
+    step: str
+    """The one that stands for them."""
+    steps: Steps
+    repair: Repair
+    earlier: Repairs
+    """The repairs that are made before it."""
+    is_made: bool
+    """Whether it is made before later ones. It is not if it does harm."""
+    is_blamed: bool = False
+    sites: Sites = ()
+    """If it is blamed: those of the repair that the model relies on."""
+
+    @property
+    def repairs(self) -> Repairs:
+        return (*self.earlier, self.repair)
 
 
-def accuse(selection: Half) -> Accusation:
-    """Blame steps in the longest failing range, or else in the first.
+def accuse(selection: Half) -> list[Stage]:
+    """Return a stage for each location that can be repaired, in the program's order."""
+    stages, made = [], Repairs()
+    for group in _by_location(selection.repairer.variables):
+        options = [x for variable in group for x in selection.repairer.options(variable)]
+        if not options:
+            continue
+        repair, is_made = _best(selection, options, made)
+        steps = tuple(name for x in group for name in x.steps)
+        stage = Stage(_named(selection, group, repair), steps, repair, made, is_made)
+        if is_made and selection.gain(stage.repairs, made).value >= ACCOUNTS_FOR.level:
+            stage = _narrowed(selection, stage)
+        stages.append(stage)
+        made = stage.repairs if is_made else made
+    return stages
 
-    Further faults may set in later, so that only the first failing range can be mended.
+
+def unrepaired_before(half: Half, stages: Sequence[Stage], step: str, unplaced: Steps) -> list[str]:
+    """Return the steps that this one reads, and that were left as the model has them."""
+    left = {*unplaced, *(name for x in stages if not x.is_made for name in x.steps)}
+    program = half.short.sample.program
+    return [x for x in program.ancestors if x in left & structure.before(program, [step])]
+
+
+def _by_location(variables: Sequence[Variable]) -> list[list[Variable]]:
+    groups: list[list[Variable]] = []
+    for variable in variables:
+        alike = (x for x in groups if _is_same(x[0].location, variable.location))
+        if (group := next(alike, None)) is None:
+            groups.append([variable])
+        else:
+            group.append(variable)
+    return groups
+
+
+def _is_same(one: Location, other: Location) -> bool:
+    if one.sites != other.sites:
+        return False
+    if one.directions and other.directions:
+        return all(torch.equal(x.write, other.bases[site].write) for site, x in one.bases.items())
+    return one.subspace is None and other.subspace is None
+
+
+def _named(half: Half, group: Sequence[Variable], repair: Repair) -> str:
+    """Return the earliest step of a location that the user wrote, or else the repair's own."""
+    own = (x for x in group if any(whole_of(name) == name for name in x.steps))
+    first = next(own, repair.variable)
+    return half.repairer.step(repair if first == repair.variable else half.repairer.writing(first))
+
+
+def _best(half: Half, options: Sequence[Repair], made: Repairs) -> tuple[Repair, bool]:
+    """Return the mildest repair that wins back about as much as any, and whether it is harmless.
+
+    It is if it keeps the answers at the training lengths, and loses none on long inputs.
     """
-    accuracy = {lengths: x.exact().mean() for lengths, x in selection.ranges.items()}
-    mark = min(GENERALIZES.level, selection.trained.value)
-    failing = [x for x in accuracy if accuracy[x] < mark] or [
-        min(accuracy, key=accuracy.__getitem__)
-    ]
-    last = _Search(selection, failing[-1]).run()
-    if last.blamed or len(failing) == 1:
-        return last
-    first = _Search(selection, failing[0]).run()
-    return first if first.blamed else last
+    least = KEEPS.level * half.trained.value
+    gains: dict[Repair, float] = {}
+    for repair in options:
+        if half.short.exact((*made, repair)).mean() >= least:
+            gains[repair] = half.gain((*made, repair), made).value
+            if half.long.exact((*made, repair)).mean() >= 1 - REPAIR_TIE:
+                break
+    if not gains:
+        return max(options, key=lambda x: half.short.exact((*made, x)).mean()), False
+    best = next(x for x in gains if gains[x] >= max(gains.values()) - REPAIR_TIE)
+    return best, gains[best] > -ACCOUNTS_FOR.floor
 
 
-class _Search:
-    def __init__(self, selection: Half, lengths: Lengths) -> None:
-        self._half, self._lengths, self._repairer = selection, lengths, selection.repairer
-        self._trials = selection.ranges[lengths]
+def _narrowed(half: Half, stage: Stage) -> Stage:
+    """Return the stage as blamed, without the sites that its repair does not need."""
+    repair, location = stage.repair, stage.repair.variable.location
+    effects = _effects(half, repair.sites)
+    whole = half.gain(stage.repairs, stage.earlier).value
+    is_in_subspace = repair.kind != "attention" and location.subspace and not location.directions
+    allowed = passes_allowed(DIAGNOSTIC, half.model, half.long.sample)
+    for dropped in _parts(sorted(repair.sites, key=effects.__getitem__), allowed):
+        rest = tuple(x for x in repair.sites if x not in dropped)
+        if rest and not (is_in_subspace and any(x in location.parts for x in dropped)):
+            fewer = replace(repair, sites=rest)
+            if half.gain((*stage.earlier, fewer), stage.earlier).value >= whole - REPAIR_TIE:
+                repair = fewer
+    least = IDLE_ROLE * max(effects.values())
+    relied = tuple(x for x in repair.sites if effects[x] > least)
+    if not relied:
+        # It works only through sites that the model does without, which shows nothing of the step.
+        return replace(stage, is_made=False)
+    return replace(stage, repair=repair, is_blamed=True, sites=relied)
 
-    def run(self) -> Accusation:
-        variables = [x for x in self._repairer.variables if self._repairer.options(x)]
-        best = tuple(self._best(x) for x in variables)
-        return Accusation(self._lengths, best, self._fewest(self._earliest(best)))
 
-    def _earliest(self, best: Repairs) -> Repairs:
-        """Return the earliest repairs that are enough, alone or else together.
+def _parts(sites: Sequence[Site], passes: int) -> Iterator[Sequence[Site]]:
+    """Yield the sites one by one, or in as many runs as there are passes for."""
+    size = -(-len(sites) // int(np.clip(passes, 1, _MOST_TRIALS)))
+    return (sites[k : k + size] for k in range(0, len(sites), size))
 
-        Repairing a later step hands the model what an earlier one should have given it, so steps
-        are repaired one after another until that is enough.
-        """
-        repairer, chosen = self._repairer, Repairs()
-        for k, alone in enumerate(best):
-            if self._is_enough((alone,)):
-                return (alone,)
-            more = (*chosen, self._best(alone.variable, chosen))
-            # Steps that share their sites may be of use only if all are written.
-            writable = (x.variable for x in best[: k + 1] if repairer.can_write(x.variable))
-            for repairs in (more, tuple(map(repairer.writing, writable))):
-                if self._is_enough(repairs):
-                    return repairs
-            if self._trials.right(more).mean() >= self._trials.right(chosen).mean():
-                chosen = more
-        return ()
 
-    def _best(self, variable: Variable, given: Repairs = ()) -> Repair:
-        """Return the mildest repair that is enough and about as good as any. If none is enough,
-        return the one with most positions right that does no harm at the training lengths."""
-        options = self._repairer.options(variable)
-        if self._accuracy((*given, options[0])) >= 1 - REPAIR_TIE:
-            return options[0]
-        accuracy = {x: self._accuracy((*given, x)) for x in options}
-        best = next(x for x in options if accuracy[x] >= max(accuracy.values()) - REPAIR_TIE)
-        if self._is_enough((*given, best)):
-            return best
-        options.sort(key=lambda x: -self._trials.right((*given, x)).mean())
-        least = KEEPS.level * self._half.trained.value
-        return next((x for x in options if self._half.short.exact((x,)).mean() >= least), best)
-
-    def _fewest(self, repairs: Repairs) -> Repairs:
-        """Drop the steps that are not needed, and then such sites."""
-        for repair in reversed(repairs):
-            fewer = tuple(x for x in repairs if x != repair)
-            if self._is_enough(fewer):
-                repairs = fewer
-        allowed = passes_allowed(DIAGNOSTIC, self._repairer.model, self._trials.sample)
-        if sum(len(x.sites) for x in repairs) > allowed:
-            return repairs
-        for k, site in [(k, x) for k, repair in enumerate(repairs) for x in reversed(repair.sites)]:
-            repair, location = repairs[k], repairs[k].variable.location
-            rest = tuple(x for x in repair.sites if x != site)
-            is_in_subspace = (
-                repair.kind != "attention" and location.subspace and site in location.parts
-            )
-            fewer = (*repairs[:k], replace(repair, sites=rest), *repairs[k + 1 :])
-            if rest and not is_in_subspace and self._accuracy(fewer) >= self._accuracy(repairs):
-                repairs = fewer
-        return repairs
-
-    def _accuracy(self, repairs: Repairs) -> float:
-        return float(self._trials.exact(repairs).mean())
-
-    def _is_enough(self, repairs: Repairs) -> bool:
-        return self._half.won_back(self._lengths, self._trials.exact(repairs)).value >= ENOUGH.level
+def _effects(half: Half, sites: Sites) -> dict[Site, float]:
+    """Return how far the log-odds of the model's answers move with each site at its mean."""
+    scorer = Trials(half.repairer, RELYING.of(half.model, half.short.sample)).scorer
+    scorer.read(sites)
+    patches = []
+    for site in sites:
+        cells = scorer.reaching(site)
+        mean = scorer.activations(site, cells).mean(0).expand(len(cells), -1)
+        patches.append({site: scorer.edit(cells, mean)})
+    outcomes = scorer.outcomes(patches, [scorer.disturbance] * len(patches))
+    return {x: float(np.sqrt(y.effects.mean())) for x, y in zip(sites, outcomes, strict=True)}

@@ -4,7 +4,7 @@
 |---|---|
 | attention | its heads attend as the step prescribes, and keep their values |
 | written | its sites get a linear encoding of the step's true value |
-| copied | they get the activation of a training position with the same value and token |
+| copied | they get the activation of a similar training position, with the same value and token |
 
 All that a repair knows of the model comes from the selection split, at the training lengths.
 """
@@ -22,13 +22,14 @@ from circuitmatch.crasp import Trace, structure
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Cells
 from circuitmatch.diagnosis import copying
-from circuitmatch.experiment.criteria import CARRIES, REPAIR_TIE
+from circuitmatch.experiment.criteria import CARRIES, REPAIR_TIE, SPARED
 from circuitmatch.experiment.design import Design
 from circuitmatch.experiment.encoder import Encoder
 from circuitmatch.experiment.hypothesis import Location, Steps, Subspace, Variable
 from circuitmatch.experiment.scorer import Scorer
-from circuitmatch.experiment.sizes import REPAIRING, can_survey
+from circuitmatch.experiment.sizes import REPAIRING, TRAINED, can_survey
 from circuitmatch.experiment.split import Selection
+from circuitmatch.experiment.views import Matrix
 from circuitmatch.heads.prescribed import Prescription, prescriptions
 from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.records.diagnosis import RepairKind
@@ -57,6 +58,7 @@ class Repairer:
         self.short = REPAIRING.of(self.model, selection.sample)
         self.variables = _in_order(self.short, variables)
         self._prescriptions: dict[Variable, dict[Site, Prescription]] = {}
+        self._is_linear: dict[Variable, bool] = {}
         self._designs: dict[tuple[Variable, Steps, bool], Design] = {}
         self._encoders: dict[tuple[Design, Site], Encoder] = {}
 
@@ -106,57 +108,115 @@ class Repairer:
         trace: Trace | None = None,
         scramble: np.random.Generator | None = None,
     ) -> dict[Site, Edit]:
-        """Return the edits that make these repairs on the scorer's inputs.
+        """Return the edits that make these repairs, which are in the program's order.
 
         `trace` has other values than the program's own. With `scramble` it is the control: each
         position gets what another should have.
         """
-        sample, edits = scorer.sample, dict[Site, Edit]()
-        for repair in sorted(repairs, key=lambda x: x.sites[-1].depth):
-            if repair.kind == "attention":
-                for head in repair.sites:
-                    pairs, weights = self.prescribed(repair.variable)[head].ideal(sample)
-                    outputs = pairs.mixed(weights, scorer.passes.values(head, edits))
-                    outputs = scramble.permutation(outputs) if scramble else outputs
-                    edits[head] = scorer.edit(pairs.cells, outputs).after(edits.get(head))
-                continue
-            cells = _cells(sample, repair.variable, repair.everywhere)
-            given = scramble.permutation(cells) if scramble else cells
-            new = self._values(repair, sample, cells, trace or sample.trace, given)
-            new |= _within_subspace(scorer, repair.variable.location, cells, new, edits)
-            learned = repair.variable.location.directions
-            for site, values in new.items():
-                projection = learned.projections.get(site) if learned else None
-                edit = replace(scorer.edit(cells, values), projection=projection)
-                edits[site] = edit.after(edits.get(site))
+        edits = dict[Site, Edit]()
+        for k, repair in enumerate(repairs):
+            edits = self.added(scorer, repairs[:k], edits, repair, trace, scramble)
         return edits
 
-    def _values(
-        self, repair: Repair, sample: Sample, cells: Cells, trace: Trace, given: Cells
-    ) -> Values:
-        """Return what each site should hold at `cells`, for the steps' values at `given`.
-
-        A value that no training position has cannot be copied, and is written.
-        """
-        variable, batch = repair.variable, sample.batch
-        steps = _read_outside(sample, variable) if repair.kind == "copied" else variable.steps
-        encoders = {x: self._encoder(variable, x, steps, repair.everywhere) for x in repair.sites}
-        design = encoders[repair.sites[0]].design
-        values = design.values_in(trace, steps, given)
-        new = {
-            x: y.encode(values, batch, cells).float().to(self.model.device)
-            for x, y in encoders.items()
-        }
+    def added(
+        self,
+        scorer: Scorer,
+        earlier: Sequence[Repair],
+        edits: Patch,
+        repair: Repair,
+        trace: Trace | None = None,
+        scramble: np.random.Generator | None = None,
+    ) -> dict[Site, Edit]:
+        """Return the edits of the `earlier` repairs, with those of one more."""
+        sample, found = scorer.sample, dict(edits)
+        if repair.kind == "attention":
+            for head in repair.sites:
+                pairs, weights = self.prescribed(repair.variable)[head].ideal(sample)
+                outputs = pairs.mixed(weights, scorer.passes.values(head, found))
+                outputs = scramble.permutation(outputs) if scramble else outputs
+                found[head] = scorer.edit(pairs.cells, outputs).after(found.get(head))
+            return found
+        cells = _cells(sample, repair.variable, repair.everywhere)
+        given = scramble.permutation(cells) if scramble else cells
         if repair.kind == "copied":
-            short, known = Scorer(self.model, self.short), _cells(self.short, variable, False)
-            seen = copying.keys(
-                self.short.batch, known, design.values_in(self.short.trace, steps, known)
-            )
-            rows = copying.nearest(copying.keys(batch, cells, values), seen)
-            at = short.tensor(np.flatnonzero(rows >= 0))
-            for site, written in new.items():
-                written.index_copy_(0, at, short.activations(site, known[rows[rows >= 0]]))
+            new = self._copied(scorer, earlier, edits, repair, trace or sample.trace, given)
+        else:
+            new = self._written(repair, repair.variable.steps, trace or sample.trace, cells, given)
+        new |= _within_subspace(scorer, repair.variable.location, cells, new, edits)
+        learned = repair.variable.location.directions
+        for site, values in new.items():
+            projection = learned.projections.get(site) if learned else None
+            edit = replace(scorer.edit(cells, values), projection=projection)
+            found[site] = edit.after(found.get(site))
+        return found
+
+    def _written(
+        self, repair: Repair, steps: Steps, trace: Trace, cells: Cells, given: Cells
+    ) -> Values:
+        """Return each site's linear encoding, at `cells`, of the steps' values at `given`."""
+        found = {}
+        for site in repair.sites:
+            encoder = self._encoder(repair.variable, site, steps, repair.everywhere)
+            values = encoder.design.values_in(trace, steps, given)
+            found[site] = encoder.encode(values, trace.batch, cells).float().to(self.model.device)
+        return found
+
+    def _copied(
+        self,
+        scorer: Scorer,
+        earlier: Sequence[Repair],
+        edits: Patch,
+        repair: Repair,
+        trace: Trace,
+        given: Cells,
+    ) -> Values:
+        """Return the donors' activations. A value that no training position has is written."""
+        sample, variable, short = scorer.sample, repair.variable, Scorer(self.model, self.short)
+        cells, known = (_cells(x, variable, False) for x in (sample, self.short))
+        steps = read_outside(sample, variable)
+        design = self._design(variable, steps, False)
+        before = [y for x in earlier for y in read_outside(sample, x.variable)]
+        before = [x for x in reversed(before) if not sample.program.step(x).indices]
+        seen = design.values_in(self.short.trace, steps, known)
+        values = design.values_in(trace, steps, given)
+        if not self._extrapolates(variable):
+            values = values.clip(seen.min(0), seen.max(0))
+        parts = variable.location.parts
+        short.read([*parts, *repair.sites])
+        now = scorer.passes.everywhere(parts, edits)
+        ours = {x: y[scorer.tensor(cells)] for x, y in now.items()}
+        theirs = {x: short.activations(x, known) for x in parts}
+        rows = copying.donors(
+            copying.Positions(
+                sample.batch.symbols[cells],
+                values,
+                _columns(trace, before, given),
+                held(variable.location, ours),
+            ),
+            copying.Positions(
+                self.short.batch.symbols[known],
+                seen,
+                _columns(self.short.trace, before, known),
+                held(variable.location, theirs),
+            ),
+        )
+        new = self._written(repair, steps, trace, cells, given)
+        at = short.tensor(np.flatnonzero(rows >= 0))
+        for site, written in new.items():
+            written.index_copy_(0, at, short.activations(site, known[rows[rows >= 0]]))
         return new
+
+    def _extrapolates(self, variable: Variable) -> bool:
+        """Return whether its linear encoding is right enough to give values that were never seen.
+
+        If it is not, such a value is copied as the nearest that was.
+        """
+        if variable not in self._is_linear:
+            scorer = Scorer(self.model, TRAINED.of(self.model, self.short))
+            (written,) = scorer.outcomes([self.patch(scorer, [self.writing(variable)])])
+            kept = scorer.sample.throughout(written.answers == scorer.answers)
+            self._is_linear[variable] = bool(kept.mean() >= SPARED)
+        return self._is_linear[variable]
 
     @cached_property
     def _carriers(self) -> dict[Site, Variable]:
@@ -173,20 +233,34 @@ class Repairer:
                 found[site] = variable
         return found
 
-    def _encoder(
-        self, variable: Variable, site: Site, steps: Steps, everywhere: bool = False
-    ) -> Encoder:
+    def _design(self, variable: Variable, steps: Steps, everywhere: bool) -> Design:
         key = variable, steps, everywhere
         if key not in self._designs:
             cells = _cells(self.short, variable, everywhere)
             self._designs[key] = Design(self.short, steps, self.selection.settings.seed, cells)
-        design = self._designs[key]
+        return self._designs[key]
+
+    def _encoder(
+        self, variable: Variable, site: Site, steps: Steps, everywhere: bool = False
+    ) -> Encoder:
+        design = self._design(variable, steps, everywhere)
         if (design, site) not in self._encoders:
             scorer = Scorer(self.model, self.short)
             scorer.read([site])
             location = Location((site,), variable.location.context)
             self._encoders[design, site] = Encoder(scorer, design, location)
         return self._encoders[design, site]
+
+
+def held(location: Location, activations: Values) -> Float[Tensor, "n d"]:
+    """Return the sites' activations side by side, or their learned directions if they have any."""
+    if location.directions:
+        return torch.cat([x @ location.bases[site].read for site, x in activations.items()], 1)
+    return torch.cat([*activations.values()], 1)
+
+
+def _columns(trace: Trace, names: Sequence[str], cells: Cells) -> Matrix:
+    return np.array([trace.at(x, cells) for x in names], float).reshape(len(names), len(cells)).T
 
 
 def _within_subspace(
@@ -204,7 +278,7 @@ def _within_subspace(
     return dict(zip(parts, pieces, strict=True))
 
 
-def _read_outside(sample: Sample, variable: Variable) -> Steps:
+def read_outside(sample: Sample, variable: Variable) -> Steps:
     """Return the steps that matter outside the variable: a depth, and not the counts behind it."""
     readers = structure.readers(sample.program, variable.steps)
     named = sample.readout.steps.union(*(x.expr.steps for x in readers))

@@ -24,17 +24,17 @@ _PAIRS = 8_000_000
 class Mechanism:
     """The located variables of a model, for a user to repair or to set.
 
-    `blamed` are the repairs that the diagnosis chose. It keeps the inputs and none of their passes.
+    `chosen` are the repairs that the diagnosis chose. It keeps the inputs and none of their passes.
     """
 
     def __init__(
-        self, splits: Splits, variables: Sequence[Variable], blamed: Sequence[Repair]
+        self, splits: Splits, variables: Sequence[Variable], chosen: Sequence[Repair]
     ) -> None:
         selection, test = splits.selection, splits.test.sample
         self._selection = selection.on(selection.sample.of(selection.sample.batch))
         self._test, self._variables = test.of(test.batch), variables
         self._ends = splits.ends
-        self._blamed = {x.variable: x for x in blamed}
+        self._chosen = {x.variable: x for x in chosen}
 
     @cached_property
     def _repairer(self) -> Repairer:
@@ -50,6 +50,7 @@ class Mechanism:
         self._repairer.model.check(batch)
         repairs = {x.variable: x for x in map(self._repair, repair)}
         repairs |= {x.variable: x for x in map(self._writing, values)}
+        in_order = [repairs[x] for x in self._repairer.variables if x in repairs]
         sample, tables = self._test.of(batch), []
         sample.trace.override(values)  # Refuses a wrong shape, before the values are cut up.
         for some in _chunks(sample, _PAIRS):
@@ -60,7 +61,7 @@ class Mechanism:
             }
             part = sample.of(batch.take(some))
             if len(part.answered):
-                table = self._table(part, list(repairs.values()), own)
+                table = self._table(part, in_order, own)
                 tables.append(table.assign(sequence=table.sequence + some[0]))
         if not tables:
             raise InputError("the program has no answer at any scored position of these inputs")
@@ -99,7 +100,7 @@ class Mechanism:
             raise InputError(f"{name} is a table at no head's attention, and cannot be repaired")
         # Else the mildest of those that do least harm at the training lengths.
         trials = Trials(self._repairer, self._repairer.short)
-        return self._blamed.get(variable) or max(options, key=lambda x: trials.exact((x,)).mean())
+        return self._chosen.get(variable) or max(options, key=lambda x: trials.exact((x,)).mean())
 
     def _writing(self, name: str) -> Repair:
         if not self._repairer.can_write(variable := self._variable(name)):

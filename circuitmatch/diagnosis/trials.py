@@ -1,10 +1,9 @@
 """Repairs on the inputs of one split, and what they win back."""
 
-from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.diagnosis.repair import Repairer, Repairs
@@ -13,12 +12,12 @@ from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.sizes import TRAINED
 from circuitmatch.experiment.split import Split
 from circuitmatch.models.edits import Patch
-from circuitmatch.records.base import Lengths
 
 Right = Bool[np.ndarray, "answered"]
 """Where the model gives the program's answer."""
 Exact = Bool[np.ndarray, "answering"]
 """The sequences in which it does so throughout."""
+Credit = Float[np.ndarray, "answering"]
 
 
 class Trials:
@@ -28,10 +27,19 @@ class Trials:
         self.repairer, self.sample = repairer, sample
         self.scorer = Scorer(repairer.model, sample)
         self._right: dict[Repairs, Right] = {}
+        self._patches: dict[Repairs, Patch] = {(): {}}
+
+    def patch(self, repairs: Repairs) -> Patch:
+        """Return their edits. Only those of all but the last are kept, for others to build on."""
+        if repairs in self._patches:
+            return self._patches[repairs]
+        earlier = repairs[:-1]
+        self._patches[earlier] = self.patch(earlier)
+        return self.repairer.added(self.scorer, earlier, self._patches[earlier], repairs[-1])
 
     def right(self, repairs: Repairs = ()) -> Right:
         if repairs not in self._right:
-            self._right[repairs] = self.right_under(self.repairer.patch(self.scorer, repairs))
+            self._right[repairs] = self.right_under(self.patch(repairs))
         return self._right[repairs]
 
     def right_under(self, patch: Patch) -> Right:
@@ -45,25 +53,60 @@ class Trials:
     def exact_under(self, patch: Patch) -> Exact:
         return self.sample.throughout(self.right_under(patch))
 
+    def credit(self, right: Right) -> Credit:
+        """Return what each sequence gains by these answers: the share of its errors that are gone.
+
+        One that was right loses 1 if it no longer is, and none loses more. Whole sequences alone
+        would hide all progress until the last error went, and so credit the last step with it.
+        """
+        rows = np.searchsorted(self.sample.answering, self.sample.sequence)
+        before, after = (np.bincount(rows, ~x) for x in (self.right(), right))
+        return np.maximum((before - after) / np.maximum(before, 1), -1)
+
 
 class Half:
-    """One split's inputs at the training lengths, and its part of each longer range."""
+    """One split's inputs at the training lengths, and its longer ones from the failing ranges."""
 
-    def __init__(self, repairer: Repairer, split: Split, longer: Mapping[Lengths, Sample]) -> None:
-        self.repairer, self.split = repairer, split
-        self.short = Trials(repairer, TRAINED.of(split.model, split.sample))
-        self.ranges = {lengths: Trials(repairer, x) for lengths, x in longer.items()}
+    def __init__(
+        self, repairer: Repairer, split: Split, long: Sample, reach: int, is_whole: bool
+    ) -> None:
+        """`reach` is the most tokens that a training input has. If the long inputs are the whole
+        of a small language, shares of them are exact."""
+        self._is_whole = is_whole
+        self.repairer, self.split, self.model, self.reach = repairer, split, split.model, reach
+        short = split.sample
+        if split.is_whole:
+            # There are no other inputs, so each is tried under several draws of an intervention.
+            short = short.take(np.resize(short.answering, TRAINED.most))
+        self.short = Trials(repairer, TRAINED.of(split.model, short))
+        self.long = Trials(repairer, long)
 
     @cached_property
     def trained(self) -> Estimate:
         """The share of whole sequences that are right at the training lengths."""
         return share(self.short.exact())
 
-    def won_back(self, lengths: Lengths, after: Exact, before: Exact | None = None) -> Estimate:
-        """Return a gain in a range, as a share of the sequences that length has cost there.
+    @cached_property
+    def loss(self) -> float:
+        """The share of whole sequences that length has cost. It is at least one sequence's."""
+        exact = self.long.exact()
+        return float(max(self.trained.value - exact.mean(), 1 / len(exact)))
 
-        The gain is from `before`, which by default is the model as it is.
+    def won_back(self, gain: Credit) -> Estimate:
+        """Return a gain on the long inputs, as a share of the sequences that length has cost."""
+        found = share(gain, whole=self.trained.value - self.long.exact())
+        return found.exact() if self._is_whole else found
+
+    def as_loss(self, harm: Credit) -> Estimate:
+        """Return the harm that a change does to other inputs, as a share of the harm of length.
+
+        It is at most 1, and its interval takes the harm of length as known.
         """
-        plain = self.ranges[lengths].exact()
-        gain = after.astype(float) - (plain if before is None else before)
-        return share(gain, whole=self.trained.value - plain)
+        found = share(harm)
+        value, low, high = (min(x / self.loss, 1.0) for x in (found.value, *found.interval))
+        return Estimate(float(value), float(low), float(high), found.sequences)
+
+    def gain(self, repairs: Repairs, before: Repairs = ()) -> Estimate:
+        """Return the share of the loss that these repairs win back, beyond what others do."""
+        after, earlier = (self.long.credit(self.long.right(x)) for x in (repairs, before))
+        return self.won_back(after - earlier)

@@ -175,30 +175,32 @@ GENERALIZES = Mark(0.75, floor=0.6)
 HOLDS = Mark(0.9, floor=0.75)
 """The same share, for a range in which the model has lost next to nothing. It is the level that
 a description must keep."""
-LONGEST_SHARE = 0.2
-"""A mean over the last range can hide a fall at its end, so this share of it is judged too."""
+CLEAR_LOSS = 0.05
+"""A range fails if it has this many fewer sequences right than the training lengths, and the two
+intervals lie apart. A smaller loss can come from having more positions to slip at."""
 FEWEST_TO_SPLIT = 16
 """Fewer longer inputs are not split, since no repair can be confirmed on under eight."""
-ENOUGH = Mark(0.75, floor=0.5)
-"""The share of the sequences lost to length that a repair wins back. The selection split blames
-by the level, and the test split confirms by the floor. Above the floor, the step accounts for more
-of the loss than all else does; the level leaves room for an interval."""
+ACCOUNTS_FOR = Mark(0.25, floor=0.1)
+"""The share of the loss at length for which a step is blamed, or a cause named. The selection split
+chooses by the level, and the test split confirms by the floor. Several often share the loss."""
+SOUND_CONTROL = Mark(0.6, floor=0.5)
+"""The share of short inputs that must stay right under a shift or a gap within the training
+positions. If most do not, a larger one does harm whatever happens at length."""
 REPAIR_TIE = 0.02
 """The mildest repair that is this close to the best is taken."""
 CARRIES = 0.95
 """A site outside the hypothesis is repaired with a variable that explains this share of it."""
-ACCOUNTS_FOR = Mark(0.5, floor=0.25)
-"""The share of the errors that a cause accounts for. Level and floor are used as in `ENOUGH`.
-They are lower, since two causes often act together."""
-LIKELIER = 3
-"""A cause is suggested if errors are this many times likelier where it says that they will be. It
-is confirmed if they are clearly likelier at all."""
 STILL_HELD = Mark(0.9, floor=0.8)
 """The R² at length of a probe from the training lengths, for a count that the heads still hold."""
-FEWEST_EMBEDDINGS = 8
-"""Fewer position embeddings past the training lengths cannot be told from noise."""
-UNLIKE = 1.25
-"""Two norms differ if one is this many times the other. Noise stays well inside that."""
+
+# ----- Mending
+
+MENDED = 0.95
+"""A model is mended if it gets this share of the longest test inputs wholly right ..."""
+SHORT_LOSS = 0.01
+"""... and no remedy is taken that costs more than this share at the training lengths."""
+SURELY_MENDED = 0.98
+"""No harsher remedy is tried once the selection split shows this, which leaves room for chance."""
 
 # ----- Comparing programs
 

@@ -24,6 +24,8 @@ from circuitmatch.records.base import Lengths, Unit
 from circuitmatch.tasks import Task
 
 _MOST_RANGES = 3
+_DRAWS_EACH = 8
+"""If each string was drawn this many times on average, hardly any can have been missed."""
 _LEAST_IN_RANGE = 2 * FEWEST_TO_SPLIT
 
 
@@ -37,6 +39,8 @@ class Longer:
     unit: Unit
     trained: Lengths
     """The lengths of the verdict, in the same unit."""
+    is_whole: bool = False
+    """Whether they are all the strings that a small language has at those lengths."""
 
     def parts(self, lengths: Lengths) -> list[Sample]:
         """Return the samples that make up a range, with each input once."""
@@ -83,10 +87,12 @@ def drawn_longer(splits: Splits) -> Longer | None:
     spans = [(a + 1, b) for a, b in pairwise(ends) if task.lengths_in((a + 1, b))]
     rng, size = settings.rng("longer"), LONGER.scaled(min(settings.effort(bound.model), 1)).most
     batches = {x: drawing.from_task(replace(bound, task=task), size, x, rng) for x in spans}
-    selection, test = _divided(splits, batches, rng)
+    is_whole = splits.test.is_whole and all(_DRAWS_EACH * len(x) <= size for x in batches.values())
+    selection, test = _divided(splits, batches, rng, is_whole)
     if not test:
         return None
-    return Longer(selection, test, f"the task {task.name}", "task length", splits.lengths)
+    source = f"the task {task.name}"
+    return Longer(selection, test, source, "task length", splits.lengths, is_whole)
 
 
 def given_longer(splits: Splits, given: Binding) -> tuple[Longer | None, list[str]]:
@@ -122,14 +128,17 @@ def _tokens(splits: Splits) -> Lengths:
 
 
 def _divided(
-    splits: Splits, batches: Mapping[Lengths, Batch], rng: np.random.Generator
+    splits: Splits,
+    batches: Mapping[Lengths, Batch],
+    rng: np.random.Generator,
+    is_whole: bool = False,
 ) -> tuple[dict[Lengths, Sample], dict[Lengths, Sample]]:
     selection, test, like = {}, {}, splits.test.sample
     for span, batch in batches.items():
         order = rng.permutation(len(batch))
         order = order[: LONGER.count(splits.bound.model, batch.lengths[order])]
         halves = [like.of(batch.take(x)) for x in (order[::2], order[1::2]) if len(x)]
-        if sum(len(x.answering) for x in halves) < FEWEST_TO_SPLIT:
+        if is_whole or sum(len(x.answering) for x in halves) < FEWEST_TO_SPLIT:
             halves = [like.of(batch.take(order))] * 2
         if all(len(x.answered) for x in halves):
             selection[span], test[span] = halves

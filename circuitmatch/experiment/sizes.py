@@ -62,8 +62,12 @@ REPAIRING = Allowance(8e9, 24, 512)
 """For fitting repairs, at the training lengths."""
 TRAINED = Allowance(8e9, 24, 256)
 """Of each split, for the accuracy at the training lengths that longer inputs are set against."""
-LONGER = Allowance(3e10, 16, 192)
+RELYING = Allowance(2e9, 12, 64)
+"""For finding the sites that the model relies on."""
+LONGER = Allowance(3e10, 16, 384)
 """In each range of longer inputs, for both splits together."""
+FAILING = Allowance(1.5e10, 16, 256)
+"""Of each split, from all the failing ranges together, for blame and causes."""
 EVERY_STRING = 4e10
 """The multiplications that the check of every short string may take."""
 
@@ -77,6 +81,8 @@ LEARNING = 8e10
 """For the passes of one round of fitting directions. Their gradients cost as much again."""
 DESCRIBING = 2e12
 """For finding the heads that a model needs, and describing them."""
+TUNING = 4e11
+"""For the passes of the longest round of fine-tuning. Their gradients cost twice as much again."""
 DIAGNOSTIC = 1e12
 """For one of the diagnostics that patch site after site. It is left out if it would take more."""
 

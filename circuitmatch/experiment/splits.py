@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.sizes import TOKENS_A_SEQUENCE, TRIED_SEQUENCES
 from circuitmatch.experiment.split import Selection, Split
 from circuitmatch.experiment.treatment import Treatment, by_model_alone, by_programs
+from circuitmatch.models import Model
 from circuitmatch.records.base import Lengths
 from circuitmatch.records.report import InputsRecord
 
@@ -50,6 +51,11 @@ class Splits:
     @property
     def settings(self) -> Settings:
         return self.test.settings
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in an input of either split."""
+        return max(int(x.sample.batch.lengths.max()) for x in (self.selection, self.test))
 
     @property
     def record(self) -> InputsRecord:
@@ -84,6 +90,17 @@ class Splits:
             bound=bound,
             selection=replace(self.selection, sample=selection, settings=settings, source_kinds={}),
             test=replace(self.test, sample=test, settings=settings, source_kinds={}),
+        )
+
+    def for_model(self, model: Model, whole: Model) -> "Splits":
+        """Return the same splits for another model. `whole` is that with all its tokens."""
+        bound = replace(self.bound, model=model)
+        if bound.whole:
+            bound = replace(bound, whole=(whole, bound.whole[1]))
+        own: dict[str, Any] = {"model": model, "control": model.shuffled(self.settings.seed)}
+        selection = replace(self.selection, **own, source_kinds={})
+        return replace(
+            self, bound=bound, selection=selection, test=replace(self.test, **own, source_kinds={})
         )
 
     def release(self) -> None:

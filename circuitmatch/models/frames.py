@@ -54,6 +54,7 @@ class Frame:
     wanted: Rows
     kept: Int[Tensor, "wanted"]
     """The row of each wanted cell, among every one."""
+    has_gaps: bool = False
 
     def of_wanted(self, x: Float[Tensor, "n d"]) -> Float[Tensor, "wanted d"]:
         return x if self.wanted is self.every else x.index_select(0, self.kept)
@@ -64,7 +65,8 @@ class Frame:
         every = self.every.repeated(times)
         wanted = every if self.wanted is self.every else self.wanted.repeated(times)
         kept = _shifted(self.kept, len(self.ids), times)
-        return Frame(self.ids.repeat(times), self.lengths.repeat(times), every, wanted, kept)
+        ids, lengths = self.ids.repeat(times), self.lengths.repeat(times)
+        return Frame(ids, lengths, every, wanted, kept, self.has_gaps)
 
 
 def _shifted(indices: Tensor, size: int, times: int) -> Tensor:
@@ -80,7 +82,7 @@ class FrameFlow(Flow):
 
     def __init__(self, frame: Frame, layers: int) -> None:
         super().__init__(frame.ids, frame.every, frame.lengths)
-        self.frame, self._last = frame, layers - 1
+        self.frame, self._last, self.has_gaps = frame, layers - 1, frame.has_gaps
 
     def queries(self, layer: int) -> Rows:
         return self.frame.wanted if layer == self._last else self.frame.every
@@ -109,7 +111,6 @@ def frame(
 
     def rows(flat: Cells, sizes: Int[np.ndarray, "seq"]) -> Rows:
         column, places = np.arange(sizes.max()), batch.place[flat]
-        positions = places + np.repeat(batch.offsets[sequences], sizes)
         grid = (np.cumsum(sizes) - sizes)[:, None] + np.minimum(column, sizes[:, None] - 1)
         entries = np.flatnonzero(column < sizes[:, None])
         # Padding may stand anywhere, so it is put where it lets all sequences share one mask.
@@ -118,7 +119,7 @@ def frame(
         columns = shared[None] if is_alike else places[grid]
         return Rows(
             tensor(places),
-            tensor(positions),
+            tensor(batch.position_ids[flat]),
             tensor(columns),
             tensor(flat),
             tensor(grid),
@@ -135,7 +136,8 @@ def frame(
     ids = tensor(np.array(own_ids)[numbers] if own_ids else numbers)
     every = rows(cells, batch.place[lasts] + 1)
     own = every if len(cells) == len(wanted) else rows(wanted, sizes)
-    return Frame(ids, tensor(lengths), every, own, tensor(np.flatnonzero(at[cells])))
+    kept = tensor(np.flatnonzero(at[cells]))
+    return Frame(ids, tensor(lengths), every, own, kept, batch.skipped is not None)
 
 
 def groups(batch: Batch, at: Bool[np.ndarray, "cell"], tokens: int) -> Iterator[np.ndarray]:

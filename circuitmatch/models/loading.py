@@ -22,6 +22,7 @@ from circuitmatch.models.importers.options import ACTIVATION, HEADS, Config, Opt
 from circuitmatch.models.importers.stored import Weights, weights_in
 from circuitmatch.models.model import Model
 from circuitmatch.models.network import Network
+from circuitmatch.models.opened import Opened
 
 Source = str | Path | Model | Checkpoint | nn.Module
 
@@ -67,7 +68,12 @@ def load_model(
     if isinstance(source, Model):
         return source
     where, hints = pick_device(device), Hints(n_heads, activation, config)
-    model = _built(source, module) if module else _loaded(source, hints)
+    if module:
+        built, model = _built(source, module)
+        opened = Opened(_lasting(source), hints, built)
+    else:
+        model = _loaded(source, hints)
+        opened = Opened(_lasting(source), hints, source if isinstance(source, nn.Module) else None)
     if module or isinstance(source, nn.Module):
         own = {HEADS[0]: model.cfg.n_heads, ACTIVATION[0]: model.cfg.act_fn}
         if (theirs := model.network.own_bridge) and hasattr(theirs.original_model, "config"):
@@ -91,31 +97,47 @@ def load_model(
         notes.append(
             "The model was run in bfloat16, so its logits differ a little from the file's."
         )
-    return replace(model, notes=tuple(notes), origin=tuple(map(str, words)) if typed else ())
+    origin = tuple(map(str, words)) if typed else ()
+    return replace(model, notes=tuple(notes), origin=origin, opened=opened)
 
 
-def _built(source: Source, reference: str) -> Model:
+def _lasting(source: Source) -> Path | str | Checkpoint | None:
+    """Return what finds the same weights later, from any working folder."""
+    if not isinstance(source, str | Path):
+        return source if isinstance(source, Checkpoint) else None
+    path = Path(source).expanduser()
+    return path.absolute() if path.exists() else str(source)
+
+
+def _built(source: Source, reference: str) -> tuple[nn.Module, Model]:
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     if path is None or not path.exists():
         raise ModelError(
             f"with --module, the model is a file or folder of its weights, and {source} is neither"
         )
     options, weights = Options(str(source), {}), Weights()
-    for file in _shards(path) if path.is_dir() else [path]:
+    for file in shards(path) if path.is_dir() else [path]:
         weights |= weights_in(files.read(file), options)
-    model = from_live(build(reference, weights, str(source)), str(source))
-    return replace(model, notes=(*options.notes, *model.notes))
+    module = build(reference, weights, str(source))
+    model = from_live(module, str(source))
+    return module, replace(model, notes=(*options.notes, *model.notes))
 
 
-def _shards(folder: Path) -> list[Path]:
+def is_pretrained(folder: Path) -> bool:
+    """Return whether Hugging Face saved a model in this folder."""
+    config = folder / "config.json"
+    return config.is_file() and "model_type" in read_config(config)
+
+
+def shards(folder: Path) -> list[Path]:
     """Return the files of weights that Hugging Face saved in a folder, or its one checkpoint."""
     for pattern in ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model*.bin"):
         if found := sorted(folder.glob(pattern)):
             return found
-    return [_only_checkpoint(folder)]
+    return [only_checkpoint(folder)]
 
 
-def _only_checkpoint(folder: Path) -> Path:
+def only_checkpoint(folder: Path) -> Path:
     found = sorted(x for x in folder.iterdir() if x.suffix in MODEL_SUFFIXES)
     if len(found) != 1:
         raise ModelError(
@@ -142,10 +164,9 @@ def _loaded(source: Source, hints: Hints) -> Model:
     assert isinstance(source, str | Path)
     path = Path(source).expanduser()
     if path.is_dir():
-        config = path / "config.json"
-        if config.is_file() and "model_type" in read_config(config):
+        if is_pretrained(path):
             return _pretrained(str(path), hints)
-        path = _only_checkpoint(path)
+        path = only_checkpoint(path)
     if path.is_file():
         stored = files.read(path)
         if checkpoint := Checkpoint.of(stored, path):

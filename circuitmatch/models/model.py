@@ -23,6 +23,7 @@ from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.models.frames import frame
 from circuitmatch.models.hooks import attention, hook_name
 from circuitmatch.models.network import Network
+from circuitmatch.models.opened import Opened
 from circuitmatch.models.outputs import choices
 from circuitmatch.models.passes import BySite, Run
 from circuitmatch.models.runner import Runner
@@ -64,6 +65,8 @@ class Model:
     """How far rounding errors alone move its logits, as measured at load."""
     has_guesses: bool = field(default=False, repr=False)
     """Whether an option that its file does not give, such as the activation, had to be guessed."""
+    opened: Opened | None = field(default=None, repr=False)
+    """What it was loaded from, so that mended weights can be put back in that form."""
 
     @property
     def bridge(self) -> Any:
@@ -256,7 +259,7 @@ class Model:
             )
         if clash := self._clash(batch.vocab):
             raise ModelError(f"{clash}; make the batch with read_inputs(sequences, model.vocab)")
-        longest = int((batch.lengths + batch.offsets).max(initial=0))
+        longest = 1 + int(batch.position_ids.max(initial=0))
         if longest > self.cfg.n_ctx:
             raise InputError(
                 f"an input has {longest} tokens, but the model's context is {self.cfg.n_ctx}"
@@ -366,8 +369,13 @@ class Model:
             weights = self.bridge.blocks[site.layer].attn.W_O[site.head].detach()
         return einsum(activation, weights.float(), "n head, head model -> n model")
 
+    def running(self, transformer: Transformer) -> "Model":
+        """Return a model with the same tokens and classes, which this transformer runs."""
+        return replace(self, network=Network(transformer), origin=(), opened=None)
+
     @plain_defaults()
     def shuffled(self, seed: int) -> "Model":
         """Return the control: a copy with the entries of each weight tensor in random order."""
         network = self.network.shuffled(seed, through_hooks=not self.shortcuts)
-        return replace(self, network=network, name=f"{self.name} (weights shuffled)", origin=())
+        name = f"{self.name} (weights shuffled)"
+        return replace(self, network=network, name=name, origin=(), opened=None)

@@ -29,6 +29,8 @@ def draw_all(report: Report) -> dict[str, Figure]:
         plots["diagnosis"] = diagnosis.plot_diagnosis, diagnosis.SIZE
     if report.diagnosis and report.diagnosis.repairs:
         plots["repairs"] = diagnosis.plot_repairs, diagnosis.SIZE
+    if report.diagnosis and diagnosis.has_shares(report.diagnosis):
+        plots["causes"] = diagnosis.plot_causes, diagnosis.SIZE
     figures = {"probes": _probe_panels(report)}
     if any(len(x.shapley) > 1 for x in shares.shared_steps(report)):
         figures["shares"] = shares.panels(report)

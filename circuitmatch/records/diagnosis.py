@@ -5,7 +5,26 @@ from typing import Literal
 from circuitmatch.records.base import Interval, Lengths, Record, Unit
 
 RepairKind = Literal["attention", "written", "copied"]
-CauseKind = Literal["attention", "untrained positions", "diluted count", "count out of range"]
+CauseKind = Literal[
+    "untrained positions",
+    "distances",
+    "turning positions",
+    "competing keys",
+    "diluted count",
+    "count out of range",
+    "attention",
+]
+Factor = Literal["position ids", "distances", "keys", "counts"]
+"""What changes with length."""
+FACTORS: dict[CauseKind, Factor] = {
+    "untrained positions": "position ids",
+    "distances": "distances",
+    "turning positions": "distances",
+    "competing keys": "keys",
+    "diluted count": "keys",
+    "count out of range": "counts",
+}
+"""Stray attention has none: it says how a head fails, and any of them can bring it about."""
 
 
 class Accuracy(Record):
@@ -29,6 +48,11 @@ class RepairRecord(Accuracy):
     """The same repair, with each position given what another should have."""
     in_training: float
     """`exact_match` with the same repair at the training lengths."""
+    step: str | None = None
+    """The one of `steps` that stands for them."""
+    share: float | None = None
+    """Of the loss, which it wins back after the repairs before it. None if it does harm."""
+    share_interval: Interval | None = None
 
 
 class Blame(Record):
@@ -38,20 +62,29 @@ class Blame(Record):
     sites: list[str]
     repaired: float
     """Exact match with this step made ideal, and those in `together_with`."""
+    share: float | None = None
+    """Of the loss: what its repair wins back beyond those of the steps before it."""
+    share_interval: Interval | None = None
     tested_with: list[str] = []
     """Steps that the repair cannot tell from this one."""
     together_with: list[str] = []
+    unrepaired: list[str] = []
+    """Steps before it that could not be repaired, so that the fault may be theirs."""
     repair: RepairRecord
     by_length: list[Accuracy]
     """With the repair, on the test split's part of each range of `Diagnosis.by_length`."""
     confirmed: bool
-    """Whether the repair clearly wins back most of the loss on the test split too."""
+    """Whether its share is clear on the test split too, and no step is `unrepaired`."""
 
 
 class Cause(Record):
     """A cause that the selection split suggested, with its figures on the test split."""
 
     kind: CauseKind
+    factor: Factor | None = None
+    share: float | None = None
+    """Of the loss: what the intervention wins back on long inputs, or costs on short ones."""
+    share_interval: Interval | None = None
     step: str | None
     sites: list[str]
     evidence: str
@@ -67,17 +100,17 @@ class Diagnosis(Record):
     blamed: list[Blame] = []
     causes: list[Cause] = []
     repairs: list[RepairRecord] = []
-    """The best of each variable, enough or not."""
+    """One for each location, in the program's order. The accuracies are of that repair alone."""
     unplaced: list[str] = []
     """Steps that have no site, and so could not be repaired. With blame, those before it."""
     by_length: list[Accuracy]
     """The training lengths first."""
-    longest: Accuracy | None = None
-    """The longest fifth of the last range, in tokens, if that is clearly under the mark."""
     holds_to: int | None
     """The end of the last range up to which 0.9 of the sequences are right."""
     fails_at: Lengths | None
-    """The first range in which it clearly fails."""
+    """The first range with a clear loss."""
+    onset: int | None = None
+    """The number of tokens by which the beginnings of the longest inputs show such a loss."""
     source: str
     unit: Unit
     split: Literal["sequences", "none"] = "sequences"

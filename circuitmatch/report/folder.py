@@ -27,7 +27,7 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
             figure.set_dpi(_DPI)
             engine.execute(figure)
         figure.set_layout_engine(None)
-    pictures = {name: _bytes(figure, "png") for name, figure in figures.items()}
+    pictures = {name: picture(figure, "png") for name, figure in figures.items()}
     files = {
         "report.json": (report.model_dump_json(indent=1) + "\n").encode(),
         "report.html": render_page(report, pictures).encode(),
@@ -35,7 +35,7 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
     files["hypothesis.json"] = to_json(report.hypothesis) + b"\n"
     for name, figure in figures.items():
         files[f"figures/{name}.png"] = pictures[name]
-        files[f"figures/{name}.pdf"] = _bytes(figure, "pdf")
+        files[f"figures/{name}.pdf"] = picture(figure, "pdf")
     for name, table in tables(report).items():
         files[f"tables/{name}.csv"] = to_csv(table)
         files[f"tables/{name}.tex"] = to_latex(table)
@@ -44,7 +44,7 @@ def write_folder(report: Report, folder: Path, keep_json: bool = False) -> None:
     write_results(folder, files, owned=("figures", "tables"))
 
 
-def _bytes(figure: Figure, kind: str) -> bytes:
+def picture(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     undated = {"CreationDate": None} if kind == "pdf" else None
     figure.savefig(buffer, format=kind, dpi=_DPI, metadata=undated)

@@ -6,7 +6,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from circuitmatch.records.report import Report
-from circuitmatch.report import explaining, text
+from circuitmatch.report import explaining, lengths, text
 
 _MOST_ROWS = 600
 
@@ -31,6 +31,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"text": text, "explaining": explaining, "most": _MOST_ROWS}
+    environment.globals |= {"text": text, "explaining": explaining, "lengths": lengths}
+    environment.globals["most"] = _MOST_ROWS
     environment.filters |= {"number": text.number, "span": text.span}
     return environment

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
+from circuitmatch.records.diagnosis import Blame, RepairRecord
 from circuitmatch.records.report import Report
 from circuitmatch.sites import Site, names, site_set
 
@@ -65,6 +66,7 @@ def tables(report: Report) -> dict[str, pd.DataFrame]:
         .drop(columns=["tested_with", "evidence"])
         .assign(sites=lambda x: x.sites.map(" + ".join))
         .assign(lengths=lambda x: x.lengths.map(lambda span: "{} to {}".format(*span))),
+        "causes": causes(report).drop(columns="evidence"),
     }
 
 
@@ -83,39 +85,40 @@ def shares(report: Report) -> pd.DataFrame:
 
 
 def repairs(report: Report) -> pd.DataFrame:
-    """Return the blamed steps, with their repair together; then each other step's, alone."""
-    columns = [
-        "step",
-        "sites",
-        "blamed",
-        "confirmed",
-        "repair",
-        "before",
-        "repaired",
-        "control",
-        "in_training",
-    ]
-    columns += ["sequences", "lengths", "tested_with", "causes", "evidence"]
+    """Return the blamed steps, repaired after those before them; then each other step, alone."""
+    columns = ["step", "sites", "blamed", "confirmed", "share", "share_low", "share_high", "repair"]
+    columns += ["before", "repaired", "control", "in_training", "sequences", "lengths"]
+    columns += ["tested_with", "causes", "evidence"]
     if not (found := report.diagnosis):
         return pd.DataFrame(columns=columns)
-    own = [([*x.tested_with, x.step], x.sites, x.repair, k) for k, x in enumerate(found.blamed)]
-    blamed = [{*x[0]} for x in own]
-    own += [(x.steps, x.sites, x, 0) for x in found.repairs if {*x.steps} not in blamed]
+
+    def row(repair: RepairRecord, owner: Blame | RepairRecord) -> dict[str, Any]:
+        low, high = owner.share_interval or (None, None)
+        own = {"sites": owner.sites, "share": owner.share, "share_low": low, "share_high": high}
+        return dict(repair) | own | {"repair": repair.kinds[-1], "repaired": repair.exact_match}
+
+    causes, rows = found.confirmed_causes, []
+    for x in found.blamed:
+        about = {"step": x.step, "tested_with": x.tested_with, "confirmed": x.confirmed}
+        about |= {"causes": ", ".join(y.kind for y in causes)}
+        about |= {"evidence": " ".join(y.evidence for y in causes)}
+        rows.append(row(x.repair, x) | about | {"blamed": True})
+    for y in found.repairs:
+        if not any(x.step in y.steps for x in found.blamed):
+            step = y.step or y.steps[-1]
+            about = {"step": step, "tested_with": [x for x in y.steps if x != step]}
+            about |= {"blamed": False, "confirmed": False, "causes": "", "evidence": ""}
+            rows.append(row(y, y) | about)
+    return pd.DataFrame(rows, columns=columns)
+
+
+def causes(report: Report) -> pd.DataFrame:
+    """Return a row for each cause that the selection split suggested."""
+    columns = ["kind", "factor", "confirmed", "share", "share_low", "share_high", "evidence"]
     rows = []
-    for steps, sites, repair, k in own:
-        causes = found.confirmed_causes if {*steps} in blamed else []
-        rows.append(
-            dict(repair)
-            | {"step": steps[-1], "tested_with": steps[:-1], "sites": sites}
-            | {
-                "blamed": {*steps} in blamed,
-                "confirmed": {*steps} in blamed and found.blamed[0].confirmed,
-                "repair": repair.kinds[k],
-                "repaired": repair.exact_match,
-            }
-            | {"causes": ", ".join(x.kind for x in causes)}
-            | {"evidence": " ".join(x.evidence for x in causes)}
-        )
+    for x in report.diagnosis.causes if report.diagnosis else ():
+        low, high = x.share_interval or (None, None)
+        rows.append(dict(x) | {"share_low": low, "share_high": high})
     return pd.DataFrame(rows, columns=columns)
 
 

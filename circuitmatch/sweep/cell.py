@@ -156,6 +156,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
             "longer_exact_match": found.exact_match,
             "blamed": "; ".join(f"{x.step} {'+'.join(x.sites)}" for x in found.blamed),
             "repaired": found.blamed[0].repaired if found.blamed else None,
+            "blamed_share": found.blamed[0].share if found.blamed else None,
             "confirmed": found.blamed[0].confirmed if found.blamed else None,
             "causes": "; ".join(x.kind for x in found.confirmed_causes),
         }

@@ -131,7 +131,7 @@ class TrainingRun:
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
         if self.recipe.optimizer == "soap":
-            return Soap(self.model)
+            return Soap.of(self.model)
         groups = [
             {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": 0.01},
             {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},

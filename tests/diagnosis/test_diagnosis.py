@@ -9,7 +9,7 @@ import pytest
 
 import circuitmatch as cm
 from analyses.fault_cases import planted
-from circuitmatch.report import explaining
+from circuitmatch.report import lengths
 from circuitmatch.training import Recipe, train
 from tests.conftest import ROOT, slow
 
@@ -158,7 +158,7 @@ def test_longer_inputs_never_change_the_verdict(cli, tmp_path):
 def test_lengths_that_were_not_run_are_not_spoken_of():
     given = {x: LEAD / f"{x}.txt" for x in ("inputs", "longer")}
     report = cm.analyze(LEAD, LEAD / "program.crasp", settings=BRIEF, **given).report
-    assert explaining.reach(report).startswith(
+    assert lengths.reach(report).startswith(
         "It fails at 64 tokens; 17 to 63 tokens were not tested."
     )
 

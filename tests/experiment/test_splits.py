@@ -22,7 +22,7 @@ from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.api import described
 from circuitmatch.progress import silent
-from circuitmatch.report import explaining
+from circuitmatch.report import lengths
 
 SETTINGS = cm.Settings(pairs=64, sequences=300, brief=True)
 
@@ -82,7 +82,7 @@ def test_a_blame_is_reported_whether_or_not_the_test_split_confirms_it(case):
         assert blame.step in case.at_fault and cause.kind == "attention"
         assert blame.confirmed == cause.confirmed == is_confirmed
     report = analysis.report().model_copy(update={"diagnosis": open_})
-    assert "the rest do not confirm it" in explaining.fault(report)
+    assert "the rest do not confirm it" in lengths.fault(report)
 
 
 def test_discovery_fits_no_program_to_a_sequence_that_it_reports_on(trained, monkeypatch):

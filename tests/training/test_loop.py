@@ -136,7 +136,7 @@ def test_what_needs_a_table_of_positions_refuses_relative_ones(more):
 def test_soap_clamps_its_updates_as_the_docs_say():
     # A matrix this wide keeps its own axes. Adam would overshoot by half after so long a rest.
     layer = torch.nn.Linear(321, 321, bias=False)
-    optimizer = Soap(layer)
+    optimizer = Soap.of(layer)
     optimizer.param_groups[0]["lr"] = 1.0
     for step in range(220):
         layer.weight.grad = torch.full_like(layer.weight, step >= 200)

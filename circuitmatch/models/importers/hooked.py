@@ -40,7 +40,7 @@ _DEFAULTS: Config = {
 _REFUSED = ("num_experts", "use_NTK_by_parts_rope")
 _POSITIONS = ("standard", "shortformer", "rotary", "alibi")
 _NORMS = ("LN", "LNPre", "RMS", "RMSPre", None)
-_BUFFERS = ("attn.IGNORE", "attn.rotary_sin", "attn.rotary_cos")
+TABLES = ("attn.IGNORE", "attn.rotary_sin", "attn.rotary_cos")
 
 
 def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Transformer:
@@ -65,7 +65,7 @@ def transformer(config: Config, weights: Mapping[str, Tensor], name: str) -> Tra
         norm = norm.replace("LN", "RMS")
     last = layers.norm("ln_final", norm, width)
     head = layers.linear("unembed.W_U", "unembed.b_U", width, -1)
-    reader.finish(_BUFFERS)
+    reader.finish(TABLES)
     cap = config["output_logits_soft_cap"]
     return Transformer(
         *(Embedding(tokens), table, blocks, last, head, config["n_ctx"]),

@@ -12,13 +12,15 @@ from circuitmatch.errors import ModelError, brief
 from circuitmatch.models.checks import check_finite, check_sizes, is_close
 from circuitmatch.models.importers.module.hosting import private_copy
 from circuitmatch.models.importers.module.mapping import from_module
+from circuitmatch.models.importers.module.running import MAX_CONTEXT
 from circuitmatch.models.importers.tokens import token_id
 from circuitmatch.models.importers.verifying import Trial, represented, through_hooks
 from circuitmatch.models.model import Model
 from circuitmatch.models.network import Network
 
 
-def from_live(source: nn.Module, name: str) -> Model:
+def from_live(source: nn.Module, name: str, longest: int = MAX_CONTEXT) -> Model:
+    """A plain module is read for inputs of up to `longest` tokens."""
     hooks = _hooks(source)
     if is_bridge(source):
         model = _from_bridge(source, name, bool(hooks))
@@ -28,7 +30,7 @@ def from_live(source: nn.Module, name: str) -> Model:
 
         model = huggingface.from_live(private_copy(source, name), name)
     else:
-        model = from_module(source, name)
+        model = from_module(source, name, longest)
     if not hooks:
         return model
     note = (

@@ -73,9 +73,7 @@ def config_in(stored: Any, depth: int = _DEPTH) -> Config:
 
 def add_neighbours(options: Options, path: Path, widths: set[int], layers: int) -> None:
     """Add the configs beside the file, JSON or pickled, unless they describe another model."""
-    pattern = re.compile(_NEIGHBOUR.format(stem=re.escape(path.stem)), re.I)
-    beside = [x for x in sorted(path.parent.iterdir()) if pattern.fullmatch(x.name)]
-    for file in [] if options.sources["--config"] else beside:
+    for file in [] if options.sources["--config"] else configs_beside(path):
         config = config_file(file)
         sizes = (*((key, widths) for key in WIDTH), *((key, {layers}) for key in LAYERS))
         if any(isinstance(config.get(key), int) and config[key] not in own for key, own in sizes):
@@ -83,6 +81,11 @@ def add_neighbours(options: Options, path: Path, widths: set[int], layers: int) 
         else:
             options.sources[str(file)] = config
             options.notes.append(f"{file} was taken to describe this model.")
+
+
+def configs_beside(path: Path) -> list[Path]:
+    pattern = re.compile(_NEIGHBOUR.format(stem=re.escape(path.stem)), re.I)
+    return [x for x in sorted(path.parent.iterdir()) if pattern.fullmatch(x.name)]
 
 
 def config_file(path: Path) -> Config:

@@ -48,6 +48,17 @@ class HeadNorm(nn.Module):
         return torch.addcmul(bias, x, gain)
 
 
+class FarKeys(nn.Module):
+    """Other rotations for the queries and keys that stand more than `near` apart."""
+
+    def __init__(
+        self, near: int, query_steps: Sequence[nn.Module], key_steps: Sequence[nn.Module]
+    ) -> None:
+        super().__init__()
+        self.near = near
+        self.query_steps, self.key_steps = nn.ModuleList(query_steps), nn.ModuleList(key_steps)
+
+
 class Attention(nn.Module):
     """Causal attention. The score of a key is `cap(scale * q · k) + bias`.
 
@@ -89,6 +100,7 @@ class Attention(nn.Module):
         self.scale = self.d_head**-0.5 if scale is None else scale
         self.query_steps, self.key_steps = nn.ModuleList(query_steps), nn.ModuleList(key_steps)
         self.cap, self.is_bias_scaled = Cap(cap) if cap else None, is_bias_scaled
+        self.far: FarKeys | None = None
         self.on_scores: Callable[[Pattern], Pattern] | None = None
         """TransformerLens' hook on the scores, in a bridge."""
         tables = {"bias": bias, "by_place": by_place, "by_length": None, "hidden": hidden}
@@ -99,7 +111,11 @@ class Attention(nn.Module):
     def is_fused(self) -> bool:
         """Whether a pass can do without a tensor of all its scores."""
         is_masked = self.bias is not None or self.hidden is not None
-        return not is_masked and self.cap is None and self.d_head == self.d_value
+        return not is_masked and not self._needs_scores and self.d_head == self.d_value
+
+    @property
+    def _needs_scores(self) -> bool:
+        return self.cap is not None or self.far is not None
 
     def forward(
         self, hidden_states: Stream, flow: Flow, pattern_fn: Callable | None = None, **_: Any
@@ -109,15 +125,15 @@ class Attention(nn.Module):
 
     def heads(self, x: Stream, flow: Flow, pattern_fn: Callable | None = None) -> Heads:
         """Return the heads' outputs at the layer's queries, from its input at every cell."""
-        q, mask = self._queries(x, flow), self._mask(flow, x.dtype)
-        source = x if self.memory is None else flow.input_of(self.memory)
+        q, mask = self._queries(x, flow, self.query_steps), self._mask(flow, x.dtype)
+        source = self._source(x, flow)
         if mask is not None and self._may_fold(q, mask, flow):
             z = self._folded(q, flow.every.padded(source), mask)
         else:
-            k, v = self._keys(source, flow), self._per_head("v", self.v(source), flow)
-            v = flow.every.padded(v).transpose(1, 2)
-            if flow.shows_patterns or self.cap is not None:
-                pattern = self._pattern(q, k, mask, flow)
+            k = self._keys(source, flow, self.key_steps)
+            v = flow.every.padded(self._per_head("v", self.v(source), flow)).transpose(1, 2)
+            if flow.shows_patterns or self._needs_scores:
+                pattern = self._pattern(self._scores(x, q, k, flow), mask, flow)
                 z = (pattern_fn(pattern) if pattern_fn else pattern) @ self._repeated(v)
             else:
                 z = self._fused(q, k, v, mask)
@@ -128,15 +144,18 @@ class Attention(nn.Module):
         return flow.tap("attention", self.layer, self.o(heads.flatten(-2)))
 
     def pattern(self, x: Stream, flow: Flow) -> Pattern:
-        source = x if self.memory is None else flow.input_of(self.memory)
-        q, k = self._queries(x, flow), self._keys(source, flow)
-        return self._pattern(q, k, self._mask(flow, x.dtype), flow)
+        q = self._queries(x, flow, self.query_steps)
+        k = self._keys(self._source(x, flow), flow, self.key_steps)
+        return self._pattern(self._scores(x, q, k, flow), self._mask(flow, x.dtype), flow)
 
-    def _queries(self, x: Stream, flow: Flow) -> Padded:
+    def _source(self, x: Stream, flow: Flow) -> Stream:
+        return x if self.memory is None else flow.input_of(self.memory)
+
+    def _queries(self, x: Stream, flow: Flow, steps: nn.ModuleList) -> Padded:
         cells = flow.queries(self.layer)
         q = self.q(flow.narrowed(_located(x, flow), self.layer))
         q = flow.tap("q", self.layer, q.unflatten(-1, (self.n_heads, -1)))
-        for step in self.query_steps:
+        for step in steps:
             q = step(q, cells.positions)
         if self.by_place is not None:
             q = q * F.embedding(cells.places, self.by_place)[..., None]
@@ -145,9 +164,9 @@ class Attention(nn.Module):
             q = q * F.embedding(flow.lengths - 1, self.by_length)[..., None, None]
         return q
 
-    def _keys(self, x: Stream, flow: Flow) -> Padded:
+    def _keys(self, x: Stream, flow: Flow, steps: nn.ModuleList) -> Padded:
         k = self._per_head("k", self.k(_located(x, flow)), flow)
-        for step in self.key_steps:
+        for step in steps:
             k = step(k, flow.every.positions)
         return flow.every.padded(k).transpose(1, 2)
 
@@ -170,8 +189,7 @@ class Attention(nn.Module):
             return None
         keys = torch.arange(flow.every.columns.shape[1], device=cells.places.device)
         queries = cells.columns
-        distance = queries[..., None] - keys
-        is_hidden = (distance < 0)[:, None]
+        is_hidden = (queries[..., None] < keys)[:, None]
         if flow.is_real is not None:
             is_hidden = is_hidden | ~flow.is_real[:, None, None]
         if self.hidden is not None and flow.ids is not None:
@@ -179,17 +197,30 @@ class Attention(nn.Module):
         if self.bias is None:
             return torch.where(is_hidden, -torch.inf, 0.0).to(dtype)
         rows = queries[..., None].clamp(max=self.bias.shape[1] - 1)
-        bias = self.bias[:, rows, distance.clamp(min=0)].transpose(0, 1)
+        bias = self.bias[:, rows, self._distances(flow).clamp(min=0)].transpose(0, 1)
         if self.is_bias_scaled and self.by_length is not None:
             bias = bias * F.embedding(flow.lengths - 1, self.by_length)[..., None, None]
         return torch.where(is_hidden, -torch.inf, bias).to(dtype)
 
-    def _pattern(self, q: Padded, k: Padded, mask: Mask | None, flow: Flow) -> Pattern:
+    def _distances(self, flow: Flow) -> Int[Tensor, "#seq query key"]:
+        cells, every = flow.queries(self.layer), flow.every
+        if flow.has_gaps:
+            return cells.padded(cells.positions)[..., None] - every.padded(every.positions)[:, None]
+        keys = torch.arange(every.columns.shape[1], device=cells.places.device)
+        return cells.columns[..., None] - keys
+
+    def _scores(self, x: Stream, q: Padded, k: Padded, flow: Flow) -> Pattern:
         scores = (q * self.scale) @ self._repeated(k).mT
-        scores = scores if self.cap is None else self.cap(scores)
+        if self.far is not None:
+            q = self._queries(x, flow, self.far.query_steps)
+            k = self._keys(self._source(x, flow), flow, self.far.key_steps)
+            is_far = self._distances(flow)[:, None] > self.far.near
+            scores = torch.where(is_far, (q * self.scale) @ self._repeated(k).mT, scores)
+        return scores if self.cap is None else self.cap(scores)
+
+    def _pattern(self, scores: Pattern, mask: Mask | None, flow: Flow) -> Pattern:
         if mask is None:
-            ahead = torch.full(scores.shape[-2:], -torch.inf, dtype=q.dtype, device=q.device)
-            scores = scores + ahead.triu(1)
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
         else:
             scores = scores + mask
         scores = flow.tap(

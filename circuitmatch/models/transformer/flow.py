@@ -38,6 +38,8 @@ class Flow:
     """Whether the scores and the patterns are tapped. If not, a fused kernel hides them."""
     may_overwrite = False
     """Whether no hook can hold on to the output of a layer."""
+    has_gaps = False
+    """Whether tokens stand as far apart as their position ids, and not as their columns."""
 
     def __init__(
         self,

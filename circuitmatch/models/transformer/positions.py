@@ -46,6 +46,14 @@ class Rotation(nn.Module):
         own[:, first], own[:, second], other[:, first], other[:, second] = cos, cos, -sin, sin
         return cls(partner, own, other)
 
+    def at(self, positions: Float[Tensor, "pos"]) -> "Rotation":
+        """Return the rotation whose rows are ours at these positions, which need not be whole."""
+        low = positions.floor().long().to(self.cos.device)
+        rows = torch.complex(self.cos.float(), self.sin.float())
+        step = (rows[(low + 1).clamp(max=len(rows) - 1)] * rows[low].conj()).angle()
+        turned = rows[low] * torch.exp(1j * step * (positions.to(step) - low)[:, None])
+        return Rotation(self.swap.argmax(0), turned.real.to(self.cos), turned.imag.to(self.cos))
+
     def forward(self, x: Heads, positions: Int[Tensor, "*cell"]) -> Heads:
         cos, sin = (F.embedding(positions, table).unsqueeze(-2) for table in (self.cos, self.sin))
         return (x @ self.swap).mul_(sin).addcmul_(x, cos)

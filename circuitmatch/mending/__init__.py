@@ -1,0 +1,1 @@
+"""Mending a model that fails on longer inputs, in the form that its user has it in."""

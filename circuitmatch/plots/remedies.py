@@ -1,0 +1,62 @@
+"""Accuracy by length under each remedy."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, tidy
+from circuitmatch.records.mending import AS_IT_IS, BASELINE, Mending, RemedyRecord
+
+SIZE = (8.6, 3.8)
+_SPREAD = 0.22
+"""Points are set apart by this much in all, so that equal ones can be seen."""
+
+
+def plot_remedies(record: Mending, ax: Axes | None = None) -> Axes:
+    """Plot each remedy's share of whole sequences by length, with its 95% interval."""
+    ax, ranges = ax or new_axes(SIZE), record.remedies[0].by_length
+    places, size = np.arange(len(ranges)), len(record.remedies)
+    others = [x for x in record.remedies if x.name not in (AS_IT_IS, BASELINE)]
+    for k, remedy in enumerate(record.remedies):
+        style: dict[str, Any] = {
+            "color": "black" if remedy.name == AS_IT_IS else GREY,
+            "marker": ".",
+        }
+        if remedy in others:
+            n = others.index(remedy)
+            style = {"color": COLOURS[n % len(COLOURS)], "marker": MARKERS[n % len(MARKERS)]}
+        is_chosen = remedy.name == record.chosen
+        exact = [x.exact_match for x in remedy.by_length]
+        ax.errorbar(
+            places + _SPREAD * (k - (size - 1) / 2) / size,
+            exact,
+            np.abs(np.array([x.interval for x in remedy.by_length]).T - exact),
+            label=_label(remedy, is_chosen),
+            lw=2.4 if is_chosen else 1.2,
+            ls=":" if remedy.change else "-",
+            elinewidth=0.7,
+            markersize=4,
+            zorder=3 + is_chosen,
+            **style,
+        )
+    tidy(ax)
+    ax.axvspan(-0.4, 0.4, color="#f2f2f2", zorder=0)
+    ticks = [
+        "–".join(map(str, dict.fromkeys(x.lengths))) + f"\n{x.sequences:,} inputs" for x in ranges
+    ]
+    ax.set_xticks(places, [f"training: {ticks[0]}", *ticks[1:]])
+    ax.set(xlim=(-0.4, len(places) - 0.6), xlabel=record.unit.capitalize())
+    ax.set_ylabel("Whole sequences right")
+    ax.set_title("Each remedy, on the test split", loc="left")
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    return plain(ax)
+
+
+def _label(remedy: RemedyRecord, is_chosen: bool) -> str:
+    name = f"{remedy.name} (taken)" if is_chosen else remedy.name
+    if remedy.change:
+        return f"{name}\na change of code"
+    if not remedy.steps:
+        return name
+    return f"{name}\nsaw length {remedy.longest_input}, position {remedy.highest_position}"

@@ -43,6 +43,11 @@ class Case:
         """The steps that the site works on. There are several if they share it."""
         return [name for name, sites in self.sound.truth.items() if self.site in sites]
 
+    @property
+    def factor(self) -> str:
+        """What the fault reads, of all that changes with length."""
+        return "counts" if FAULTS[self.kind][1] is _overflowing else "position ids"
+
 
 @dataclass(frozen=True)
 class Target:

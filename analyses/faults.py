@@ -28,12 +28,16 @@ def run_seed(seed: int) -> list[Row]:
     found, control = result.report.diagnosis, sound.report.diagnosis
     assert found and control
     first = found.blamed[0] if found.blamed else None
+    factors = {x.factor for x in found.confirmed_causes if x.factor}
     best = max(found.repairs, key=lambda x: x.exact_match, default=None)
     return [
         {"seed": seed, "kind": case.kind, "site": case.site, "at_fault": "+".join(case.at_fault)}
         | {"verdict": result.verdict, "exact_match": found.exact_match}
         | {"blamed": first and first.step, "sites": first and "+".join(first.sites)}
-        | {"repaired": first and first.repaired, "causes": "; ".join(x.kind for x in found.causes)}
+        | {"repaired": first and first.repaired, "share": first and first.share}
+        | {"confirmed": bool(first and first.confirmed), "all_blamed": len(found.blamed)}
+        | {"causes": "; ".join(x.kind for x in found.confirmed_causes)}
+        | {"true_factor": case.factor in factors, "false_factor": bool(factors - {case.factor})}
         | {"right": bool(first and first.step in case.at_fault), "choices": len(found.repairs)}
         | {"right_by_best_repair": bool(best and best.steps[-1] in case.at_fault)}
         | {
@@ -54,6 +58,9 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
             "no blame": table.blamed.isna(),
             "by the best repair": table.right_by_best_repair,
             "by chance": table.chance,
+            "a cause": table.causes.notna(),
+            "the true factor": table.true_factor,
+            "a false one": table.false_factor,
             "sound models blamed": table.sound_blamed,
         }
     )

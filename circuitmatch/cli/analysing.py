@@ -181,6 +181,9 @@ def repair(
         int | None,
         typer.Option(min=1, help="The longest input to train on. Default: twice the training's."),
     ] = None,
+    every_remedy: Annotated[
+        bool, typer.Option("--every-remedy", help="Try one for each kind of cause, to compare.")
+    ] = False,
 ) -> None:
     """Mend MODEL on longer inputs, by the mildest remedy that does, and write it to DIR/model.
 
@@ -194,7 +197,8 @@ def repair(
     with progress_bars() as progress:
         written = ["repair.json", "remedies.csv", state.name, *(f"before/{x}" for x in _REPORT)]
         loaded, options = flags.start(model, [program], written, progress)
-        options |= {"max_length": max_length, "hypothesis": flags.hypothesis, "state": state}
+        options |= {"max_length": max_length, "every_remedy": every_remedy}
+        options |= {"hypothesis": flags.hypothesis, "state": state}
         result = cm.repair(loaded, parsed, **options)
         progress("Drawing the report", 0, 1)
         path = result.save(flags.out)

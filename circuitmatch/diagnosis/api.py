@@ -12,7 +12,6 @@ from circuitmatch.diagnosis.trials import Half, Trials
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR
 from circuitmatch.experiment.hypothesis import Steps
 from circuitmatch.experiment.longer import Longer
-from circuitmatch.experiment.sizes import FAILING
 from circuitmatch.experiment.split import Split
 from circuitmatch.experiment.splits import Splits
 from circuitmatch.records.base import Lengths
@@ -54,8 +53,7 @@ def diagnose(
 
 def _pooled(split: Split, ranges: Sequence[Sample]) -> Sample:
     batch = sum((x.batch for x in ranges[1:]), ranges[0].batch)
-    mixed = ranges[0].of(batch.take(split.rng("failing").permutation(len(batch))))
-    return mixed.of(FAILING.of(split.model, mixed).batch)
+    return ranges[0].of(batch.take(split.rng("failing").permutation(len(batch))))
 
 
 def _record(test: Half, repairs: Repairs, lengths: Lengths) -> RepairRecord:

@@ -65,7 +65,9 @@ def unrepaired_before(half: Half, stages: Sequence[Stage], step: str, unplaced: 
     """Return the steps that this one reads, and that were left as the model has them."""
     left = {*unplaced, *(name for x in stages if not x.is_made for name in x.steps)}
     program = half.short.sample.program
-    return [x for x in program.ancestors if x in left & structure.before(program, [step])]
+    # A count inside a step is a part of it, and so shares its blame.
+    before = {x for x in structure.before(program, [step]) if whole_of(x) != whole_of(step)}
+    return [x for x in program.ancestors if x in left & before]
 
 
 def _by_location(variables: Sequence[Variable]) -> list[list[Variable]]:
@@ -97,19 +99,19 @@ def _named(half: Half, group: Sequence[Variable], repair: Repair) -> str:
 def _best(half: Half, options: Sequence[Repair], made: Repairs) -> tuple[Repair, bool]:
     """Return the mildest repair that wins back about as much as any, and whether it is harmless.
 
-    It is if it keeps the answers at the training lengths, and loses none on long inputs.
+    It is if it keeps the answers at the training lengths, and adds little to the loss at length.
     """
     least = KEEPS.level * half.trained.value
     gains: dict[Repair, float] = {}
     for repair in options:
         if half.short.exact((*made, repair)).mean() >= least:
             gains[repair] = half.gain((*made, repair), made).value
-            if half.long.exact((*made, repair)).mean() >= 1 - REPAIR_TIE:
+            if half.contested.exact((*made, repair)).mean() >= 1 - REPAIR_TIE:
                 break
     if not gains:
         return max(options, key=lambda x: half.short.exact((*made, x)).mean()), False
     best = next(x for x in gains if gains[x] >= max(gains.values()) - REPAIR_TIE)
-    return best, gains[best] > -ACCOUNTS_FOR.floor
+    return best, gains[best] > -ACCOUNTS_FOR.level
 
 
 def _narrowed(half: Half, stage: Stage) -> Stage:
@@ -118,7 +120,7 @@ def _narrowed(half: Half, stage: Stage) -> Stage:
     effects = _effects(half, repair.sites)
     whole = half.gain(stage.repairs, stage.earlier).value
     is_in_subspace = repair.kind != "attention" and location.subspace and not location.directions
-    allowed = passes_allowed(DIAGNOSTIC, half.model, half.long.sample)
+    allowed = passes_allowed(DIAGNOSTIC, half.model, half.contested.sample)
     for dropped in _parts(sorted(repair.sites, key=effects.__getitem__), allowed):
         rest = tuple(x for x in repair.sites if x not in dropped)
         if rest and not (is_in_subspace and any(x in location.parts for x in dropped)):

@@ -19,7 +19,7 @@ from circuitmatch.diagnosis.counts import (
     MoreKeys,
     first_errors_outside,
 )
-from circuitmatch.diagnosis.positions import POSITIONS, Adjusted, Moved, Replaced
+from circuitmatch.diagnosis.positions import POSITIONS, Adjusted, Moved
 from circuitmatch.diagnosis.suspects import Evidence, Suggested, Suspect, difference, strongest
 from circuitmatch.diagnosis.trials import Half, Trials
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR, SOUND_CONTROL, STILL_HELD
@@ -85,9 +85,9 @@ class _Search:
     def _position_ids(self) -> list[Suggested]:
         """A model may need its first token at id 0, or its ids in step with its keys, which a
         shift or a gap would break. So what helps on long inputs is tried first."""
-        half, replacing = self._half, [Replaced("untrained positions")]
+        half, replacing = self._half, [*positions.replacements(self._half)]
         for stage in self._blamed if self._transformer else ():
-            replacing += positions.readers(stage)
+            replacing += positions.readers(half, stage)
         moving = [Moved("untrained positions", "shift"), Moved("untrained positions", "gap")]
         return strongest(half, replacing) or strongest(half, moving)
 
@@ -167,7 +167,7 @@ class _Search:
             held = [
                 x for x in repairer.variables if {*names} & {*x.steps} and repairer.can_write(x)
             ]
-            if leaves and held:
+            if leaves and held and all(map(repairer.extrapolates, held)):
                 repairs = tuple(map(repairer.writing, held))
                 yield Clipped("count out of range", limits, repairs, step=names[0])
 

@@ -1,25 +1,26 @@
 """Causes in the positions: ids that training never reached, and distances that it never showed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from circuitmatch.crasp import structure
 from circuitmatch.diagnosis.blame import Stage
 from circuitmatch.diagnosis.suspects import Evidence, Suspect, difference, exact
-from circuitmatch.diagnosis.trials import Exact, Half
+from circuitmatch.diagnosis.trials import Exact, Half, Trials
 from circuitmatch.experiment import gaps
 from circuitmatch.experiment.criteria import SOUND_CONTROL
 from circuitmatch.experiment.estimate import share
+from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models import Model
 from circuitmatch.models.adjusting import Adjustment, Nearer, adjusted
-from circuitmatch.models.edits import Edit
-from circuitmatch.sites import Site, joined, names
+from circuitmatch.models.edits import Edit, Patch
+from circuitmatch.sites import Site, joined, names, site_set
 
 POSITIONS = Site("pos")
 _AMOUNTS = 3
@@ -113,55 +114,59 @@ def nearer(trained: int, longest: int) -> Iterator[Nearer]:
 class Replaced(Suspect):
     """On long inputs, the embeddings of late positions are replaced by those of trained ones.
 
-    With `sites`, only those read the replacement, since others may need the true position.
+    The last `turn` of those come round again and again. With `sites`, only those read the
+    replacement, since others may need the true position.
     """
 
+    turn: int
+
     def measure(self, half: Half) -> Evidence:
-        long = half.long
-        place = long.sample.batch.place
-        cells = np.flatnonzero(place >= half.reach)
-        own = long.scorer.passes.everywhere([POSITIONS])[POSITIONS]
-        longest = long.sample.batch.take(long.sample.batch.lengths.argmax()[None])
-        table = half.model.run(longest, read=[POSITIONS], logits=False).activations[POSITIONS]
-        period = structure.period(long.sample.program)
-        trained = table[long.scorer.tensor(_folded(place[cells], half.reach, period))]
-        if self.sites:
-            change = long.scorer.edit(cells, trained - own[long.scorer.tensor(cells)])
-            patch = {x: _reading(half, x, change) for x in self.sites}
-            who = f"in what {joined(names(self.sites))} reads"
-        else:
-            patch, who = {POSITIONS: long.scorer.edit(cells, trained)}, "throughout"
-        before, after = long.exact(), long.right_under(patch)
-        repaired = long.sample.throughout(after).mean()
+        before = half.long.exact()
+        repaired = half.long.exact_under(self._patch(half.long, half.reach)).mean()
+        share = half.gain_by(half.contested.right_under(self._patch(half.contested, half.reach)))
+        who = f" in the input of {joined(names(self.sites))}" if self.sites else ""
         text = (
             f"{_OPENINGS[self.kind]} With the embeddings from id {half.reach} on replaced by "
-            f"earlier ones {who}, whole sequences go from {before.mean():.2f} to {repaired:.2f} "
-            f"({len(before)} inputs)."
+            f"earlier ones{who}, {share.value:.2f} of the errors go, and whole sequences go from "
+            f"{before.mean():.2f} to {repaired:.2f} ({len(before)} inputs)."
         )
         figures = {"first": half.reach, "before": before.mean(), "repaired": repaired}
-        return Evidence(half.won_back(long.credit(after)), figures, text)
+        return Evidence(share, figures, text)
+
+    def _patch(self, trials: Trials, reach: int) -> Patch:
+        scorer, batch = trials.scorer, trials.sample.batch
+        cells = np.flatnonzero(batch.place >= reach)
+        longest = batch.take(batch.lengths.argmax()[None])
+        table = scorer.model.run(longest, read=[POSITIONS], logits=False).activations[POSITIONS]
+        places = np.maximum(reach - 1 - (reach - 1 - batch.place[cells]) % self.turn, 0)
+        trained, own = (table[scorer.tensor(x)] for x in (places, batch.place[cells]))
+        if not self.sites:
+            return {POSITIONS: scorer.edit(cells, trained)}
+        return {x: _reading(scorer, x, scorer.edit(cells, trained - own)) for x in self.sites}
 
 
-def readers(stage: Stage) -> Iterator[Replaced]:
+def replacements(half: Half) -> Iterator[Replaced]:
+    """Yield the shortest turn that keeps the program's period, and a long one that keeps windows."""
+    period = structure.period(half.long.sample.program)
+    for turn in dict.fromkeys([period, max((half.reach - 1) // period, 1) * period]):
+        yield Replaced("untrained positions", turn)
+
+
+def readers(half: Half, stage: Stage) -> Iterator[Replaced]:
     """Yield the replacement for a blamed step's MLPs and values, and then for all that it reads."""
     owners = [x.owner or x for x in stage.sites if x.kind == "mlp" or x.owner]
     for kinds in ("v", "qkv") if any(x.kind == "head" for x in owners) else ("",):
         sites = [x for x in owners if x.kind == "mlp"]
         sites += [Site(kind, x.layer, x.head) for x in owners if x.kind == "head" for kind in kinds]
         if sites:
-            yield Replaced("untrained positions", step=stage.step, sites=tuple(sorted({*sites})))
-
-
-def _folded(places: Int[np.ndarray, "n"], reach: int, period: int) -> Int[np.ndarray, "n"]:
-    """Return the last trained place that equals each modulo the period."""
-    return np.maximum(reach - 1 - (reach - 1 - places) % period, 0)
+            yield replace(next(replacements(half)), step=stage.step, sites=site_set(sites))
 
 
 @torch.no_grad()
-def _reading(half: Half, site: Site, change: Edit) -> Edit:
+def _reading(scorer: Scorer, site: Site, change: Edit) -> Edit:
     """Return the edit by which one site alone sees this added to the residual stream."""
-    assert half.model.transformer
-    block, passes = half.model.transformer.layers[site.layer], half.long.scorer.passes
+    assert scorer.model.transformer
+    block, passes = scorer.model.transformer.layers[site.layer], scorer.passes
     source = Site("post", site.layer - 1) if site.layer else Site("embed")
     if site.kind == "mlp" and not block.is_parallel:
         source = Site("mid", site.layer)
@@ -172,7 +177,7 @@ def _reading(half: Half, site: Site, change: Edit) -> Edit:
             written = block.mlp(block.ln2(x))
             return written if block.ln2_post is None else block.ln2_post(written)
         every = getattr(block.attn, site.kind)(block.ln1(x))
-        each = every.unflatten(1, (-1, half.model.width(site)))
+        each = every.unflatten(1, (-1, scorer.model.width(site)))
         return each[:, site.head * each.shape[1] // block.attn.n_heads]
 
     moved = old + change.values[change.rows].to(old.dtype)

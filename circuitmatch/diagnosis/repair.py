@@ -69,6 +69,13 @@ class Repairer:
             found.append(Repair(variable, "attention", site_set(heads)))
         if self.can_write(variable):
             own = variable.location.parts
+            if variable.location.directions:
+                # Late directions also hold what follows from the step, which the model should add.
+                layers = sorted({x.layer for x in own})[:-1]
+                for last in dict.fromkeys(layers[:1] + layers[len(layers) // 2 :][:1]):
+                    found.append(
+                        Repair(variable, "copied", tuple(x for x in own if x.layer <= last))
+                    )
             found += [Repair(variable, "written", own), Repair(variable, "copied", own)]
             if carriers := [x for x, y in self._carriers.items() if y == variable]:
                 found.append(Repair(variable, "written", site_set([*own, *carriers])))
@@ -179,10 +186,10 @@ class Repairer:
         before = [x for x in reversed(before) if not sample.program.step(x).indices]
         seen = design.values_in(self.short.trace, steps, known)
         values = design.values_in(trace, steps, given)
-        if not self._extrapolates(variable):
+        if not self.extrapolates(variable):
             values = values.clip(seen.min(0), seen.max(0))
-        parts = variable.location.parts
-        short.read([*parts, *repair.sites])
+        parts = repair.sites
+        short.read(parts)
         now = scorer.passes.everywhere(parts, edits)
         ours = {x: y[scorer.tensor(cells)] for x, y in now.items()}
         theirs = {x: short.activations(x, known) for x in parts}
@@ -206,11 +213,14 @@ class Repairer:
             written.index_copy_(0, at, short.activations(site, known[rows[rows >= 0]]))
         return new
 
-    def _extrapolates(self, variable: Variable) -> bool:
+    def extrapolates(self, variable: Variable) -> bool:
         """Return whether its linear encoding is right enough to give values that were never seen.
 
-        If it is not, such a value is copied as the nearest that was.
+        If it is not, such a value is copied as the nearest that was. Learned directions also hold
+        later steps, which are no linear function of it.
         """
+        if variable.location.directions:
+            return False
         if variable not in self._is_linear:
             scorer = Scorer(self.model, TRAINED.of(self.model, self.short))
             (written,) = scorer.outcomes([self.patch(scorer, [self.writing(variable)])])

@@ -9,7 +9,7 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.diagnosis.repair import Repairer, Repairs
 from circuitmatch.experiment.estimate import Estimate, share
 from circuitmatch.experiment.scorer import Scorer
-from circuitmatch.experiment.sizes import TRAINED
+from circuitmatch.experiment.sizes import CONTESTED, FAILING, TRAINED
 from circuitmatch.experiment.split import Split
 from circuitmatch.models.edits import Patch
 
@@ -68,18 +68,18 @@ class Half:
     """One split's inputs at the training lengths, and its longer ones from the failing ranges."""
 
     def __init__(
-        self, repairer: Repairer, split: Split, long: Sample, reach: int, is_whole: bool
+        self, repairer: Repairer, split: Split, pool: Sample, reach: int, is_whole: bool
     ) -> None:
         """`reach` is the most tokens that a training input has. If the long inputs are the whole
         of a small language, shares of them are exact."""
-        self._is_whole = is_whole
+        self._pool, self._is_whole = pool, is_whole
         self.repairer, self.split, self.model, self.reach = repairer, split, split.model, reach
         short = split.sample
         if split.is_whole:
             # There are no other inputs, so each is tried under several draws of an intervention.
             short = short.take(np.resize(short.answering, TRAINED.most))
         self.short = Trials(repairer, TRAINED.of(split.model, short))
-        self.long = Trials(repairer, long)
+        self.long = Trials(repairer, pool.of(FAILING.of(split.model, pool).batch))
 
     @cached_property
     def trained(self) -> Estimate:
@@ -92,10 +92,30 @@ class Half:
         exact = self.long.exact()
         return float(max(self.trained.value - exact.mean(), 1 / len(exact)))
 
+    @cached_property
+    def contested(self) -> Trials:
+        """Long inputs that fail, with as many that come nearest to failing.
+
+        A repair is never exact. Among all inputs its own slips would swamp a small loss, and among
+        the failing ones alone any noise would seem to mend some.
+        """
+        pool, scorer = self._pool, Scorer(self.model, self._pool)
+        is_right = pool.throughout(scorer.right)
+        least = np.minimum.reduceat(
+            scorer.confidence, np.searchsorted(pool.sequence, pool.answering)
+        )
+        failing = pool.answering[~is_right]
+        failing = failing[: CONTESTED.count(self.model, pool.batch.lengths[failing])]
+        nearest = pool.answering[is_right][np.argsort(least[is_right], kind="stable")]
+        # If only some of the failing ones are taken, so are only some of those that match them.
+        matched = np.sort(nearest[: np.sum(~is_right)])
+        matched = matched[: round(len(matched) * len(failing) / max(np.sum(~is_right), 1))]
+        rows = np.concatenate([failing, matched]) if len(failing) else pool.answering[:1]
+        return Trials(self.repairer, pool.of(pool.batch.take(rows)))
+
     def won_back(self, gain: Credit) -> Estimate:
         """Return a gain on the long inputs, as a share of the sequences that length has cost."""
-        found = share(gain, whole=self.trained.value - self.long.exact())
-        return found.exact() if self._is_whole else found
+        return self._of_all(share(gain, whole=self.trained.value - self.long.exact()))
 
     def as_loss(self, harm: Credit) -> Estimate:
         """Return the harm that a change does to other inputs, as a share of the harm of length.
@@ -108,5 +128,13 @@ class Half:
 
     def gain(self, repairs: Repairs, before: Repairs = ()) -> Estimate:
         """Return the share of the loss that these repairs win back, beyond what others do."""
-        after, earlier = (self.long.credit(self.long.right(x)) for x in (repairs, before))
-        return self.won_back(after - earlier)
+        return self.gain_by(self.contested.right(repairs), before)
+
+    def gain_by(self, right: Right, before: Repairs = ()) -> Estimate:
+        """Return the share of the loss that is won back by these answers on the contested inputs."""
+        trials = self.contested
+        gain = trials.credit(right) - trials.credit(trials.right(before))
+        return self._of_all(share(gain, whole=~trials.exact()))
+
+    def _of_all(self, estimate: Estimate) -> Estimate:
+        return estimate.exact() if self._is_whole else estimate

@@ -66,8 +66,10 @@ RELYING = Allowance(2e9, 12, 64)
 """For finding the sites that the model relies on."""
 LONGER = Allowance(3e10, 16, 384)
 """In each range of longer inputs, for both splits together."""
-FAILING = Allowance(1.5e10, 16, 256)
-"""Of each split, from all the failing ranges together, for blame and causes."""
+FAILING = Allowance(1e10, 16, 192)
+"""Of each split, from all the failing ranges together, for repairs and causes."""
+CONTESTED = Allowance(4e9, 12, 64)
+"""Of the inputs that fail, for each step's share of the loss."""
 EVERY_STRING = 4e10
 """The multiplications that the check of every short string may take."""
 
@@ -81,7 +83,7 @@ LEARNING = 8e10
 """For the passes of one round of fitting directions. Their gradients cost as much again."""
 DESCRIBING = 2e12
 """For finding the heads that a model needs, and describing them."""
-TUNING = 4e11
+TUNING = 3e11
 """For the passes of the longest round of fine-tuning. Their gradients cost twice as much again."""
 DIAGNOSTIC = 1e12
 """For one of the diagnostics that patch site after site. It is left out if it would take more."""

@@ -46,6 +46,7 @@ def repair(
     inputs: Sequences | None = None,
     longer: Sequences | None = None,
     max_length: int | None = None,
+    every_remedy: bool = False,
     hypothesis: Claim | None = None,
     settings: Settings | None = None,
     progress: Progress = silent,
@@ -65,6 +66,8 @@ def repair(
     max_length
         The longest input to train on: a task's own length, or else the tokens after `<bos>`. By
         default it is twice the training length.
+    every_remedy
+        Try a remedy for each kind of cause, even after one has mended the model.
     hypothesis
         As for `validate`. It takes the place of the first search.
     state
@@ -100,7 +103,7 @@ def repair(
         splits, ranges, withheld, before, original, max_length, journal, progress
     )
     is_needed = before.verdict != "disagrees" and not shop.as_it_is.is_enough
-    tried = shop.climb() if is_needed else [shop.as_it_is]
+    tried = shop.climb(every_remedy) if is_needed else [shop.as_it_is]
     best = chosen(tried)
     # All is chosen by now. Whatever the test split shows of it is reported.
     mended = _in_full(loaded, original, best.remedy) if best else loaded

@@ -25,7 +25,7 @@ from circuitmatch.models.devices import exact
 from circuitmatch.models.frames import Frame, FrameFlow
 from circuitmatch.sites import Site
 
-_WEIGHT = 0.1
+_WEIGHT = 1.0
 _READ = 0.5
 """A step guides training only if its probe explains this share of it."""
 _WRITTEN = ("head", "mlp")

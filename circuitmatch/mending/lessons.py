@@ -26,7 +26,7 @@ _CANDIDATES = 4
 _LATE = 0.6
 _NEAR = 2
 """A comparison is near its threshold if its sides are this close."""
-_GAPPED, _SHIFTED = 0.6, 0.25
+_GAPPED, _SHIFTED = 0.75, 0.7
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ from circuitmatch.records.mending import AS_IT_IS, BASELINE
 _STEPS = 400
 _MOST_STEPS = 3_000
 _RATE = 7e-3
-_RELEARNING_RATE = 2e-2
+_RELEARNING_RATE = 5e-2
 """For a model that must learn to read its windows from a new table."""
 _TABLE, _TOKENS = "pos.weight", "tok_embed.weight"
 
@@ -86,15 +86,25 @@ class Workshop:
     journal: Journal
     progress: Progress
 
-    def climb(self) -> list[Tried]:
-        """Try remedies until one mends the weights, and then train plainly for as long."""
+    def climb(self, every: bool) -> list[Tried]:
+        """Try remedies until one mends the weights, and then train plainly for as long.
+
+        With `every`, each kind of cause gets a remedy of its own, so that they can be compared.
+        """
         untrained, trained = [self.as_it_is, *self.without_training()], []
-        if not any(x.is_enough and not x.remedy.adjustment for x in untrained):
+        may_grow = self.source.max_length > self.source.trained
+
+        def is_mended() -> bool:
+            return any(x.is_enough and not x.remedy.adjustment for x in (*untrained, *trained))
+
+        if every or not is_mended():
             trained.append(self.at_training_lengths())
-        if trained and not trained[-1].is_enough and self.source.max_length > self.source.trained:
+        if may_grow and (not is_mended() or (every and not self._has_positions)):
             trained.append(self.on_longer_inputs(self._has_positions))
-        if trained and not trained[-1].is_enough:
+        if not is_mended():
             trained.append(self._for_more_steps(trained[-1].remedy))
+        if may_grow and every and self._has_positions:
+            trained.append(self.on_longer_inputs(has_gaps=False))
         baseline = self.plainly(max((x.remedy.steps for x in trained), default=_STEPS))
         return [*untrained, baseline, *trained]
 
@@ -163,7 +173,7 @@ class Workshop:
         rate = _RELEARNING_RATE if structure.has_window(self.short.program) else _RATE
         # Each row would drift by itself, and the new table is right as it is.
         frozen = self.tracing.sources(_TABLE, self.original.weights)
-        return Course(name, replace(syllabus, is_shifted=False), _STEPS, rate, frozen)
+        return Course(name, syllabus, _STEPS, rate, frozen)
 
     def _with_new_table(self, remedy: Remedy) -> Remedy:
         if not (self._has_late_rows and self._needs_its_ids):
@@ -246,10 +256,9 @@ def chosen(tried: Sequence[Tried]) -> Tried | None:
     One that changes only the weights goes before one that changes the user's code.
     """
     as_it_is, *remedies = tried
-    helping = [x for x in remedies if x.is_harmless and x.score > as_it_is.score + REPAIR_TIE]
-    helping.sort(key=lambda x: x.remedy.adjustment is not None)
-    if enough := [x for x in helping if x.is_enough and not x.remedy.adjustment]:
+    if enough := [x for x in remedies if x.is_enough and not x.remedy.adjustment]:
         return enough[0]
+    helping = [x for x in remedies if x.is_harmless and x.score > as_it_is.score + REPAIR_TIE]
     best = max((x.score for x in helping), default=0)
     near = [x for x in helping if not x.remedy.adjustment and x.score >= best - CLEAR_LOSS]
     return max(near or helping, key=lambda x: x.score, default=None)

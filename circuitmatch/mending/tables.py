@@ -11,9 +11,10 @@ from circuitmatch.crasp import Program, structure
 
 Table = Float[Tensor, "position d_model"]
 
-_WAVES = 8
-_FASTEST = 2.0
-"""In radians a position."""
+_FASTEST = 0.5
+"""In radians a position. Faster waves come round so often that a head mistakes far for near."""
+_APART = 4
+"""Each wave is about this many times slower than the last, down to half a turn in the longest input."""
 
 
 def filled(table: Table, trained: int, program: Program) -> Table:
@@ -35,7 +36,9 @@ def rewritten(table: Table, tokens: Table, trained: int, reach: int, program: Pr
     period = structure.period(program)
     speeds = [2 * math.pi * k / period for k in range(1, period // 2 + 1)]
     if structure.has_window(program):
-        speeds += np.geomspace(_FASTEST, math.pi / 2 / reach, _WAVES).tolist()
+        slowest = min(math.pi / reach, _FASTEST)
+        waves = 1 + round(math.log(_FASTEST / slowest, _APART))
+        speeds += np.geomspace(_FASTEST, slowest, waves).tolist()
     speeds = speeds[: table.shape[1] // 4]
     mean = table[1:trained].mean(0)
     found = mean.repeat(len(table), 1)

@@ -58,7 +58,7 @@ def run_cell(cell: Cell, folder: Path, device: str) -> None:
     try:
         # Its files may be edited while it runs, and the key must be of what was read.
         _ = cell.key
-        for path in _models(cell, folder, device):
+        for path in models_of(cell, folder, device):
             rows.append({})
             _measure(cell, path, folder, device, rows[-1])
     except Exception as error:  # One cell's fault must not stop the others.
@@ -82,7 +82,8 @@ def record(cell: Cell, folder: Path, rows: list[Row], error: str = "") -> None:
     write_atomically({folder / "result.json": text.encode()})
 
 
-def _models(cell: Cell, folder: Path, device: str) -> Iterator[str]:
+def models_of(cell: Cell, folder: Path, device: str) -> Iterator[str]:
+    """Yield the paths of a cell's models, with the final one last. It is trained if need be."""
     if cell.model:
         yield cell.model
         return

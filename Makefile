@@ -48,6 +48,8 @@ results: $(READY)
 	$(BIN)/python -m analyses.ordinary --half report
 	$(BIN)/python -m analyses.guidance
 	$(BIN)/python -m analyses.faults --half report
+	$(BIN)/python -m analyses.mending report
+	$(BIN)/python -m analyses.mending study
 	$(BIN)/python -m analyses.discovery compiled
 	$(BIN)/python -m analyses.discovery trained
 	$(BIN)/python -m analyses.discovery ordinary --programs 48

@@ -21,7 +21,9 @@ DRAWINGS = {
     "7_inference": method_figures.inference,
     "8_error_rates": method_figures.errors,
     "9_guidance": method_figures.guided,
+    "10_mending": method_figures.mended,
     "tutorial": method_figures.tutorial,
+    "tutorial_mended": method_figures.tutorial_mended,
 }
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def _ordinary(seed: int) -> LengthCase:
     shape, rng = Shape.of(seed), np.random.default_rng([seed, 5])
     task, last = TASKS[shape.task], TIMES * LONGEST
     each = [task.sample(_AT_EACH_LENGTH, rng, n) for n in range(last - LONGEST + 1, last + 1)]
-    given = {"inputs": inputs(seed), "longer": sum(each[1:], each[0])}
+    given: dict[str, Any] = {"inputs": inputs(seed), "longer": sum(each[1:], each[0])}
     given["settings"] = cm.Settings(seed=seed, pairs=PAIRS, brief=True)
     fresh = task.sample(FRESH, np.random.default_rng([seed, 6]), last)
     return LengthCase(
@@ -60,12 +60,12 @@ def _ordinary(seed: int) -> LengthCase:
 
 def _of_study(number: int) -> LengthCase:
     """Train the run if its model is not there."""
-    run = study.runs().set_index("number").loc[number]
-    (cell,) = (x for x in read_grid(study.GRID) if x.name == run.cell)
+    (run,) = study.runs().query("number == @number").to_dict("records")
+    (cell,) = (x for x in read_grid(study.GRID) if x.name == run["cell"])
     (folder := study.FOLDER / "cells" / cell.name).mkdir(parents=True, exist_ok=True)
     *_, path = models_of(cell, folder, "cpu")
-    task, length = cm.tasks.get(run.task), int(run.max_length)
+    task, length = cm.tasks.get(run["task"]), int(run["max_length"])
     assert task.program
     fresh = task.sample(FRESH, (2 * length + 1, 3 * length), seed=6)
     given = {"settings": cell.settings}
-    return LengthCase(cell.name, run.task, run.positions, path, task.program, given, fresh)
+    return LengthCase(cell.name, task.name, run["positions"], path, task.program, given, fresh)

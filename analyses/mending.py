@@ -44,7 +44,7 @@ def accuracy(case: LengthCase, model: cm.Model | torch.nn.Module) -> float:
 
 
 def run_case(models: str, number: int) -> list[Row]:
-    """Return a row for each remedy of a failing model, or one row for a model that does not fail."""
+    """Return a row for each remedy of a failing model, or one row for any other model."""
     case = length_case(models, number)
     model = case.model if isinstance(case.model, torch.nn.Module) else cm.load_model(case.model)
     about: Row = {"model": case.name, "task": case.task, "positions": case.positions}
@@ -90,7 +90,8 @@ def by_model(table: pd.DataFrame) -> pd.DataFrame:
             "mended": first.after >= MENDED and keeps_short,
             "short_loss": remedies.short[AS_IT_IS] - short,
         }
-        row |= {"by_plain": remedies.long.get(BASELINE, 0) >= MENDED}
+        row["plain"] = remedies.long.get(BASELINE, remedies.long[AS_IT_IS])
+        row["by_plain"] = row["plain"] >= MENDED
         row |= {"implements": first.verdict_after == "implements"}
         row |= {"remedy": taken.remedy.iloc[0] if len(taken) else None}
         rows.append(row | _answered(own, first.factor))

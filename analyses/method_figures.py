@@ -8,12 +8,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
-from analyses import error_rates, error_summary, guidance
+from analyses import error_rates, error_summary, guidance, mending
 from analyses.drawing import headed
+from analyses.length_cases import FRESH
 from analyses.running import RESULTS
+from circuitmatch.experiment.criteria import MENDED
 from circuitmatch.experiment.estimate import share_of
+from circuitmatch.plots.remedies import plot_remedies
 from circuitmatch.plots.style import COLOURS, MARKERS, tidy
+from circuitmatch.records.mending import Mending
 from circuitmatch.sites import Site
+
+_POSITIONS = {"alibi": "ALiBi", "learned": "Learned positions", "none": "None", "rotary": "Rotary"}
 
 
 def _report(name: str) -> cm.Alignment:
@@ -49,6 +55,41 @@ def tutorial() -> Figure:
     figure = headed("With DEPTH repaired, the bracket model is right on longer inputs again", 2.8)
     _report("d2").plot_diagnosis(ax := figure.subplots())
     ax.set_title("")
+    return figure
+
+
+def tutorial_mended() -> Figure:
+    figure = headed("Training on strings of up to 40 symbols mends the bracket model at 60", 3.0)
+    record = Mending.model_validate_json((RESULTS / "repair_d2.json").read_text())
+    plot_remedies(record, figure.subplots()).set_title("", loc="left")
+    return figure
+
+
+def mended() -> Figure:
+    models = mending.by_model(pd.read_csv(RESULTS / "mending_report.csv"))
+    figure = headed(
+        f"Remedies mend {models.mended.sum()} of {len(models)} failing models at four times the "
+        f"training length, and plain training mends {models.by_plain.sum()}",
+        3.1,
+        "A column is one model, trained on up to 24 letters. The remedies see at most 48. The model "
+        f"as it was and as mended are measured on {FRESH} fresh inputs of 96 letters, and plain "
+        "training on 100 of about 89 to 96. The line is at 0.95.",
+    )
+    kinds = {name: x.sort_values("before") for name, x in models.groupby("positions")}
+    axes = figure.subplots(
+        1, len(kinds), sharey=True, width_ratios=[len(x) for x in kinds.values()]
+    )
+    for ax, (name, own) in zip(axes, kinds.items(), strict=True):
+        places = np.arange(len(own))
+        ax.vlines(places, own.before, own.after, color="#cccccc", lw=0.8)
+        ax.plot(places, own.before, "o", color="black", label="as it was")
+        ax.plot(places, own.plain, "x", color=COLOURS[1], label="plain training")
+        ax.plot(places, own.after, "s", color=COLOURS[0], label="mended")
+        ax.axhline(MENDED, color="#777777", lw=0.6, zorder=0)
+        tidy(ax)
+        ax.set(title=_POSITIONS[str(name)], xticks=[], xlim=(-0.8, len(own) - 0.2))
+    axes[0].set_ylabel("Whole sequences right")
+    axes[-1].legend(loc="lower right")
     return figure
 
 

@@ -93,6 +93,8 @@ def examples() -> None:
     for name, model in (models | {"majority": first_seed("majority")}).items():
         report = cm.analyze(model, shipped / f"{name}.crasp").report
         (RESULTS / f"report_{name}.json").write_text(report.model_dump_json() + "\n")
+    mended = cm.repair(models["d2"], shipped / "d2.crasp").record
+    (RESULTS / "repair_d2.json").write_text(mended.model_dump_json() + "\n")
 
 
 def forming(table: pd.DataFrame) -> pd.DataFrame:

@@ -22,7 +22,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Smaller than the docs' own settings, which the rest of each command keeps.
 QUICK = {"train": "--steps 40", "sweep": "--cell 0"}
-QUICK |= dict.fromkeys(("analyze", "compare", "discover"), "--brief --pairs 32 --sequences 100")
+QUICK |= dict.fromkeys(
+    ("analyze", "compare", "discover", "repair"), "--brief --pairs 32 --sequences 100"
+)
 QUICK["discover"] += " --budget 2"
 
 
@@ -38,7 +40,7 @@ def test_the_notebooks_run():
     NotebookClient(whole, resources={"metadata": {"path": paths[0].parent}}).execute()
     shown = str([cell.outputs for cell in whole.cells if cell.cell_type == "code"])
     assert len(paths) == 4 and "'intact': 99" in shown and "'erased': 99" not in shown
-    assert "DEPTH at L0H0. With" in shown
+    assert "DEPTH at L0H0: " in shown
     assert "image/png" in shown and "tomita4.crasp fits better than window" in shown
 
 

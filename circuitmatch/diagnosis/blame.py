@@ -90,10 +90,12 @@ def _is_same(one: Location, other: Location) -> bool:
 
 
 def _named(half: Half, group: Sequence[Variable], repair: Repair) -> str:
-    """Return the earliest step of a location that the user wrote, or else the repair's own."""
-    own = (x for x in group if any(whole_of(name) == name for name in x.steps))
-    first = next(own, repair.variable)
-    return half.repairer.step(repair if first == repair.variable else half.repairer.writing(first))
+    """Return the step that stands for a location: the last that the user wrote, short of the
+    answer, which any site that holds what decides it would pass for."""
+    written = [x for x in group if any(whole_of(name) == name for name in x.steps)]
+    inner = [x for x in written if half.short.sample.readout.steps.isdisjoint(x.steps)]
+    named = [*inner[-1:], *written, repair.variable][0]
+    return half.repairer.step(repair if named == repair.variable else half.repairer.writing(named))
 
 
 def _best(half: Half, options: Sequence[Repair], made: Repairs) -> tuple[Repair, bool]:

@@ -149,7 +149,7 @@ class _Search:
         first, and then all together."""
         repairer, long = self._half.repairer, self._half.long.sample
         short, own = repairer.short, {name for x in self._blamed for name in x.steps}
-        # A head does not read its own output, so the terms of a sum that it holds cannot overload it.
+        # A head does not read its own output, so no term of a sum that it holds can overload it.
         failing = {site for x in self._blamed for site in x.repair.variable.location.sites}
         held_there = (x for x in repairer.variables if {*x.location.sites} <= failing)
         own |= {name for x in held_there if x.heads for name in x.steps}

@@ -110,10 +110,11 @@ class MoreKeys(Suspect):
                 f"The heads hold {self.step} divided by the number of tokens (R² {fit.value:.2f} "
                 "at length), so its distance from a threshold shrinks."
             )
+        also = ", even when they are run at short distances" if self.nearer else ""
         text = (
             f"{opening} Short inputs that are made long, with every compared count kept in the "
-            f"range that it had{', and also run at short distances' if self.nearer else ''}, go from "
-            f"{before.mean():.2f} to {after.mean():.2f} of whole sequences ({len(rows)} inputs)."
+            f"range that it had, go from {before.mean():.2f} to {after.mean():.2f} of whole "
+            f"sequences{also} ({len(rows)} inputs)."
         )
         return Evidence(half.as_loss(difference(before, after)), figures, text, checks)
 
@@ -169,12 +170,13 @@ class Clipped(Suspect):
         wanted = sample.readout.answers_at(trace, sample.answered)
         clipped, control = sample.throughout(given.answers == wanted), long.exact(self.repairs)
         low, high = next(iter(self.limits.values()))
-        figures = {"low": low, "high": high}
+        figures: dict[str, float] = {"low": low, "high": high}
         figures |= {"large_counts": control.mean(), "small_counts": clipped.mean()}
         text = (
             f"{self.step} leaves the range that the model has seen, {low} to {high}. With it cut "
             f"to that range in model and program, {clipped.mean():.2f} of whole sequences agree; "
-            f"with its true value set in the same way, {control.mean():.2f} ({len(clipped)} inputs)."
+            f"with its true value set in the same way, {control.mean():.2f} "
+            f"({len(clipped)} inputs)."
         )
         checks = [(half.won_back(difference(clipped, control)), ACCOUNTS_FOR)]
         return Evidence(half.won_back(difference(clipped, long.exact())), figures, text, checks)

@@ -111,7 +111,7 @@ def nearer(trained: int, longest: int) -> Iterator[Nearer]:
 
 
 @dataclass(frozen=True, eq=False)
-class Replaced(Suspect):
+class EarlierEmbeddings(Suspect):
     """On long inputs, the embeddings of late positions are replaced by those of trained ones.
 
     The last `turn` of those come round again and again. With `sites`, only those read the
@@ -136,7 +136,7 @@ class Replaced(Suspect):
     def _patch(self, trials: Trials, reach: int) -> Patch:
         scorer, batch = trials.scorer, trials.sample.batch
         cells = np.flatnonzero(batch.place >= reach)
-        longest = batch.take(batch.lengths.argmax()[None])
+        longest = batch.take(np.array([batch.lengths.argmax()]))
         table = scorer.model.run(longest, read=[POSITIONS], logits=False).activations[POSITIONS]
         places = np.maximum(reach - 1 - (reach - 1 - batch.place[cells]) % self.turn, 0)
         trained, own = (table[scorer.tensor(x)] for x in (places, batch.place[cells]))
@@ -145,14 +145,14 @@ class Replaced(Suspect):
         return {x: _reading(scorer, x, scorer.edit(cells, trained - own)) for x in self.sites}
 
 
-def replacements(half: Half) -> Iterator[Replaced]:
-    """Yield the shortest turn that keeps the program's period, and a long one that keeps windows."""
+def replacements(half: Half) -> Iterator[EarlierEmbeddings]:
+    """Yield the shortest turn that keeps the program's period, and a long one for windows."""
     period = structure.period(half.long.sample.program)
     for turn in dict.fromkeys([period, max((half.reach - 1) // period, 1) * period]):
-        yield Replaced("untrained positions", turn)
+        yield EarlierEmbeddings("untrained positions", turn)
 
 
-def readers(half: Half, stage: Stage) -> Iterator[Replaced]:
+def readers(half: Half, stage: Stage) -> Iterator[EarlierEmbeddings]:
     """Yield the replacement for a blamed step's MLPs and values, and then for all that it reads."""
     owners = [x.owner or x for x in stage.sites if x.kind == "mlp" or x.owner]
     for kinds in ("v", "qkv") if any(x.kind == "head" for x in owners) else ("",):

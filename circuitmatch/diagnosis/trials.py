@@ -131,7 +131,7 @@ class Half:
         return self.gain_by(self.contested.right(repairs), before)
 
     def gain_by(self, right: Right, before: Repairs = ()) -> Estimate:
-        """Return the share of the loss that is won back by these answers on the contested inputs."""
+        """Return the share of the loss that these answers on the contested inputs win back."""
         trials = self.contested
         gain = trials.credit(right) - trials.credit(trials.right(before))
         return self._of_all(share(gain, whole=~trials.exact()))

@@ -1,6 +1,6 @@
 """`repair`: analyse a model, try remedies on it, and analyse what they make of it."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from circuitmatch.alignment import provenance
@@ -17,9 +17,10 @@ from circuitmatch.experiment.longer import Longer, like_the_others, read_longer
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.experiment.splits import Splits, split_inputs
 from circuitmatch.mending import preparing
+from circuitmatch.mending.choosing import Remedy, Tried, chosen
 from circuitmatch.mending.journal import Journal
 from circuitmatch.mending.originals import Original, original_of
-from circuitmatch.mending.remedies import Remedy, Tried, Workshop, chosen
+from circuitmatch.mending.remedies import Workshop
 from circuitmatch.mending.result import Mended
 from circuitmatch.models import Model
 from circuitmatch.models.adjusting import adjusted
@@ -113,7 +114,7 @@ def repair(
     record = Mending(
         outcome="disagrees",
         chosen=best.remedy.name if best else None,
-        remedies=[measured(x, shop, splits, ranges) for x in tried],
+        remedies=[_measured(x, shop, splits, ranges) for x in tried],
         max_length=shop.source.max_length,
         source=ranges.source,
         unit=ranges.unit,
@@ -125,7 +126,7 @@ def repair(
     if before.verdict != "disagrees":
         record.outcome = _outcome(record) if is_needed else "not needed"
     after = _analysed_again(splits, given, mended, progress) if best else None
-    record.verdict_after = after.verdict if after else None
+    record.verdict_after = after.report.verdict if after else None
     record.summary = summary(record)
     weights = best.remedy.weights if best else original.weights
     return Mended(record, mended, Alignment(before), after, original, weights)
@@ -148,7 +149,7 @@ def _identity(splits: Splits, longer: Longer, max_length: int) -> dict[str, obje
     return {
         "model": provenance.model_record(splits.test.model).sha256,
         "program": str(sample.program),
-        "seed or sample size": str(asdict(splits.settings)),
+        "seed": splits.settings.seed,
         "set of inputs": provenance.inputs_hash(sum((x.batch for x in long), sample.batch)),
         "--max-length": max_length,
     }
@@ -181,7 +182,7 @@ def _seen_as(bound: Model, mended: Model) -> Model:
     return replace(mended, ids=bound.ids, vocab=bound.vocab, token_id=bound.token_id)
 
 
-def measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> RemedyRecord:
+def _measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> RemedyRecord:
     """Return a remedy with its accuracy on the test split."""
     remedy, samples = tried.remedy, {longer.trained: splits.test.sample} | longer.test
     return RemedyRecord(

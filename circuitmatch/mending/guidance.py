@@ -49,7 +49,7 @@ class Watching(FrameFlow):
 
 
 @dataclass(frozen=True)
-class Probe:
+class FrozenProbe:
     location: Location
     design: Design
     encoding: str
@@ -61,7 +61,9 @@ class Probe:
         return values if self.encoding == "raw" else per_position(values, sample.batch, cells)
 
 
-def probes(model: Model, sample: Sample, variables: Sequence[Variable], seed: int) -> list[Probe]:
+def probes(
+    model: Model, sample: Sample, variables: Sequence[Variable], seed: int
+) -> list[FrozenProbe]:
     found = []
     for variable in variables:
         steps, location = read_outside(sample, variable), variable.location
@@ -76,7 +78,7 @@ def probes(model: Model, sample: Sample, variables: Sequence[Variable], seed: in
             weights, variance = least_squares(X, y, 1e-4), float(y.var(0).sum())
             missed = float((X @ weights - y).square().sum(1).mean()) / max(variance, 1e-12)
             weights = weights.float().to(model.device)
-            fits.append((missed, Probe(location, design, encoding, weights, variance)))
+            fits.append((missed, FrozenProbe(location, design, encoding, weights, variance)))
         missed, best = min(fits, key=lambda x: x[0])
         if best.variance > 0 and missed <= 1 - _READ:
             found.append(best)
@@ -86,7 +88,7 @@ def probes(model: Model, sample: Sample, variables: Sequence[Variable], seed: in
 class Guidance:
     """The probes' targets on the inputs of one lesson."""
 
-    def __init__(self, probes: Sequence[Probe], sample: Sample) -> None:
+    def __init__(self, probes: Sequence[FrozenProbe], sample: Sample) -> None:
         every = np.arange(len(sample.batch.symbols))
         self._probes = probes
         self._targets = [(x.values(sample, every), sample.needs(x.design.steps)) for x in probes]

@@ -14,18 +14,18 @@ from safetensors import safe_open
 from safetensors.torch import save_file, save_model
 from torch import nn
 
-from circuitmatch.data.files import MODEL_SUFFIXES
 from circuitmatch.errors import ModelError
 from circuitmatch.models import Model, files, load_model
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.models.importers import hooked, stored
-from circuitmatch.models.importers.hints import Hints
 from circuitmatch.models.importers.live import from_live
 from circuitmatch.models.importers.module.hosting import private_copy
 from circuitmatch.models.importers.module.running import MAX_CONTEXT
 from circuitmatch.models.importers.options import Options
 from circuitmatch.models.importers.stored import Weights
 from circuitmatch.models.loading import is_pretrained, only_checkpoint, shards
+
+Hints = dict[str, Any]
 
 _SAFE = ".safetensors"
 _DESCRIPTIONS = (".json", ".txt", ".model", ".jinja")
@@ -134,7 +134,7 @@ class _Stored(Original):
 
     def loaded(self, weights: Weights, longest: int) -> Model:
         with tempfile.TemporaryDirectory() as folder:
-            return load_model(self.save(weights, Path(folder)), "cpu", **vars(self._hints))
+            return load_model(self.save(weights, Path(folder)), "cpu", **self._hints)
 
     def _whole(self, weights: Weights) -> Weights:
         own = {key: weights[x].detach().cpu().contiguous() for key, x in self._tied_to.items()}
@@ -143,7 +143,7 @@ class _Stored(Original):
 
 class _OurFile(_Stored):
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        super().__init__(checkpoint.weights, Hints())
+        super().__init__(checkpoint.weights, {})
         self._checkpoint, self._name = checkpoint, name
 
     def save(self, weights: Weights, folder: Path) -> Path:
@@ -181,12 +181,11 @@ class _Folder(_Stored):
         whole = self._whole(weights)
         for name, keys in self._shards.items():
             _write({key: whole[key] for key in keys}, folder / name)
+        # A folder may have its weights in two formats, and then an index for each.
+        index = f"{Path(next(iter(self._shards))).suffix}.index.json"
         for path in self._folder.iterdir():
-            is_index = path.name.endswith(".index.json")
-            is_ours = not is_index or Path(path.name.removesuffix(".index.json")).suffix in {
-                Path(x).suffix for x in self._shards
-            }
-            if path.is_file() and path.suffix in _DESCRIPTIONS and is_ours:
+            is_stale = path.name.endswith(".index.json") and not path.name.endswith(index)
+            if path.is_file() and path.suffix in _DESCRIPTIONS and not is_stale:
                 shutil.copyfile(path, folder / path.name)
         return folder
 
@@ -205,7 +204,7 @@ def _read(path: Path) -> Weights:
 
 
 def _write(weights: Weights, path: Path) -> None:
-    if path.suffix in MODEL_SUFFIXES and path.suffix != _SAFE:
+    if path.suffix != _SAFE:
         torch.save(weights, path)
     else:
         save_file(

@@ -30,7 +30,7 @@ _SAME_ANSWERS = 0.98
 
 
 def longer_inputs(splits: Splits, given: Binding | None) -> tuple[Binding | None, list[str]]:
-    """Return the user's longer inputs, or none if a task draws them, or else some made of theirs."""
+    """Return the user's longer inputs, none if a task draws them, or else some made of theirs."""
     model, trained = splits.test.model, splits.longest
     if model.cfg.n_ctx <= trained:
         raise InputError(

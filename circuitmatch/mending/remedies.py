@@ -11,10 +11,11 @@ from circuitmatch.crasp.sample import Sample
 from circuitmatch.diagnosis.positions import nearer
 from circuitmatch.diagnosis.suspects import exact
 from circuitmatch.experiment import gaps
-from circuitmatch.experiment.criteria import CLEAR_LOSS, REPAIR_TIE, SHORT_LOSS, SURELY_MENDED
+from circuitmatch.experiment.criteria import CLEAR_LOSS, SHORT_LOSS
 from circuitmatch.experiment.hypothesis import Variable
 from circuitmatch.experiment.sizes import REPAIRING, TUNING, multiplications
 from circuitmatch.mending import guidance, tables
+from circuitmatch.mending.choosing import Remedy, Tried
 from circuitmatch.mending.journal import Journal
 from circuitmatch.mending.lessons import Source, Syllabus
 from circuitmatch.mending.originals import Original
@@ -39,32 +40,9 @@ _MOST_STEPS = 3_000
 _RATE = 7e-3
 _RELEARNING_RATE = 5e-2
 """For a model that must learn to read its windows from a new table."""
+_BY_GAPS: tuple[Factor, ...] = ("position ids", "distances")
+_BY_LENGTH: tuple[Factor, ...] = ("keys", "counts")
 _TABLE, _TOKENS = "pos.weight", "tok_embed.weight"
-
-
-@dataclass(frozen=True)
-class Remedy:
-    name: str
-    description: str
-    weights: Weights
-    answers: tuple[Factor, ...] = ()
-    adjustment: Adjustment | None = None
-    steps: int = 0
-    most_tokens: int = 0
-    highest_position: int | None = None
-
-
-@dataclass(frozen=True)
-class Tried:
-    remedy: Remedy
-    model: Model
-    score: float
-    """The share of the longer inputs that are right: of all, or of the longest if that is less."""
-    is_harmless: bool
-
-    @property
-    def is_enough(self) -> bool:
-        return self.is_harmless and self.score >= SURELY_MENDED
 
 
 @dataclass(frozen=True)
@@ -91,7 +69,7 @@ class Workshop:
 
         With `every`, each kind of cause gets a remedy of its own, so that they can be compared.
         """
-        untrained, trained = [self.as_it_is, *self.without_training()], []
+        untrained, trained = [self.as_it_is, *self.without_training()], list[Tried]()
         may_grow = self.source.max_length > self.source.trained
 
         def is_mended() -> bool:
@@ -134,7 +112,7 @@ class Workshop:
 
     def at_training_lengths(self) -> Tried:
         """Fine-tune with gaps in the position ids, and guidance where the steps were found."""
-        name, answers = "gaps and guidance", ("position ids", "distances")
+        name, answers = "gaps and guidance", _BY_GAPS
         text = "Training on the hardest inputs of the training lengths"
         if self._has_positions:
             text += ", with gaps in their position ids"
@@ -144,27 +122,27 @@ class Workshop:
         if probes := guidance.probes(self.model, sample, self.variables, self.seed):
             text += ", and with each step held where it was found"
         remedy = Remedy(name, f"{text}.", self.original.weights, answers)
-        course = replace(self._course(name, False, self._has_positions), probes=probes)
-        return self._trained(self._with_new_table(remedy), course)
+        course = self._course(name, is_long=False, has_gaps=self._has_positions)
+        return self._trained(self._with_new_table(remedy), replace(course, probes=probes))
 
     def on_longer_inputs(self, has_gaps: bool) -> Tried:
-        name, answers = "longer inputs", ("keys", "counts")
+        name = "longer inputs"
         text = f"Training on the hardest inputs of length up to {self.source.max_length}"
         if not has_gaps:
-            remedy = Remedy(name, f"{text}.", self.original.weights, answers)
-            return self._trained(remedy, self._course(name, True, False))
-        name, answers = f"{name} and gaps", ("position ids", "distances", *answers)
+            remedy = Remedy(name, f"{text}.", self.original.weights, _BY_LENGTH)
+            return self._trained(remedy, self._course(name, is_long=True, has_gaps=False))
+        name, answers = f"{name} and gaps", _BY_GAPS + _BY_LENGTH
         text += ", with gaps in their position ids."
         remedy = self._with_new_table(Remedy(name, text, self.original.weights, answers))
-        return self._trained(remedy, self._course(name, True, True))
+        return self._trained(remedy, self._course(name, is_long=True, has_gaps=True))
 
     def _for_more_steps(self, last: Remedy) -> Tried:
         length = min(self.source.max_length / self.source.trained * self.trained, self.reach)
         work = BATCH * multiplications(self.model, np.array([length])).sum()
         steps = int(np.clip(TUNING / work, _STEPS, _MOST_STEPS)) // LESSON * LESSON
         remedy = replace(last, name=f"{last.name}, more steps")
-        course = replace(self._course(remedy.name, True, self._has_positions), steps=steps)
-        return self._trained(remedy, course)
+        course = self._course(remedy.name, is_long=True, has_gaps=self._has_positions)
+        return self._trained(remedy, replace(course, steps=steps))
 
     def _course(self, name: str, is_long: bool, has_gaps: bool) -> Course:
         syllabus = Syllabus(is_long, has_gaps, has_gaps and self._has_table, is_hard=True)
@@ -248,17 +226,3 @@ class Workshop:
         return bool(
             exact(self.model, self.short).mean() - exact(self.model, late).mean() > CLEAR_LOSS
         )
-
-
-def chosen(tried: Sequence[Tried]) -> Tried | None:
-    """Return the mildest remedy that is enough, or else the best that helps.
-
-    One that changes only the weights goes before one that changes the user's code.
-    """
-    as_it_is, *remedies = tried
-    if enough := [x for x in remedies if x.is_enough and not x.remedy.adjustment]:
-        return enough[0]
-    helping = [x for x in remedies if x.is_harmless and x.score > as_it_is.score + REPAIR_TIE]
-    best = max((x.score for x in helping), default=0)
-    near = [x for x in helping if not x.remedy.adjustment and x.score >= best - CLEAR_LOSS]
-    return max(near or helping, key=lambda x: x.score, default=None)

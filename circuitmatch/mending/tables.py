@@ -14,7 +14,7 @@ Table = Float[Tensor, "position d_model"]
 _FASTEST = 0.5
 """In radians a position. Faster waves come round so often that a head mistakes far for near."""
 _APART = 4
-"""Each wave is about this many times slower than the last, down to half a turn in the longest input."""
+"""Each wave is about this many times slower than the last. The slowest makes half a turn."""
 
 
 def filled(table: Table, trained: int, program: Program) -> Table:

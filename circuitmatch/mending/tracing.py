@@ -17,6 +17,7 @@ from circuitmatch.mending.originals import Original
 from circuitmatch.models.adjusting import twin
 from circuitmatch.models.importers.stored import Weights
 from circuitmatch.models.transformer import Transformer
+from circuitmatch.models.transformer.positions import Rotation
 
 _BASE = 512
 _STEP = 0.25
@@ -26,6 +27,7 @@ _MOVED = 1e-5
 """A number that changes by less than this share of its size has only been rounded anew."""
 _WHOLE = 0.2
 """How far from a whole number a digit may be read."""
+_CHECKED_TOKENS, _SAME = 32, 2e-3
 
 Flat = Float[Tensor, "n"]
 
@@ -86,15 +88,31 @@ def traced(original: Original, longest: int) -> Tracing:
     Where loading multiplies two weights, such as a gain and a matrix, the gains are left as they
     are. If that is not enough, so is every matrix that it does not simply pass on.
     """
-    names = list(original.weights)
-    found, is_whole = _attempt(original, names, longest)
-    if not is_whole:
-        names = [x for x in names if sum(n > 1 for n in original.weights[x].shape) > 1]
+    true = _loaded(original, original.weights, longest)
+    ids = torch.arange(min(true.n_ctx, _CHECKED_TOKENS)).remainder(true.sizes.d_vocab)[None]
+
+    def attempt(names: list[str]) -> tuple[Tracing, bool]:
         found, is_whole = _attempt(original, names, longest)
-    if not is_whole and found.theirs:
-        found, is_whole = _attempt(original, _passed_on(found, original.weights), longest)
-    if not is_whole or not found.ours:
+        # A weight may also act through something that is no tensor of ours, such as an activation.
+        given = found.transformer(original.weights)(ids)
+        is_same = torch.allclose(given, true(ids), _SAME, _SAME, equal_nan=True)
+        return found, is_whole and is_same
+
+    names = list(original.weights)
+    found, is_right = attempt(names)
+    if not is_right:
+        names = [x for x in names if sum(n > 1 for n in original.weights[x].shape) > 1]
+        found, is_right = attempt(names)
+    if not is_right:
+        found, is_right = attempt(_passed_on(found, original.weights))
+    if not is_right or not found.ours:
         raise ModelError("its weights cannot be told apart in the form in which we run it")
+    return found
+
+
+def _loaded(original: Original, weights: Weights, longest: int) -> Transformer:
+    if (found := original.loaded(weights, longest).transformer) is None:
+        raise ModelError("it runs through the hooks of TransformerLens alone")
     return found
 
 
@@ -106,10 +124,7 @@ def _attempt(original: Original, names: list[str], longest: int) -> tuple[Tracin
 
     def loaded(digits: Tensor | int) -> Transformer:
         moved = start * (1 + _STEP * digits / _BASE)
-        found = original.loaded(original.weights | _shaped(moved, shapes), longest).transformer
-        if found is None:
-            raise ModelError("it runs through the hooks of TransformerLens alone")
-        return found
+        return _loaded(original, original.weights | _shaped(moved, shapes), longest)
 
     skeleton = loaded(0)
     before, after = _tensors(skeleton), _tensors(loaded(_BASE))
@@ -144,7 +159,13 @@ def _has_moved(old: Tensor, new: Tensor) -> Bool[Tensor, "..."]:
 def _tensors(transformer: Transformer) -> Weights:
     parameters = transformer.named_parameters(remove_duplicate=False)
     every = chain(parameters, transformer.named_buffers(remove_duplicate=False))
-    return {name: x for name, x in every if x.is_floating_point()}
+    # Which dimension is the partner of one that does not turn is arbitrary, and differs by load.
+    turns = tuple(
+        f"{x}."
+        for x, y in transformer.named_modules(remove_duplicate=False)
+        if isinstance(y, Rotation)
+    )
+    return {name: x for name, x in every if x.is_floating_point() and not name.startswith(turns)}
 
 
 def _flat(weights: Weights, names: list[str]) -> Flat:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from circuitmatch.data.batch import Batch
 from circuitmatch.experiment.pumping import Pump
-from circuitmatch.mending.guidance import Guidance, Probe, Watching
+from circuitmatch.mending.guidance import FrozenProbe, Guidance, Watching
 from circuitmatch.mending.lessons import Lesson, Source, Syllabus, lesson
 from circuitmatch.mending.tracing import Tracing
 from circuitmatch.models import Model
@@ -38,7 +38,7 @@ class Course:
     rate: float
     """A share of each matrix's own size, so that it suits any scale of initialization."""
     frozen: tuple[str, ...] = ()
-    probes: Sequence[Probe] = ()
+    probes: Sequence[FrozenProbe] = ()
 
 
 class _Running(nn.Module):

@@ -68,12 +68,15 @@ def load_model(
     if isinstance(source, Model):
         return source
     where, hints = pick_device(device), Hints(n_heads, activation, config)
+    live = source if isinstance(source, nn.Module) else None
     if module:
-        built, model = _built(source, module)
-        opened = Opened(_lasting(source), hints, built)
+        live, model = _built(source, module)
     else:
         model = _loaded(source, hints)
-        opened = Opened(_lasting(source), hints, source if isinstance(source, nn.Module) else None)
+    said = vars(hints) | {
+        "config": Path(config).absolute() if isinstance(config, str | Path) else config
+    }
+    opened = Opened(_lasting(source), said, live)
     if module or isinstance(source, nn.Module):
         own = {HEADS[0]: model.cfg.n_heads, ACTIVATION[0]: model.cfg.act_fn}
         if (theirs := model.network.own_bridge) and hasattr(theirs.original_model, "config"):

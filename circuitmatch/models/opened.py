@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.models.importers.hints import Hints
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +15,7 @@ class Opened:
 
     stored: Path | str | Checkpoint | None
     """A file or a folder, a hub name, or a checkpoint in memory."""
-    hints: Hints
+    hints: dict[str, Any]
+    """The arguments of `load_model` that say what a file does not."""
     module: nn.Module | None
     """The user's own, whether it was given live or built for the stored weights."""

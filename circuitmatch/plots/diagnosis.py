@@ -83,7 +83,7 @@ def plot_causes(report: Report, ax: Axes | None = None) -> Axes:
     steps = [x for x in found.repairs if x.share is not None]
     shown = sorted(steps, key=lambda x: -(x.share or 0))[:_MOST_REPAIRS]
     rows: list[tuple[str, RepairRecord | Cause, bool]] = []
-    for repair in (x for x in steps if x in shown):
+    for repair in (y for y in steps if y in shown):
         blame = _blame_of(found, repair)
         rows.append((f"step {repair.step}", repair, bool(blame and blame.confirmed)))
     rows += [(f"cause: {x.kind}", x, x.confirmed) for x in found.causes]
@@ -94,7 +94,7 @@ def plot_causes(report: Report, ax: Axes | None = None) -> Axes:
         ax.text(max(high, 0) + 0.015, place, f"{value:.2f}", va="center", size=8, color=GREY)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_yticks(range(len(rows)), [label for label, _, _ in rows])
-    ax.set_xlim(min(0, *(x.share or 0 for _, x, _ in rows)), 1.12)
+    ax.set_xlim(min(ax.get_xlim()[0], 0), max(ax.get_xlim()[1], 1) + 0.1)
     ax.set_xticks(np.linspace(0, 1, 5))
     ax.invert_yaxis()
     ax.set_title("Share of the loss at length", loc="left")

@@ -5,7 +5,7 @@ Unlike the paper's, this one clamps each entry of an update to ±1 in that basis
 decay, and finds the basis afresh by a full eigendecomposition.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from jaxtyping import Float
@@ -20,14 +20,14 @@ _REFRESH = 5
 class Soap(torch.optim.Optimizer):
     """Each layer is a matrix, and perhaps a bias that is treated as one more row of it."""
 
-    def __init__(self, layers: Iterable[list[Tensor]]) -> None:
-        super().__init__([{"params": x} for x in layers], {"lr": 0.0})
+    def __init__(self, layers: Iterable[Sequence[Tensor]]) -> None:
+        super().__init__([{"params": [*x]} for x in layers], {"lr": 0.0})
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> "Soap":
         layers = ([x for x in y.parameters(False) if x.requires_grad] for y in model.modules())
         # Tied layers have one matrix.
-        return cls({id(x[0]): [*x] for x in layers if x}.values())
+        return cls({id(x[0]): x for x in layers if x}.values())
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -33,6 +33,8 @@ def test_a_diluted_count_is_blamed(brackets):
     assert found.exact_match < 0.5 < found.by_length[-1].agreement
     assert (row["step"], row["sites"], row["blamed"]) == ("DEPTH", ["L0H0"], True)
     assert row["repaired"] >= 0.9 > row["control"] and row["causes"] == "diluted count"
+    assert row["share_low"] < row["share"] <= row["share_high"] and row["share"] >= 0.9
+    assert brackets.causes.factor.tolist() == ["keys"] and 21 < found.onset < 50
 
 
 def test_the_terms_of_a_diluted_difference_are_not_called_out_of_range(examples):
@@ -75,9 +77,9 @@ def test_a_bad_run_names_its_cause(brackets, arguments, cause):
 def test_a_stored_result_keeps_its_account_and_says_that_it_has_no_model(brackets, tmp_path):
     brackets.save(tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert page.index("How far does it generalize?") < page.index("DEPTH at L0H0. With")
+    assert page.index("How far does it generalize?") < page.index("DEPTH at L0H0: ")
     drawn = {x.stem for x in (tmp_path / "figures").iterdir()}
-    assert drawn >= {"diagnosis", "repairs", "heads", "attention_L0H0"}
+    assert drawn >= {"diagnosis", "repairs", "causes", "heads", "attention_L0H0"}
     for loaded in (cm.Alignment.load(tmp_path), pickle.loads(pickle.dumps(brackets))):
         assert loaded.diagnosis.equals(brackets.diagnosis) and loaded.heads.equals(brackets.heads)
         with pytest.raises(cm.CircuitMatchError, match="has no model"):
@@ -104,16 +106,16 @@ def test_a_tasks_strings_have_all_that_it_draws(task):
     assert drawn <= {*map(tuple, every)} and len(every) < len(task.alphabet) ** 6
 
 
-@pytest.mark.parametrize("seed", [0, 11, 22, *slow(3, 49)])
+@pytest.mark.parametrize("seed", [0, 22, 19, *slow(3, 4, 11, 49)])
 def test_a_planted_fault_is_blamed_and_the_sound_model_is_not(seed):
     case = planted(seed)
     given = {"inputs": case.inputs, "longer": case.longer, "settings": BRIEF}
     result = cm.analyze(case.faulty, case.program, **given)
     found = result.report.diagnosis
     assert found.blamed[0].step in case.at_fault and found.blamed[0].repaired >= 0.9
-    causes = {"scattered attention": ["attention"], "attention to late positions": ["attention"]}
-    causes["count out of range"] = ["count out of range"]
-    assert [x.kind for x in found.causes] == causes.get(case.kind, [])
+    assert [x.step for x in found.blamed[1:]] == [] and found.blamed[0].share >= 0.9
+    assert {x.factor for x in found.confirmed_causes} - {None} == {case.factor}
+    assert ("attention" in [x.kind for x in found.causes]) == ("attention" in case.kind)
     truth = {name: sites for name, sites in case.sound.truth.items() if sites}
     sound = cm.validate(case.sound, case.program, truth, **given).report.diagnosis
     assert (sound.outcome, sound.blamed, sound.exact_match) == ("generalizes", [], 1)
@@ -133,8 +135,62 @@ def test_an_early_checkpoint_fails_at_the_previous_token(shared, example):
     )
     first = early.blamed[0]
     assert (early.exact_match, first.step, first.sites) == (0, "PRED", ["L0H0"])
-    assert first.repaired >= 0.9 and early.causes[0].figures["sharpened"] < 0.5
+    assert first.repaired >= 0.9 and first.share >= 0.9
     assert (late.outcome, late.blamed) == ("generalizes", [])
+
+
+def ordinary(name):
+    folder = ROOT / "tests/data/ordinary"
+    weights, program = (folder / name / x for x in ("model.safetensors", "program.crasp"))
+    model = cm.load_model(weights, "cpu", module=f"{folder / 'models.py'}:{name}")
+    return model, program, folder / name / "inputs.txt"
+
+
+def test_a_mild_loss_of_a_rotary_model_is_put_down_to_distances():
+    model, program, inputs = ordinary("repeat")
+    given = {"inputs": inputs, "longer": inputs.with_name("longer.txt"), "settings": BRIEF}
+    found = cm.analyze(model, program, **given).report.diagnosis
+    assert found.outcome == "fails" and found.exact_match > 0.65
+    assert [(x.step, x.confirmed) for x in found.blamed] == [("SAME", True)]
+    assert [x.kind for x in found.confirmed_causes] == ["distances"]
+
+
+@pytest.mark.slow
+def test_the_last_step_has_no_share_for_the_answer_that_its_repair_hands_over():
+    model, program, inputs = ordinary("recall")
+    rng, keys = np.random.default_rng(0), np.arange(16)
+    longer = []
+    for values in rng.integers(8, size=(160, 16)):
+        longer.append("<bos> " + " ".join(f"k{k} v{values[k]}" for k in rng.choice(keys, 56)))
+    result = cm.analyze(model, program, inputs=inputs, longer=longer, settings=BRIEF)
+    first, repairs = result.report.diagnosis.blamed[0], result.report.diagnosis.repairs
+    assert (first.step, first.confirmed) == (
+        "PREV",
+        True,
+    ) and first.repaired < 0.75 < 2 * first.share
+    assert repairs[-1].exact_match >= 0.95 and repairs[-1].share < 0.1
+    assert sum(x.share for x in repairs) == pytest.approx(1, abs=0.05)
+
+
+def test_a_site_that_the_model_does_not_rely_on_is_not_named():
+    case = planted(22)
+    truth = {name: sites for name, sites in case.sound.truth.items() if sites}
+    used = {cm.Site.parse(x).owner for sites in truth.values() for x in sites}
+    decoy = str(next(x for x in case.faulty.sites_of("head") if x not in used))
+    claim = truth | {x: [*truth[x], decoy] for x in case.at_fault}
+    given = {"inputs": case.inputs, "longer": case.longer, "settings": BRIEF}
+    result = cm.validate(case.faulty, case.program, claim, **given)
+    assert decoy in result.report.hypothesis.model_dump_json()
+    assert result.report.diagnosis.blamed[0].sites == [case.site]
+
+
+@pytest.mark.slow
+def test_position_embeddings_that_turn_are_told_from_untrained_ones():
+    task = cm.tasks.get("aastar")
+    recipe = Recipe(layers=1, heads=2, d_model=32, max_length=12, steps=600, lr=5e-3, bins=6)
+    recipe = Recipe(**vars(recipe) | {"optimizer": "soap", "penalty": 0.0, "eval_every": 600})
+    found = cm.analyze(train(task, recipe), task.program, settings=cm.Settings(pairs=64))
+    assert found.diagnosis.step[0] == "EVEN" and found.causes.kind[0] == "turning positions"
 
 
 @pytest.mark.usefixtures("unrendered")
@@ -171,4 +227,5 @@ def test_a_sweep_has_the_diagnosis_in_its_table(cli, tmp_path):
     (tmp_path / "grid.toml").write_text("\n".join(lines))
     assert cli("sweep", tmp_path / "grid.toml", "--out", tmp_path, "--jobs", 1)[0] == 0
     (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
-    assert (row["at_length"], row["blamed"][:5]) == ("fails", "LEAD ") and row["repaired"] >= 0.9
+    assert row["at_length"] == "fails" and "LEAD L0MLP" in row["blamed"]
+    assert row["blamed_share"] > 0.4 and row["causes"] == "untrained positions"

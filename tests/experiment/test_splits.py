@@ -76,10 +76,10 @@ def test_a_blame_is_reported_whether_or_not_the_test_split_confirms_it(case):
     longer, _ = given_longer(splits, bind(case.faulty, case.program, None, case.longer, SETTINGS))
     few = replace(longer, test={span: x.first(2) for span, x in longer.test.items()})
     repairer = Repairer(splits.selection, analysis.credited)
-    clear, open_ = (diagnose(splits, x, repairer, (), agrees=True)[0] for x in (longer, few))
+    clear, open_ = (diagnose(splits, x, repairer, (), (), agrees=True)[0] for x in (longer, few))
     for found, is_confirmed in ((clear, True), (open_, False)):
-        (blame,), (cause,) = found.blamed, found.causes
-        assert blame.step in case.at_fault and cause.kind == "attention"
+        (blame,), (cause,) = found.blamed, [x for x in found.causes if x.kind == "attention"]
+        assert blame.step in case.at_fault
         assert blame.confirmed == cause.confirmed == is_confirmed
     report = analysis.report().model_copy(update={"diagnosis": open_})
     assert "the rest do not confirm it" in lengths.fault(report)

@@ -77,3 +77,7 @@ def first():
 
 def recall():
     return Decoder(25, 3, "rotary", classes=25, heads=2, llama=True)
+
+
+def repeat():
+    return Decoder(9, 2, "rotary")

@@ -1,0 +1,206 @@
+"""Mending a model, from the command line and from Python."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_model
+
+import circuitmatch as cm
+from circuitmatch.errors import ModelError
+from circuitmatch.mending import remedies, tuning
+from tests.conftest import ROOT
+from tests.data.ordinary import models
+from tests.models.tiny import tiny
+
+D2 = ROOT / "examples/d2.pt", ROOT / "examples/d2.crasp"
+LEAD, REPEAT = ROOT / "tests/data/own/lead", ROOT / "tests/data/ordinary/repeat"
+SMALL = cm.Settings(pairs=48, sequences=400)
+FLAGS = "--pairs", 48, "--sequences", 400
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """For tests of what is trained on, and not of what comes of it."""
+    monkeypatch.setattr(remedies, "_STEPS", 50)
+    monkeypatch.setattr(remedies, "_MOST_STEPS", 50)
+
+
+@pytest.fixture
+def taught(monkeypatch):
+    """Every batch that is trained on."""
+    batches, real = [], tuning.Tuner._steps
+
+    def watched(tuner, lesson):
+        batches.append(lesson.sample.batch)
+        return real(tuner, lesson)
+
+    monkeypatch.setattr(tuning.Tuner, "_steps", watched)
+    return batches
+
+
+def rows(*batches):
+    return {" ".join(x.tokens(n)) for x in batches for n in range(len(x))}
+
+
+def exact(model, program, batch):
+    return np.mean(
+        [(model.predict(program, [x]) == program.predict([x])).all() for x in rows(batch)]
+    )
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_the_tutorials_model_is_mended_and_its_file_is_left(cli, tmp_path):
+    stored = D2[0].read_bytes()
+    status, shown, _ = cli("repair", *D2, "--out", tmp_path, *FLAGS)
+    assert status == 0 and "Outcome: mended" in shown and "DEPTH at L0H0" in shown
+    assert D2[0].read_bytes() == stored and not (tmp_path / "repair.state").exists()
+    table = pd.read_csv(tmp_path / "remedies.csv").set_index("remedy")
+    (taken,) = table.index[table.chosen]
+    assert table.exact_match[taken] >= 0.95 > table.exact_match["plain training"]
+    assert table.steps["plain training"] == table.steps[taken] > 0
+    assert (table.longest_input[taken], table.longest_input["plain training"]) == (40, 20)
+    record = json.loads((tmp_path / "repair.json").read_text())
+    assert (record["format"], record["verdict_after"]) == (1, "implements")
+    assert cm.Alignment.load(tmp_path / "after").report.diagnosis.outcome == "generalizes"
+    fresh, program = cm.tasks.get("d2").sample(40, (56, 60), seed=9), cm.load_program(D2[1])
+    assert exact(cm.load_model(tmp_path / "model/d2.pt"), program, fresh) >= 0.9
+    assert exact(cm.load_model(D2[0]), program, fresh) < 0.2
+    status, _, error = cli("repair", tmp_path / "model/d2.pt", D2[1], "--out", tmp_path)
+    assert status == 2 and "another --out" in error
+
+
+@pytest.mark.slow
+def test_a_users_module_comes_back_in_its_own_class(taught):
+    module = models.repeat()
+    load_model(module, REPEAT / "model.safetensors")
+    before = {name: x.clone() for name, x in module.state_dict().items()}
+    given = {x: REPEAT / f"{x}.txt" for x in ("inputs", "longer")}
+    with torch.no_grad():
+        result = cm.repair(
+            module, REPEAT / "program.crasp", settings=cm.Settings(pairs=64), **given
+        )
+    assert result.outcome == "mended" and result.change is None
+    assert result.before.causes.kind[0] == "distances"
+    assert all(x.equal(before[name]) for name, x in module.state_dict().items())
+    fresh = models.repeat()
+    fresh.load_state_dict(result.module.state_dict())
+    ids = torch.from_numpy(
+        np.random.default_rng(0).choice(8, (200, 129), p=[0.02] * 4 + [0.23] * 4)
+    )
+    ids[:, 0] = 8
+    wanted = (ids[:, :, None] == ids[:, None]).tril(-1).any(2)[:, 1:]
+    right = [(x(ids).argmax(-1)[:, 1:] == wanted).all(1).float().mean() for x in (module, fresh)]
+    assert right[0] < 0.7 and right[1] >= 0.9
+    assert max(x.lengths.max() for x in taught) <= 65 < max(x.position_ids.max() for x in taught)
+
+
+@pytest.mark.usefixtures("briefly")
+def test_it_trains_on_no_longer_input_and_on_none_past_the_limit(taught, tmp_path):
+    program = cm.load_program(LEAD / "program.crasp")
+    short = (LEAD / "inputs.txt").read_text().splitlines()
+    # Repeating a stretch of an input is just how training inputs are made.
+    longer = [f"{x} {x[-3:]}" for x in short] + (LEAD / "longer.txt").read_text().splitlines()
+    result = cm.repair(
+        LEAD, program, inputs=short, longer=longer, max_length=18, settings=SMALL, every_remedy=True
+    )
+    seen = rows(*taught)
+    assert {len(x.split()) for x in seen} >= {16, 18} and max(x.lengths.max() for x in taught) == 18
+    assert seen.isdisjoint(longer) and seen.isdisjoint(rows(result.after._live._test.batch))
+    table = result.remedies.set_index("remedy")
+    assert table.longest_input.max() == 18 and table.highest_position["plain training"] == 15
+    assert table.highest_position.max() == max(x.position_ids.max() for x in taught) > 18
+    assert {"longer inputs", "longer inputs and gaps", "late positions filled"} <= {*table.index}
+
+
+@pytest.mark.usefixtures("briefly")
+def test_a_killed_repair_goes_on_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("circuitmatch.mending.journal.SAVE_SECONDS", 0)
+    given, state, stages = {"settings": SMALL}, tmp_path / "state", []
+
+    def killed(stage, done, total):
+        if (stage, done) == ("Longer inputs and gaps", 25):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cm.repair(*D2, progress=killed, state=state, **given)
+    with pytest.raises(cm.CircuitMatchError, match="another --max-length"):
+        cm.repair(*D2, state=state, max_length=30, **given)
+    resumed = cm.repair(*D2, progress=lambda *x: stages.append(x[:2]), state=state, **given)
+    whole = cm.repair(*D2, **given)
+    assert ("Longer inputs and gaps", 0) not in stages and ("Placing steps", 0) not in stages
+    assert resumed.remedies.equals(whole.remedies) and resumed.record.chosen
+    assert all(x.equal(whole._weights[name]) for name, x in resumed._weights.items())
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_if_nothing_helps_it_says_so_and_writes_no_weights(monkeypatch, tmp_path):
+    monkeypatch.setattr(remedies, "_RATE", 0)
+    monkeypatch.setattr(remedies, "_STEPS", 25)
+    monkeypatch.setattr(remedies, "_MOST_STEPS", 25)
+    monkeypatch.setattr(remedies.Workshop, "without_training", lambda _: [])
+    model = cm.load_model(D2[0])
+    result = cm.repair(model, D2[1], settings=SMALL)
+    assert (result.outcome, result.after, result.model) == ("nothing helps", None, model)
+    assert result.save(tmp_path) is None and not (tmp_path / "model").exists()
+    assert "No remedy helps" in result.record.summary
+
+
+def test_a_change_of_code_is_reported_as_one(monkeypatch, tmp_path, unrendered):
+    monkeypatch.setattr(remedies, "_RATE", 0)
+    monkeypatch.setattr(remedies, "_STEPS", 25)
+    monkeypatch.setattr(remedies, "_MOST_STEPS", 25)
+    result = cm.repair(*D2, settings=SMALL)
+    assert "log(n)" in result.change and "make that change yourself" in result.record.summary
+    assert result.outcome == "improved" and result.save(tmp_path) is None
+    fresh, program = cm.tasks.get("d2").sample(40, (40, 44), seed=9), cm.load_program(D2[1])
+    assert exact(result.model, program, fresh) > exact(cm.load_model(D2[0]), program, fresh) + 0.3
+
+
+def test_a_model_is_not_trained_on_another_tasks_labels(taught):
+    wrong = cm.parse_program(D2[1].read_text().replace("DEPTH < 2", "DEPTH < 1"))
+    result = cm.repair(D2[0], wrong, settings=SMALL)
+    assert (result.outcome, taught, result.after) == ("disagrees", [], None)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("briefly", "unrendered")
+def test_without_longer_inputs_some_are_made_and_earlier_weights_are_kept(tmp_path):
+    given = {"inputs": LEAD / "inputs.txt", "settings": SMALL}
+    result = cm.repair(LEAD, LEAD / "program.crasp", **given)
+    assert "--longer" in result.record.notes[0]
+    assert result.record.remedies[0].by_length[-1].lengths[1] > 48
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.safetensors").write_text("earlier")
+    with pytest.warns(Warning, match="moved to"):
+        saved = result.save(tmp_path)
+    assert (tmp_path / "model.1/model.safetensors").read_text() == "earlier"
+    assert cm.load_model(saved).cfg == result.model.cfg
+
+
+def test_what_cannot_be_mended_is_refused_by_its_cause(monkeypatch):
+    program = cm.parse_program("vocab 0 1 <bos> <sep> <eos> <pad>\npredict 1 when Q[1]\nA := Q[1]")
+    full = [["<bos>", *x] for x in np.random.default_rng(0).choice(["0", "1"], (80, 39))]
+    with pytest.raises(cm.CircuitMatchError, match="already fill the model's context of 40"):
+        cm.repair(tiny(), program, inputs=full, settings=SMALL)
+    with pytest.raises(cm.CircuitMatchError, match="max_length"):
+        cm.repair(*D2, max_length=0)
+    with pytest.raises(cm.CircuitMatchError, match="no input is as short as 3"):
+        cm.repair(
+            LEAD, LEAD / "program.crasp", inputs=LEAD / "inputs.txt", max_length=3, settings=SMALL
+        )
+    monkeypatch.setattr("circuitmatch.mending.api.MOST_WEIGHTS", 1_000)
+    with pytest.raises(ModelError, match="a repair takes at most"):
+        cm.repair(*D2)
+
+
+def test_a_model_that_was_changed_after_loading_is_refused(tmp_path):
+    (tmp_path / "d2.pt").write_bytes(D2[0].read_bytes())
+    model = cm.load_model(tmp_path / "d2.pt")
+    stored = torch.load(D2[0])
+    stored["weights"]["transformer.h.0.attn.c_proj.weight"].neg_()
+    torch.save(stored, tmp_path / "d2.pt")
+    with pytest.raises(ModelError, match="load it again"):
+        cm.repair(model, D2[1], settings=SMALL)

@@ -71,9 +71,9 @@ def mended() -> Figure:
         f"Remedies mend {models.mended.sum()} of {len(models)} failing models at four times the "
         f"training length, and plain training mends {models.by_plain.sum()}",
         3.1,
-        "A column is one model, trained on up to 24 letters. The remedies see at most 48. The model "
-        f"as it was and as mended are measured on {FRESH} fresh inputs of 96 letters, and plain "
-        "training on 100 of about 89 to 96. The line is at 0.95.",
+        "A column is one model, trained on up to 24 letters. The remedies see at most 48. A "
+        f"model as it was and as mended is measured on {FRESH} fresh inputs of 96 letters, and "
+        "after plain training on 100 of 89 to 96. The line is at 0.95.",
     )
     kinds = {name: x.sort_values("before") for name, x in models.groupby("positions")}
     axes = figure.subplots(

@@ -116,7 +116,7 @@ def repair(
         chosen=best.remedy.name if best else None,
         remedies=[_measured(x, shop, splits, ranges) for x in tried],
         max_length=shop.source.max_length,
-        source=ranges.source,
+        source="stretches of the test inputs" if notes else ranges.source,
         unit=ranges.unit,
         verdict_before=before.verdict,
         notes=notes + _notes(splits, ranges),
@@ -172,7 +172,7 @@ def _in_full(loaded: Model, original: Original, remedy: Remedy) -> Model:
         mended = loaded.running(adjusted(loaded.network.transformer, remedy.adjustment))
     else:
         mended = original.model(remedy.weights)
-        mended.network.move(loaded.device)
+        mended.network.move(loaded.device, next(loaded.network.module.parameters()).dtype)
         mended = replace(loaded, network=mended.network, opened=mended.opened, parity=mended.parity)
     return replace(mended, name=f"{loaded.name} (mended)", origin=(), training={})
 

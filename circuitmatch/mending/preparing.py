@@ -47,7 +47,7 @@ def longer_inputs(splits: Splits, given: Binding | None) -> tuple[Binding | None
         "No longer inputs were given, so some were made by repeating stretches of the test inputs. "
         "Give real ones with --longer."
     )
-    return replace(splits.bound, batch=batch, notes=[], name=""), [note]
+    return replace(splits.bound, batch=batch, notes=[note], name=""), [note]
 
 
 def divided(splits: Splits, given: Binding | None) -> Longer:

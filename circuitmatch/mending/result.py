@@ -80,7 +80,8 @@ class Mended:
             "remedies.tex": to_latex(self.remedies.drop(columns=["change", "description"])),
             **{f"remedies.{kind}": picture(figure, kind) for kind in ("png", "pdf")},
         }
-        write_results(folder, files, precious=[WEIGHTS])
+        # An earlier repair's second report must not pass for this one's.
+        write_results(folder, files, precious=[WEIGHTS] if self.after else [WEIGHTS, "after"])
         self.before.save(folder / "before")
         if self.after:
             self.after.save(folder / "after")

@@ -55,7 +55,7 @@ class Sharper:
 
     def change(self, attention: Attention, n_ctx: int) -> None:
         keys = torch.arange(1, n_ctx + 1).to(attention.q.weight)
-        factor = (keys.log() / math.log(self.trained)).clamp(min=1)[:, None] ** self.power
+        factor = (keys.log() / math.log(max(self.trained, 2))).clamp(min=1)[:, None] ** self.power
         own = attention.by_place
         attention.by_place = factor if own is None else own * factor
 

@@ -87,9 +87,9 @@ def plot_causes(report: Report, ax: Axes | None = None) -> Axes:
         blame = _blame_of(found, repair)
         rows.append((f"step {repair.step}", repair, bool(blame and blame.confirmed)))
     rows += [(f"cause: {x.kind}", x, x.confirmed) for x in found.causes]
-    for place, (_, x, is_confirmed) in enumerate(rows):
-        value, (low, high) = x.share or 0, x.share_interval or (0, 0)
-        colour = COLOURS[isinstance(x, Cause)] if is_confirmed else "#bbbbbb"
+    for place, (_, row, is_confirmed) in enumerate(rows):
+        value, (low, high) = row.share or 0, row.share_interval or (0, 0)
+        colour = COLOURS[isinstance(row, Cause)] if is_confirmed else "#bbbbbb"
         ax.barh(place, value, 0.6, xerr=[[value - low], [high - value]], color=colour)
         ax.text(max(high, 0) + 0.015, place, f"{value:.2f}", va="center", size=8, color=GREY)
     ax.spines[["top", "right"]].set_visible(False)
@@ -107,7 +107,8 @@ def plot_causes(report: Report, ax: Axes | None = None) -> Axes:
 
 
 def has_shares(diagnosis: Diagnosis) -> bool:
-    return any(x.share is not None for x in (*diagnosis.repairs, *diagnosis.causes))
+    shares = [x.share for x in diagnosis.repairs] + [x.share for x in diagnosis.causes]
+    return any(x is not None for x in shares)
 
 
 def _blame_of(diagnosis: Diagnosis, repair: RepairRecord) -> Blame | None:

@@ -49,7 +49,7 @@ def run_case(models: str, number: int) -> list[Row]:
     model = case.model if isinstance(case.model, torch.nn.Module) else cm.load_model(case.model)
     about: Row = {"model": case.name, "task": case.task, "positions": case.positions}
     about["before"] = accuracy(case, model)
-    if about["before"] >= MENDED:
+    if about["before"] >= MENDED.level:
         return [about]
     start = process_time()
     result = cm.repair(case.model, case.program, every_remedy=True, **case.given)
@@ -87,11 +87,11 @@ def by_model(table: pd.DataFrame) -> pd.DataFrame:
         row |= {"step": pd.notna(first.blamed), "cause": pd.notna(first.factor)}
         row |= {"step, or unconfirmed": row["step"] or pd.notna(first.suggested)}
         row |= {
-            "mended": first.after >= MENDED and keeps_short,
+            "mended": first.after >= MENDED.level and keeps_short,
             "short_loss": remedies.short[AS_IT_IS] - short,
         }
         row["plain"] = remedies.long.get(BASELINE, remedies.long[AS_IT_IS])
-        row["by_plain"] = row["plain"] >= MENDED
+        row["by_plain"] = row["plain"] >= MENDED.level
         row |= {"implements": first.verdict_after == "implements"}
         row |= {"remedy": taken.remedy.iloc[0] if len(taken) else None}
         rows.append(row | _answered(own, first.factor))
@@ -116,7 +116,7 @@ def _answered(remedies: pd.DataFrame, factor: str | float) -> Row:
 
 def summary(table: pd.DataFrame) -> None:
     models = by_model(table).assign(failing=1)
-    print(f"{len(models)} of {table.model.nunique()} models get under {MENDED} at length.")
+    print(f"{len(models)} of {table.model.nunique()} models get under {MENDED.level} at length.")
     counted = [
         "failing",
         "step",

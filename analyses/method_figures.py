@@ -85,7 +85,7 @@ def mended() -> Figure:
         ax.plot(places, own.before, "o", color="black", label="as it was")
         ax.plot(places, own.plain, "x", color=COLOURS[1], label="plain training")
         ax.plot(places, own.after, "s", color=COLOURS[0], label="mended")
-        ax.axhline(MENDED, color="#777777", lw=0.6, zorder=0)
+        ax.axhline(MENDED.level, color="#777777", lw=0.6, zorder=0)
         tidy(ax)
         ax.set(title=_POSITIONS[str(name)], xticks=[], xlim=(-0.8, len(own) - 0.2))
     axes[0].set_ylabel("Whole sequences right")

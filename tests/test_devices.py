@@ -7,13 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_model
 
 import circuitmatch as cm
+from circuitmatch.mending import remedies
 from circuitmatch.models import shortcut
 from circuitmatch.models.devices import exact, pick_device, precision_notes, solved
 from circuitmatch.patching import sweep_sites
 from circuitmatch.sweep.workers import _devices
 from circuitmatch.training import Recipe, train
+from tests.conftest import ROOT
+from tests.data.ordinary import models
 from tests.models import far
 from tests.models.tiny import ARCHITECTURES, strings, tiny
 
@@ -92,6 +96,22 @@ def test_an_analysis_keeps_activations_and_logits_on_the_device(device, examples
     # The model and its control each fetch answers and figures once a row, whatever its sites.
     stage = counts["Patching the other sites"]
     assert 0 < max(stage.values()) - min(stage.values()) < len(found.scores)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_repair_runs_on_the_device(device, monkeypatch):
+    monkeypatch.setattr(remedies, "_STEPS", 25)
+    monkeypatch.setattr(remedies, "_MOST_STEPS", 25)
+    folder, settings = ROOT / "tests/data/ordinary/repeat", cm.Settings(pairs=32, sequences=200)
+    module = models.repeat()
+    load_model(module, folder / "model.safetensors")
+    given = {x: folder / f"{x}.txt" for x in ("inputs", "longer")}
+    wanted = cm.repair(module, folder / "program.crasp", settings=settings, **given)
+    with on(device, module) as (model, _):
+        found = cm.repair(model, folder / "program.crasp", settings=settings, **given)
+    ours, theirs = (x.remedies.set_index("remedy").exact_match for x in (found, wanted))
+    np.testing.assert_allclose(ours[:6], theirs[:6], atol=0.1)
 
 
 def test_auto_follows_transformer_lens_on_mps_and_a_gpu_can_be_named(monkeypatch):

@@ -54,18 +54,19 @@ def write_results(
 
     Files that are still as we wrote them are replaced, or removed if they lie in one of the `owned`
     subfolders and are not written again. A `precious` subfolder took long to make, so one that
-    would change first moves to a numbered name.
+    we wrote, and that would change, first moves to a numbered name.
     """
-    for name in (x for x in precious if (folder / x).is_dir()):
-        old = {
-            f"{name}/{x.name}": x.is_file() and x.read_bytes() for x in (folder / name).iterdir()
-        }
-        if old and old != {x: y for x, y in files.items() if x.startswith(f"{name}/")}:
-            back_up(folder / name)
     try:
         known = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
     except (OSError, ValueError, KeyError, TypeError):
         known = {}
+    for name in precious:
+        old = {f"{name}/{x.name}" for x in (folder / name).glob("*")}
+        is_same = all(
+            x in files and known.get(x) == hashlib.sha256(files[x]).hexdigest() for x in old
+        )
+        if old <= known.keys() and not is_same:
+            back_up(folder / name)
     present = [*files, *(f"{x}/{y.name}" for x in owned for y in (folder / x).glob("*"))]
     ours = {x for x in present if (folder / x).is_file() and known.get(x) == _hash(folder / x)}
     stale = ours - files.keys()

@@ -63,8 +63,9 @@ class _Search:
         return [*self._keys(None), *counts]
 
     def _needs_its_ids(self) -> bool:
-        shifted = Moved("untrained positions", "shift").exact(self._half, is_control=False)
-        harm = self._half.as_loss(difference(self._half.short.exact(), shifted))
+        half, shift = self._half, Moved("untrained positions", "shift")
+        shifted = shift.exact(half, half.short.sample, is_control=False)
+        harm = half.as_loss(difference(half.short.exact(), shifted))
         return harm.value >= ACCOUNTS_FOR.level
 
     def _distances_and_keys(self) -> list[Suggested]:

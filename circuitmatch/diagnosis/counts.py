@@ -18,13 +18,12 @@ from circuitmatch.diagnosis.suspects import Evidence, Suspect, difference, exact
 from circuitmatch.diagnosis.trials import Half
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR, STILL_HELD
 from circuitmatch.experiment.encoder import Encoder
-from circuitmatch.experiment.estimate import Estimate
 from circuitmatch.experiment.pumping import Pump
 
 _BORROWED = 0.25
 _NEARLY = 0.8
 """An input counts as long once it has this share of the length that was drawn for it."""
-_NOTHING = Evidence(Estimate(0, 0, 1, 0), {}, "No input could be made long in this way.")
+_NOTHING = Evidence.lacking("No input could be made long in this way.")
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,15 @@ class Limits:
 
 def _made_long(half: Half, limits: Limits) -> tuple[Sample, Bool[np.ndarray, "seq"]]:
     """Return the first short inputs, pumped within these limits, and which became long."""
-    short, rng = half.short.sample, half.split.rng("pumping")
-    every = np.arange(min(len(short.batch), len(half.long.sample.batch)))
-    pump, wanted = (
-        Pump.of(short).take(every),
-        rng.choice(half.long.sample.batch.lengths, len(every)),
-    )
-    unanswered = _unanswered(short)
+    lengths = half.long.sample.batch.lengths
+    wanted = half.split.rng("lengths").choice(lengths, min(len(half.short.exact()), len(lengths)))
+    sample = _pumped(half, limits, wanted)
+    return sample, sample.batch.lengths >= np.maximum(_NEARLY * wanted, half.reach + 1)
+
+
+def _pumped(half: Half, limits: Limits, wanted: Int[np.ndarray, "seq"]) -> Sample:
+    short, rng, every = half.short.sample, half.split.rng("pumping"), np.arange(len(wanted))
+    pump, unanswered = Pump.of(short).take(every), _unanswered(short)
     for _ in range(2 * pump.rounds(wanted)):
         drawn = pump.stretches(rng, rng.random(len(every)) < _BORROWED)
         drawn = drawn.where(pump.batch.lengths + drawn.sizes <= wanted)
@@ -75,7 +76,7 @@ def _made_long(half: Half, limits: Limits) -> tuple[Sample, Bool[np.ndarray, "se
         # Where the program has no answer, the input is likely not of the task.
         is_kept = ~has_left & (_unanswered(tried) <= unanswered[rows])
         pump = pump.inserted(drawn.where(np.isin(every, rows[is_kept])))
-    return short.of(pump.batch), pump.batch.lengths >= np.maximum(_NEARLY * wanted, half.reach + 1)
+    return short.of(pump.batch)
 
 
 def _unanswered(sample: Sample) -> Int[np.ndarray, "seq"]:
@@ -86,6 +87,7 @@ def _unanswered(sample: Sample) -> Int[np.ndarray, "seq"]:
 class MoreKeys(Suspect):
     """Short inputs are made long, and no count that the program compares leaves their own range.
 
+    The control repeats stretches in the same way, but only up to the training length.
     Where distances do harm too, an input counts as wrong only if it also is under `nearer`.
     With an `encoder`, the heads are also shown to hold the step divided by the position.
     """
@@ -94,14 +96,17 @@ class MoreKeys(Suspect):
     encoder: Encoder | None
 
     def measure(self, half: Half) -> Evidence:
-        sample, is_long = _made_long(half, Limits.of_each(half.short.sample))
-        if not len(rows := np.intersect1d(np.flatnonzero(is_long), sample.answering)):
+        limits = Limits.of_each(half.short.sample)
+        sample, is_long = _made_long(half, limits)
+        control = _pumped(half, limits, np.full(len(is_long), half.reach))
+        rows = np.intersect1d(np.flatnonzero(is_long), sample.answering)
+        if not len(rows := np.intersect1d(rows, control.answering)):
             return _NOTHING
-        pumped, before = sample.take(rows), half.short.exact()[rows]
+        pumped, before = sample.take(rows), exact(half.model, control.take(rows))
         after = exact(half.model, pumped)
         if self.nearer:
             after = after | exact(self.nearer.model(half), pumped)
-        figures, checks = {"in_training": before.mean(), "lengthened": after.mean()}, []
+        figures, checks = {"control": before.mean(), "lengthened": after.mean()}, []
         opening = "More keys compete for attention than did in training."
         if self.encoder:
             fit = self.encoder.transfer(half.long.sample, "per-position")
@@ -113,8 +118,8 @@ class MoreKeys(Suspect):
         also = ", even when they are run at short distances" if self.nearer else ""
         text = (
             f"{opening} Short inputs that are made long, with every compared count kept in the "
-            f"range that it had, go from {before.mean():.2f} to {after.mean():.2f} of whole "
-            f"sequences{also} ({len(rows)} inputs)."
+            f"range that it had, get {after.mean():.2f} of whole sequences right{also}; made only "
+            f"as long as in training, {before.mean():.2f} ({len(rows)} inputs)."
         )
         return Evidence(half.as_loss(difference(before, after)), figures, text, checks)
 

@@ -17,11 +17,8 @@ from circuitmatch.records.diagnosis import Accuracy, Diagnosis
 
 
 def by_length(test: Split, longer: Longer, agrees: bool) -> Diagnosis:
-    trained = plain_accuracy(test.model, [test.sample], longer.trained)
-    ranges = [plain_accuracy(test.model, longer.parts(x), x) for x in longer.test]
-    if longer.is_whole:
-        for x in (trained, *ranges):
-            x.interval = x.exact_match, x.exact_match
+    trained = plain_accuracy(test.model, [test.sample], longer.trained, longer.is_whole)
+    ranges = [plain_accuracy(test.model, longer.parts(x), x, longer.is_whole) for x in longer.test]
     found = Diagnosis(
         outcome="disagrees",
         exact_match=ranges[-1].exact_match,
@@ -34,13 +31,13 @@ def by_length(test: Split, longer: Longer, agrees: bool) -> Diagnosis:
     if not agrees:
         return found
     sound = [*takewhile(lambda x: not _has_lost(x, trained), ranges)]
-    holding = [*takewhile(lambda x: _estimate(x).reaches(HOLDS), sound)]
+    holding = [*takewhile(lambda x: estimate_of(x).reaches(HOLDS), sound)]
     found.holds_to = holding[-1].lengths[1] if holding else None
     if len(sound) < len(ranges):
         found.outcome, found.fails_at = "fails", ranges[len(sound)].lengths
         samples = longer.parts(ranges[-1].lengths)
         found.onset = _onset(test, samples, trained.exact_match - CLEAR_LOSS)
-    elif all(_estimate(x).reaches(GENERALIZES) for x in ranges):
+    elif all(estimate_of(x).reaches(GENERALIZES) for x in ranges):
         found.outcome = "generalizes"
     else:
         found.outcome = "unsure"
@@ -70,8 +67,14 @@ def _onset(test: Split, samples: Sequence[Sample], mark: float) -> int | None:
     return int(onset) if reach < onset < np.inf else None
 
 
-def plain_accuracy(model: Model, samples: Sequence[Sample], lengths: Lengths) -> Accuracy:
-    return accuracy(samples, [Scorer(model, x).right for x in samples], lengths)
+def plain_accuracy(
+    model: Model, samples: Sequence[Sample], lengths: Lengths, is_whole: bool = False
+) -> Accuracy:
+    """On the whole of a language it is exact."""
+    found = accuracy(samples, [Scorer(model, x).right for x in samples], lengths)
+    if is_whole:
+        found.interval = found.exact_match, found.exact_match
+    return found
 
 
 def accuracy(samples: Sequence[Sample], right: Sequence[np.ndarray], lengths: Lengths) -> Accuracy:
@@ -85,5 +88,5 @@ def accuracy(samples: Sequence[Sample], right: Sequence[np.ndarray], lengths: Le
     )
 
 
-def _estimate(accuracy: Accuracy) -> Estimate:
+def estimate_of(accuracy: Accuracy) -> Estimate:
     return Estimate(accuracy.exact_match, *accuracy.interval, accuracy.sequences)

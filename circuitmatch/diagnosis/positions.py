@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuitmatch.crasp import structure
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.diagnosis.blame import Stage
 from circuitmatch.diagnosis.suspects import Evidence, Suspect, difference, exact
 from circuitmatch.diagnosis.trials import Exact, Half, Trials
@@ -24,6 +25,8 @@ from circuitmatch.sites import Site, joined, names, site_set
 
 POSITIONS = Site("pos")
 _AMOUNTS = 3
+_MOVABLE = 0.5
+"""A control shows something only if it moves this share of the inputs."""
 _OPENINGS = {
     "untrained positions": "Position ids past those of the training inputs do harm.",
     "turning positions": (
@@ -46,7 +49,10 @@ class Moved(Suspect):
     how: Literal["shift", "gap"]
 
     def measure(self, half: Half) -> Evidence:
-        far, control = self.exact(half, is_control=False), self.exact(half, is_control=True)
+        sample = _with_room(half.short.sample, half.reach)
+        if sample is None:
+            return Evidence.lacking("The inputs leave no room for a control.", control=0.0)
+        far, control = (self.exact(half, sample, is_control) for is_control in (False, True))
         figures = {
             "in_training": half.trained.value,
             "moved": far.mean(),
@@ -64,10 +70,10 @@ class Moved(Suspect):
         checks = [(share(control), SOUND_CONTROL)]
         return Evidence(half.as_loss(difference(control, far)), figures, text, checks)
 
-    def exact(self, half: Half, is_control: bool) -> Exact:
+    def exact(self, half: Half, sample: Sample, is_control: bool) -> Exact:
         """A long input has every id and distance up to its length, so each short one is moved by
         several amounts, and must be right under all."""
-        sample, rng = half.short.sample, half.split.rng(self.how)
+        rng = half.split.rng(self.how)
         at, lengths = gaps.drawn_seams(sample, rng), sample.batch.lengths
         beyond = rng.choice(half.long.sample.batch.lengths, len(lengths)) - half.reach
         found = []
@@ -81,6 +87,18 @@ class Moved(Suspect):
                 moved = gaps.with_gaps(sample.batch, at, sizes)
             found.append(exact(half.model, sample.of(moved)))
         return np.all(found, axis=0)
+
+
+def _with_room(sample: Sample, reach: int) -> Sample | None:
+    """Return inputs that can move within `reach` positions: these, or else their first halves."""
+    if np.mean(gaps.room(sample, reach) > 0) >= _MOVABLE:
+        return sample
+    batch = sample.batch
+    lengths = (batch.lengths + 1) // 2
+    symbols = batch.symbols[batch.place < lengths[batch.sequence]]
+    halves = sample.of(replace(batch, symbols=symbols, lengths=lengths))
+    is_movable = gaps.room(halves, reach)[halves.answering] > 0
+    return halves if is_movable.sum() >= _MOVABLE * len(batch) else None
 
 
 @dataclass(frozen=True, eq=False)

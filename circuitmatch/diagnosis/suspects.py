@@ -25,6 +25,10 @@ class Evidence:
     checks: list[tuple[Estimate, Mark]] = field(default_factory=list)
     """Whatever else must hold."""
 
+    @classmethod
+    def lacking(cls, why: str, **figures: float) -> "Evidence":
+        return cls(Estimate(0, 0, 1, 0), figures, why)
+
     @property
     def is_suggestive(self) -> bool:
         """Whether every figure is past its level. On the selection split, that names a cause."""

@@ -195,8 +195,8 @@ STILL_HELD = Mark(0.9, floor=0.8)
 
 # ----- Mending
 
-MENDED = 0.95
-"""A model is mended if it gets this share of the longest test inputs wholly right ..."""
+MENDED = Mark(0.95, floor=0.85)
+"""A model is mended if it gets this share of the test inputs wholly right in every range ..."""
 SHORT_LOSS = 0.01
 """... and no remedy is taken that costs more than this share at the training lengths."""
 SURELY_MENDED = 0.98

@@ -9,7 +9,7 @@ from circuitmatch.alignment.claims import Claim
 from circuitmatch.arguments import check_range, checked
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.inputs import Sequences
-from circuitmatch.diagnosis.lengths import plain_accuracy
+from circuitmatch.diagnosis.lengths import estimate_of, plain_accuracy
 from circuitmatch.errors import ModelError
 from circuitmatch.experiment.binding import Binding, bind
 from circuitmatch.experiment.criteria import MENDED, SHORT_LOSS
@@ -94,15 +94,17 @@ def repair(
     original = original_of(loaded)
     given = read_longer(loaded, program, task, longer, settings)
     splits = split_inputs(bind(loaded, program, task, inputs, settings), settings)
-    given, notes = preparing.longer_inputs(splits, like_the_others(given, splits))
+    is_made_up = given is None and splits.source != "task"
+    given = like_the_others(given, splits)
+    preparing.check_context(splits)
+    given = preparing.made_longer(splits) if is_made_up else given
     ranges = preparing.divided(splits, given)
     max_length = max_length or 2 * preparing.usual_length(splits)
-    journal = Journal(Path(state) if state else None, _identity(splits, ranges, max_length))
+    source, short = preparing.material(splits, ranges, given, max_length)
+    identity = _identity(splits, ranges, max_length) | {"hypothesis": str(hypothesis)}
+    journal = Journal(Path(state) if state else None, identity)
     before = _first_report(splits, given, hypothesis, journal, progress)
-    withheld = given.batch if given else None
-    shop = preparing.workshop(
-        splits, ranges, withheld, before, original, max_length, journal, progress
-    )
+    shop = preparing.workshop(splits, ranges, source, short, before, original, journal, progress)
     is_needed = before.verdict != "disagrees" and not shop.as_it_is.is_enough
     tried = shop.climb(every_remedy) if is_needed else [shop.as_it_is]
     best = chosen(tried)
@@ -116,10 +118,10 @@ def repair(
         chosen=best.remedy.name if best else None,
         remedies=[_measured(x, shop, splits, ranges) for x in tried],
         max_length=shop.source.max_length,
-        source="stretches of the test inputs" if notes else ranges.source,
+        source="stretches of the test inputs" if is_made_up else ranges.source,
         unit=ranges.unit,
         verdict_before=before.verdict,
-        notes=notes + _notes(splits, ranges),
+        notes=[*before.notes, *_notes(splits, ranges)],
         seed=settings.seed,
         versions=versions(),
     )
@@ -185,6 +187,11 @@ def _seen_as(bound: Model, mended: Model) -> Model:
 def _measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> RemedyRecord:
     """Return a remedy with its accuracy on the test split."""
     remedy, samples = tried.remedy, {longer.trained: splits.test.sample} | longer.test
+    short, *long = (
+        plain_accuracy(tried.model, [x], span, longer.is_whole) for span, x in samples.items()
+    )
+    usual = plain_accuracy(shop.model, [splits.test.sample], longer.trained)
+    keeps_short = short.exact_match >= usual.exact_match - SHORT_LOSS
     return RemedyRecord(
         name=remedy.name,
         description=remedy.description,
@@ -195,25 +202,28 @@ def _measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> R
         highest_position=remedy.highest_position,
         selection=tried.score,
         is_harmless=tried.is_harmless,
-        by_length=[plain_accuracy(tried.model, [x], span) for span, x in samples.items()],
+        by_length=[short, *long],
+        keeps_short=keeps_short,
+        mends=keeps_short and all(estimate_of(x).reaches(MENDED) for x in long),
     )
 
 
 def _outcome(record: Mending) -> Outcome:
     if (taken := record.taken) is None:
         return "nothing helps"
-    (short, *long), (usual, *before) = taken.by_length, record.remedies[0].by_length
-    keeps_short = short.exact_match >= usual.exact_match - SHORT_LOSS
-    if keeps_short and all(x.exact_match >= MENDED for x in long):
+    if taken.mends:
         return "mended"
-    gain = sum(x.exact_match - y.exact_match for x, y in zip(long, before, strict=True))
-    return "improved" if gain > 0 else "nothing helps"
+    before = record.remedies[0].by_length[1:]
+    pairs = zip(taken.by_length[1:], before, strict=True)
+    return "improved" if any(x.interval[0] > y.exact_match for x, y in pairs) else "nothing helps"
 
 
 def _notes(splits: Splits, longer: Longer) -> list[str]:
     found = []
     if splits.test.is_whole:
         found.append("The short inputs were so few that all were trained on, and measured on.")
+    if longer.is_whole:
+        found.append("The task has so few strings that those up to --max-length were trained on.")
     if any(len(longer.parts(x)) == 1 for x in longer.test):
         found.append(
             "Some ranges have so few inputs that the remedy was chosen and measured on the same."

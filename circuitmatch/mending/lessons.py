@@ -67,8 +67,9 @@ class Source:
         is_long = is_long and self.max_length > self.trained
         if self._pump:
             pump = self._pump.take(rng.integers(len(self._pump.batch), size=n))
-            lengths = np.where(rng.random(n) < _SHORT, self.trained, self.max_length)
-            return pump.grown(lengths + self._start, rng) if is_long else pump
+            is_short = rng.random(n) < _SHORT
+            lengths = np.where(is_short, pump.batch.lengths, self.max_length + self._start)
+            return pump.grown(lengths, rng) if is_long else pump
         assert self._task
         long = (self.trained + self.max_length) // 2, self.max_length
         size = int((1 - _SHORT) * n) if is_long and self._task.lengths_in(long) else 0
@@ -87,6 +88,12 @@ class Source:
     def allowed(self, batch: Batch) -> Int[np.ndarray, "n"]:
         rows = self.like.of(batch).answering
         return rows[[batch.row(n).tobytes() not in self._withheld for n in rows]]
+
+    @property
+    def most_tokens(self) -> int:
+        return (
+            self._task.tokens_at(self.max_length) if self._task else self.max_length + self._start
+        )
 
     def length_of(self, tokens: int) -> int:
         """Return the length of an input of this many tokens, in the unit of `max_length`."""

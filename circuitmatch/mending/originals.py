@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file, save_model
+from safetensors.torch import save_file
 from torch import nn
 
 from circuitmatch.errors import ModelError
@@ -24,6 +24,7 @@ from circuitmatch.models.importers.module.running import MAX_CONTEXT
 from circuitmatch.models.importers.options import Options
 from circuitmatch.models.importers.stored import Weights
 from circuitmatch.models.loading import is_pretrained, only_checkpoint, shards
+from circuitmatch.models.opened import Opened
 
 Hints = dict[str, Any]
 
@@ -35,6 +36,8 @@ _DESCRIPTIONS = (".json", ".txt", ".model", ".jinja")
 class Original(ABC):
     weights: Weights
     """Those that may be trained, in their own precision. A tied weight is there once."""
+    paths: list[Path]
+    """The files that it was read from."""
 
     @abstractmethod
     def loaded(self, weights: Weights, longest: int) -> Model:
@@ -59,9 +62,15 @@ class Original(ABC):
 def original_of(model: Model) -> Original:
     if (opened := model.opened) is None:
         raise ModelError(f"{model.name} was not loaded by load_model; save it, and give the file")
+    found, path = _in_its_form(opened, model.name), opened.stored
+    found.paths = [*path.glob("*"), path] if isinstance(path, Path) else []
+    return found
+
+
+def _in_its_form(opened: Opened, name: str) -> Original:
     source = opened.stored
     if opened.module is not None:
-        return _OwnModule(opened.module, model.name, source if isinstance(source, Path) else None)
+        return _OwnModule(opened.module, name, source if isinstance(source, Path) else None)
     if isinstance(source, Checkpoint):
         return _OurFile(source, "model.pt")
     assert source is not None
@@ -107,7 +116,11 @@ class _OwnModule(Original):
             path = folder / f"{self._path.stem if self._path else 'model'}.pt"
             torch.save(own.state_dict(), path)
             return path
-        save_model(own, str(folder / self._path.name))
+        # The file has a tied weight once or twice, as the user's way of loading it needs.
+        state = {stored.unwrapped(key): x for key, x in own.state_dict().items()}
+        given = _read(self._path)
+        new = {key: state.get(stored.unwrapped(key), x) for key, x in given.items()}
+        _write(new, folder / self._path.name)
         return folder / self._path.name
 
     def _with(self, weights: Weights) -> nn.Module:

@@ -1,10 +1,12 @@
 """From an analysis to the workshop in which remedies are tried."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from circuitmatch.alignment.claims import read_hypothesis
+from circuitmatch.crasp.sample import Sample
 from circuitmatch.data.batch import Batch
 from circuitmatch.errors import InputError, ModelError
 from circuitmatch.experiment.binding import Binding
@@ -21,6 +23,7 @@ from circuitmatch.mending.tracing import Tracing, traced
 from circuitmatch.progress import Progress
 from circuitmatch.records.hypothesis import HypothesisRecord
 from circuitmatch.records.report import Report
+from circuitmatch.sites import Site
 
 _TIMES = 4
 """A model is mended for this many times its training length, or for its longest longer input."""
@@ -29,25 +32,28 @@ _HELD_OUT = 4
 _SAME_ANSWERS = 0.98
 
 
-def longer_inputs(splits: Splits, given: Binding | None) -> tuple[Binding | None, list[str]]:
-    """Return the user's longer inputs, none if a task draws them, or else some made of theirs."""
-    model, trained = splits.test.model, splits.longest
-    if model.cfg.n_ctx <= trained:
+def check_context(splits: Splits) -> None:
+    if (context := splits.test.model.cfg.n_ctx) <= splits.longest:
         raise InputError(
-            f"the inputs already fill the model's context of {model.cfg.n_ctx} tokens, so there is "
-            "no longer input to mend it for"
+            f"the inputs already fill the model's context of {context} tokens, so there is no "
+            "longer input to mend it for"
         )
-    if given or splits.source == "task":
-        return given, []
+
+
+def made_longer(splits: Splits) -> Binding:
+    """Return longer inputs for a user who has given none, and no task that would draw them."""
+    model, trained = splits.test.model, splits.longest
     rng, pump = splits.settings.rng("made longer"), pump_of(splits.test.sample)
     longest = min(_TIMES * trained, model.cfg.n_ctx, max(LONGEST_DRAWN, 2 * trained))
-    rows = np.resize(rng.permutation(len(pump.batch)), 2 * LONGER.most)
+    # Two that grew from one input are alike, and must not lie in different halves.
+    size = 2 * LONGER.most if splits.test.is_whole else min(len(pump.batch), 2 * LONGER.most)
+    rows = np.resize(rng.permutation(len(pump.batch)), size)
     batch = pump.take(rows).grown(rng.integers(trained + 1, longest + 1, len(rows)), rng).batch
     note = (
-        "No longer inputs were given, so some were made by repeating stretches of the test inputs. "
+        "None were given, so some were made by repeating stretches of the test inputs. "
         "Give real ones with --longer."
     )
-    return replace(splits.bound, batch=batch, notes=[note], name=""), [note]
+    return replace(splits.bound, batch=batch, notes=[note], name="")
 
 
 def divided(splits: Splits, given: Binding | None) -> Longer:
@@ -67,52 +73,69 @@ def usual_length(splits: Splits) -> int:
     return splits.lengths[1] - int(splits.selection.sample.batch.has_bos.all())
 
 
-def workshop(
-    splits: Splits,
-    longer: Longer,
-    given: Batch | None,
-    report: Report,
-    original: Original,
-    max_length: int,
-    journal: Journal,
-    progress: Progress,
-) -> Workshop:
-    """`given` are the user's longer inputs, which are never trained on."""
-    model, real = splits.selection.model, splits.selection.sample
-    longest = max(
-        int(x.batch.lengths.max()) for x in (*longer.selection.values(), *longer.test.values())
-    )
-    short, withheld = real, [] if given is None else [given.with_vocab(real.batch.vocab)]
+def material(
+    splits: Splits, longer: Longer, given: Binding | None, max_length: int
+) -> tuple[Source, Sample]:
+    """Return what draws the inputs to train on, and the short inputs that judge a remedy.
+
+    Nothing that is measured on is drawn, unless a language is so small that nothing else is left.
+    """
+    real, context = splits.selection.sample, splits.test.model.cfg.n_ctx
+    short, withheld = real, list[Batch]()
+    if given and given.batch:
+        withheld.append(given.batch.with_vocab(real.batch.vocab))
+    if not longer.is_whole:
+        withheld += [x.batch for span in longer.test for x in longer.parts(span)]
     if not splits.selection.is_whole:
         size = min(len(real.answering) // _HELD_OUT + 1, TRAINED.most)
         short, real = (real.take(x) for x in np.split(real.answering, [size]))
         withheld += [short.batch, splits.test.sample.batch]
-    task, context = None, model.cfg.n_ctx
-    if splits.source == "task" and splits.bound.task:
-        task = splits.bound.task.over(real.batch.vocab)
-        task = replace(task, max_length=max_length) if task.any_length else task
-        fitting = [n for n in task.lengths_in((1, max_length)) if task.tokens_at(n) <= context]
-        max_length = max(fitting, default=max_length)
-        tokens = task.tokens_at(max_length)
-    else:
-        start = splits.lengths[1] - usual_length(splits)
-        max_length = min(max_length, context - start)
-        tokens = max_length + start
-    source = Source(real, task, splits.lengths, max_length, withheld)
-    reach = min(max(_TIMES * (splits.longest - 1) + 1, longest, tokens), context)
-    progress("Tracing the weights", 0, 1)
-    tracing = _traced(splits, original, reach)
-    progress("Tracing the weights", 1, 1)
+    if splits.source != "task" or splits.bound.task is None:
+        max_length = min(max_length, context - splits.lengths[1] + usual_length(splits))
+        return Source(real, None, splits.lengths, max_length, withheld), short
+    task = splits.bound.task.over(real.batch.vocab)
+    task = replace(task, max_length=max_length) if task.any_length else task
+    fitting = [n for n in task.lengths_in((1, max_length)) if task.tokens_at(n) <= context]
+    return Source(real, task, splits.lengths, max(fitting, default=max_length), withheld), short
+
+
+def workshop(
+    splits: Splits,
+    longer: Longer,
+    source: Source,
+    short: Sample,
+    report: Report,
+    original: Original,
+    journal: Journal,
+    progress: Progress,
+) -> Workshop:
+    model = splits.selection.model
+    longest = max(int(x.batch.lengths.max()) for span in longer.test for x in longer.parts(span))
+    reach = min(
+        max(_TIMES * (splits.longest - 1) + 1, longest, source.most_tokens), model.cfg.n_ctx
+    )
     return Workshop(
-        *(model, original, tracing, source, short, [*longer.selection.values()]),
-        *(_located(report, splits), splits.longest, reach, splits.settings.seed, journal, progress),
+        model=model,
+        original=original,
+        trace=partial(_traced, splits, original, reach),
+        source=source,
+        short=short,
+        longer=[*longer.selection.values()],
+        variables=_located(report, splits),
+        trained=splits.longest,
+        reach=reach,
+        seed=splits.settings.seed,
+        journal=journal,
+        progress=progress,
     )
 
 
 def _traced(splits: Splits, original: Original, reach: int) -> Tracing:
     model, sample = splits.selection.model, RELYING.of(splits.test.model, splits.selection.sample)
+    # A table of positions is rewritten to its end. Any other context is only costly to trace.
+    longest = model.cfg.n_ctx if Site("pos") in model.sites else reach
     try:
-        tracing = traced(original, reach).to(model.device)
+        tracing = traced(original, longest).to(model.device)
     except ModelError as error:
         raise ModelError(f"{model.name} cannot be fine-tuned in its own form: {error}") from None
     ours = Scorer(model.running(tracing.transformer(original.weights)), sample)

@@ -1,6 +1,6 @@
 """The remedies, from the mildest on. Each is made and judged on the selection split alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -51,7 +51,7 @@ class Workshop:
 
     model: Model
     original: Original
-    tracing: Tracing
+    trace: Callable[[], Tracing]
     source: Source
     short: Sample
     longer: Sequence[Sample]
@@ -92,9 +92,10 @@ class Workshop:
         return Tried(remedy, self.model, self._score(self.model), True)
 
     def without_training(self) -> Iterator[Tried]:
+        skeleton = self.tracing.skeleton
         self.progress("Remedies without training", 0, 1)
         yield self._best("sharper scores", ("keys",), (Sharper(self.trained, x) for x in (1, 2)))
-        if reads_distances(self.tracing.skeleton):
+        if reads_distances(skeleton):
             yield self._best("shorter distances", ("distances",), nearer(self.trained, self.reach))
         yield self._best("window", ("distances", "keys"), [SlidingWindow(self.trained)])
         if self._has_late_rows:
@@ -140,7 +141,8 @@ class Workshop:
         length = min(self.source.max_length / self.source.trained * self.trained, self.reach)
         work = BATCH * multiplications(self.model, np.array([length])).sum()
         steps = int(np.clip(TUNING / work, _STEPS, _MOST_STEPS)) // LESSON * LESSON
-        remedy = replace(last, name=f"{last.name}, more steps")
+        text = f'The remedy "{last.name}", and then {steps:,} more steps on the hardest inputs.'
+        remedy = replace(last, name=f"{last.name}, more steps", description=text)
         course = self._course(remedy.name, is_long=True, has_gaps=self._has_positions)
         return self._trained(remedy, replace(course, steps=steps))
 
@@ -201,6 +203,13 @@ class Workshop:
     def _score(self, model: Model) -> float:
         each = [exact(model, x) for x in self.longer]
         return float(min(np.concatenate(each).mean(), each[-1].mean()))
+
+    @cached_property
+    def tracing(self) -> Tracing:
+        self.progress("Tracing the weights", 0, 1)
+        found = self.trace()
+        self.progress("Tracing the weights", 1, 1)
+        return found
 
     @cached_property
     def _ours(self) -> Weights:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from circuitmatch.arguments import checked
-from circuitmatch.data.outputs import write_results
+from circuitmatch.data.outputs import MANIFEST, back_up, check_apart, write_results
 from circuitmatch.mending.originals import Original
 from circuitmatch.models import Model
 from circuitmatch.models.importers.stored import Weights
@@ -80,12 +80,20 @@ class Mended:
             "remedies.tex": to_latex(self.remedies.drop(columns=["change", "description"])),
             **{f"remedies.{kind}": picture(figure, kind) for kind in ("png", "pdf")},
         }
-        # An earlier repair's second report must not pass for this one's.
-        write_results(folder, files, precious=[WEIGHTS] if self.after else [WEIGHTS, "after"])
+        check_apart((folder / x for x in files), self._original.paths)
+        write_results(folder, files, precious=[WEIGHTS] if self._lies_apart(folder) else [])
         self.before.save(folder / "before")
         if self.after:
             self.after.save(folder / "after")
+        elif (folder / "after" / MANIFEST).is_file():
+            # An earlier repair's report must not pass for this one's.
+            back_up(folder / "after")
         return None if path is None else folder / WEIGHTS / path
+
+    def _lies_apart(self, folder: Path) -> bool:
+        """Return whether the model that was given lies outside the subfolder of weights."""
+        own = (folder / WEIGHTS).resolve()
+        return not any(x.resolve().is_relative_to(own) for x in self._original.paths)
 
     def _weight_files(self) -> tuple[dict[str, bytes], Path | None]:
         if self.record.taken is None or self.change:

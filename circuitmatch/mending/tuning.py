@@ -68,7 +68,7 @@ class Tuner:
         vectors = [x.requires_grad_() for x in self._free if x.ndim < 2]
         sizes = [float(x.detach().square().mean().sqrt()) for x in matrices]
         groups = [{"params": [x], "size": y} for x, y in zip(matrices, sizes, strict=True)]
-        groups.append({"params": vectors, "size": float(np.median(sizes))})
+        groups.append({"params": vectors, "size": float(np.median(sizes or [1]))})
         self._optimizer = torch.optim.Adam(
             groups, betas=(0.9, 0.98), fused=model.device.type != "mps"
         )

@@ -26,6 +26,10 @@ class RemedyRecord(Record):
     """Whether it kept the short inputs of that split."""
     by_length: list[Accuracy]
     """On the test split, with the training lengths first."""
+    keeps_short: bool
+    """Whether it keeps the short inputs of the test split too."""
+    mends: bool
+    """Whether it does that, and reaches the mark in every range of longer ones."""
 
 
 class Mending(Record):

@@ -22,7 +22,7 @@ def summary(record: Mending) -> str:
     if record.outcome == "disagrees":
         return (
             "The model does not give the program's answers at the training lengths, so training on "
-            "them would teach it another task. Nothing was tried; correct the program first."
+            "them would teach it another task. Nothing was tried; check the program and the inputs."
         )
     if record.outcome == "not needed":
         return f"The model already gets {_figure(before)} of whole sequences right {where}."
@@ -41,8 +41,8 @@ def summary(record: Mending) -> str:
     for plain in (x for x in record.remedies if x.name == BASELINE and x is not taken):
         said.append(f"Plain training gives {plain.by_length[-1].exact_match:.2f}.")
     if record.outcome != "mended":
-        said.append("That falls short of a mended model; a greater --max-length may do more.")
-    others = [x for x in record.remedies if x.change and x is not taken and _mends(x)]
+        said.append(_shortfall(taken))
+    others = [x for x in record.remedies if x.change and x is not taken and x.mends]
     said += [f"With no training, this mends it too: {x.change}." for x in others[:1]]
     return " ".join([*said, _verdicts(record)])
 
@@ -62,8 +62,12 @@ def _cost(remedy: RemedyRecord) -> str:
     )
 
 
-def _mends(remedy: RemedyRecord) -> bool:
-    return remedy.is_harmless and all(x.exact_match >= MENDED for x in remedy.by_length)
+def _shortfall(remedy: RemedyRecord) -> str:
+    if not remedy.keeps_short:
+        return "It costs too many of the short inputs for a mended model."
+    if all(x.exact_match >= MENDED.level for x in remedy.by_length[1:]):
+        return "The longer inputs are too few to show that it is mended; give more with --longer."
+    return "That falls short of a mended model; a greater --max-length may do more."
 
 
 def _verdicts(record: Mending) -> str:

@@ -1,9 +1,11 @@
 """Weights that are changed through our transformer must mean the same in the user's own form."""
 
 import json
+import runpy
 
 import pytest
 import torch
+from safetensors.torch import load_file, load_model, save_file, save_model
 from transformers import AutoModelForCausalLM
 
 import circuitmatch as cm
@@ -19,6 +21,14 @@ from tests.models.tiny import native, tiny
 IDS = torch.randint(6, (2, 20), generator=torch.Generator().manual_seed(0))
 QUICK = ["a table by distance", "a gain for each head", "an activation with weights"]
 QUICK_FILES = ["lightning_gpt2.ckpt", "ht_pickled_config.pt", "gpt2_nope", "nanogpt_ckpt.pt"]
+TIED = """
+from tests.data.ordinary.models import Decoder
+
+def net():
+    model = Decoder(6, 1, "learned", classes=6, width=16)
+    model.head.weight = model.embed.weight
+    return model
+"""
 
 
 def disturbed(model):
@@ -90,6 +100,21 @@ def test_a_hugging_face_model_stays_one_and_keeps_its_ties(kind, tmp_path):
 def test_a_live_bridge_is_copied_as_one():
     original, weights, ours = disturbed(cm.load_model(native(), "cpu"))
     assert_close(ours, original.module(weights)(IDS))
+
+
+@pytest.mark.parametrize("is_twice", [True, False])
+def test_tied_weights_are_saved_as_the_users_file_had_them(is_twice, tmp_path):
+    (tmp_path / "net.py").write_text(TIED)
+    net, path = runpy.run_path(str(tmp_path / "net.py"))["net"], tmp_path / "net.safetensors"
+    if is_twice:
+        save_file({key: x.clone() for key, x in net().state_dict().items()}, path)
+    else:
+        save_model(net(), path)
+    original, weights, ours = disturbed(cm.load_model(path, module=f"{tmp_path / 'net.py'}:net"))
+    (tmp_path / "out").mkdir()
+    fresh, saved = net(), original.save(weights, tmp_path / "out")
+    fresh.load_state_dict(load_file(saved)) if is_twice else load_model(fresh, saved)
+    assert_close(ours, fresh(IDS))
 
 
 def test_a_model_without_positions_gets_none_and_a_frozen_weight_stays():

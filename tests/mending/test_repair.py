@@ -1,6 +1,7 @@
 """Mending a model, from the command line and from Python."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,9 @@ from safetensors.torch import load_model
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
+from circuitmatch.experiment.binding import bind
+from circuitmatch.experiment.longer import drawn_longer
+from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.mending import remedies, tuning
 from tests.conftest import ROOT
 from tests.data.ordinary import models
@@ -170,14 +174,44 @@ def test_a_model_is_not_trained_on_another_tasks_labels(taught):
 def test_without_longer_inputs_some_are_made_and_earlier_weights_are_kept(tmp_path):
     given = {"inputs": LEAD / "inputs.txt", "settings": SMALL}
     result = cm.repair(LEAD, LEAD / "program.crasp", **given)
-    assert "--longer" in result.record.notes[0]
+    assert any("Give real ones with --longer" in x for x in result.record.notes)
     assert result.record.remedies[0].by_length[-1].lengths[1] > 48
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/model.safetensors").write_text("earlier")
+    saved = result.save(tmp_path)
+    first = (saved / "model.safetensors").read_bytes()
+    again = cm.repair(LEAD, LEAD / "program.crasp", max_length=20, **given)
     with pytest.warns(Warning, match="moved to"):
-        saved = result.save(tmp_path)
-    assert (tmp_path / "model.1/model.safetensors").read_text() == "earlier"
+        again.save(tmp_path)
+    assert (tmp_path / "model.1/model.safetensors").read_bytes() == first
     assert cm.load_model(saved).cfg == result.model.cfg
+
+
+@pytest.mark.usefixtures("briefly", "unrendered")
+def test_a_tasks_test_inputs_are_not_drawn_and_the_given_file_is_not_replaced(
+    taught, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(remedies.Workshop, "without_training", lambda _: [])
+    (tmp_path / "model").mkdir()
+    (path := tmp_path / "model/d2.pt").write_bytes(D2[0].read_bytes())
+    # With so few strings of these lengths, training would soon draw them all.
+    settings = replace(SMALL, lengths=(2, 12), sequences=64)
+    result = cm.repair(path, D2[1], max_length=18, settings=settings)
+    splits = split_inputs(
+        bind(result.model, cm.load_program(D2[1]), None, None, settings), settings
+    )
+    measured = rows(*(x.batch for x in drawn_longer(splits).test.values()))
+    assert min(len(x.split()) for x in measured) < max(x.lengths.max() for x in taught)
+    assert measured.isdisjoint(rows(*taught)) and result.record.chosen
+    with pytest.raises(cm.CircuitMatchError, match="also an input"):
+        result.save(tmp_path)
+    assert path.read_bytes() == D2[0].read_bytes()
+
+
+@pytest.mark.usefixtures("briefly")
+def test_two_longer_inputs_show_no_mended_model():
+    short, longer = (cm.tasks.get("d2").sample(*x) for x in ((400, (2, 20)), (2, (36, 40))))
+    result = cm.repair(*D2, inputs=short, longer=longer, settings=SMALL)
+    assert result.outcome != "mended" and not any(x.mends for x in result.record.remedies)
+    assert max(x.by_length[-1].exact_match for x in result.record.remedies) == 1
 
 
 def test_what_cannot_be_mended_is_refused_by_its_cause(monkeypatch):

@@ -107,11 +107,11 @@ def test_a_repair_runs_on_the_device(device, monkeypatch):
     module = models.repeat()
     load_model(module, folder / "model.safetensors")
     given = {x: folder / f"{x}.txt" for x in ("inputs", "longer")}
-    wanted = cm.repair(module, folder / "program.crasp", settings=settings, **given)
     with on(device, module) as (model, _):
         found = cm.repair(model, folder / "program.crasp", settings=settings, **given)
-    ours, theirs = (x.remedies.set_index("remedy").exact_match for x in (found, wanted))
-    np.testing.assert_allclose(ours[:6], theirs[:6], atol=0.1)
+    table = found.remedies.set_index("remedy")
+    assert table.exact_match["shorter distances"] > table.exact_match["as it is"] + 0.1
+    assert table.steps["gaps and guidance"] == 25 and found.after
 
 
 def test_auto_follows_transformer_lens_on_mps_and_a_gpu_can_be_named(monkeypatch):

@@ -70,7 +70,7 @@ class Tuner:
         groups = [{"params": [x], "size": y} for x, y in zip(matrices, sizes, strict=True)]
         groups.append({"params": vectors, "size": float(np.median(sizes or [1]))})
         self._optimizer = torch.optim.Adam(
-            groups, betas=(0.9, 0.98), fused=model.device.type != "mps"
+            groups, betas=(0.9, 0.98), fused=model.device.type in ("cpu", "cuda")
         )
         self.step, self.most_tokens, self.highest_position = 0, 0, 0
         self._hardest: Pump | None = None

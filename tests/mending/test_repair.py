@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_model
+from torch import nn
 
 import circuitmatch as cm
 from circuitmatch.errors import ModelError
@@ -99,6 +100,50 @@ def test_a_users_module_comes_back_in_its_own_class(taught):
     right = [(x(ids).argmax(-1)[:, 1:] == wanted).all(1).float().mean() for x in (module, fresh)]
     assert right[0] < 0.7 and right[1] >= 0.9
     assert max(x.lengths.max() for x in taught) <= 65 < max(x.position_ids.max() for x in taught)
+
+
+class Classifier(nn.Module):
+    """It has fixed sinusoids, dropout, no start token, and one logit at its last position."""
+
+    def __init__(self):
+        super().__init__()
+        angles = torch.arange(128)[:, None] * 1e4 ** (-torch.arange(16) / 16)
+        self.register_buffer("waves", torch.cat([angles.sin(), angles.cos()], 1))
+        layer = nn.TransformerEncoderLayer(32, 2, 64, 0.1, batch_first=True)
+        self.tokens, self.output = nn.Embedding(3, 32), nn.Linear(32, 1)
+        self.body = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def forward(self, ids):
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        return self.output(self.body(self.tokens(ids) + self.waves[: ids.shape[1]], mask)[:, -1])
+
+
+@pytest.mark.slow
+def test_a_classifier_with_fixed_positions_is_mended_and_keeps_them():
+    torch.manual_seed(0)
+    rng, module = np.random.default_rng(0), Classifier()
+
+    def drawn(n, low, high):
+        length = rng.integers(low, high + 1)
+        rows = [rng.choice(3, length, p=rng.dirichlet([6, 6, 3])) for _ in range(n)]
+        ids = torch.from_numpy(np.stack(rows))
+        return ids, (ids == 0).sum(1) > (ids == 1).sum(1)
+
+    def words(n, low, high):
+        return [" ".join("abc"[k] for k in drawn(1, low, high)[0][0]) for _ in range(n)]
+
+    optimizer = torch.optim.Adam(module.parameters())
+    for step in range(900):
+        (ids, labels), optimizer.param_groups[0]["lr"] = drawn(48, 6, 16), 3e-3 * (1 - step / 900)
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(module(ids)[:, 0], labels.float()).backward()
+        optimizer.step()
+    program = cm.parse_program("vocab a b c\nLEAD := #[j <= i] Q_a - #[j <= i] Q_b\nM := LEAD > 0")
+    given = {"inputs": words(1_200, 6, 16), "longer": words(400, 49, 64)}
+    mended = cm.repair(module, program, settings=cm.Settings(pairs=64), **given).module
+    ids, labels = drawn(1_000, 64, 64)
+    before, after = (((x(ids)[:, 0] > 0) == labels).float().mean() for x in (module.eval(), mended))
+    assert before < 0.92 and after >= 0.95 and mended.waves.equal(module.waves)
 
 
 @pytest.mark.usefixtures("briefly")

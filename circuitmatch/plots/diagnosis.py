@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say, tidy
+from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
 from circuitmatch.records.diagnosis import Accuracy, Blame, Cause, Diagnosis, RepairRecord
 from circuitmatch.records.report import Report
 from circuitmatch.sites import joined
@@ -98,11 +98,9 @@ def plot_causes(report: Report, ax: Axes | None = None) -> Axes:
     ax.set_xticks(np.linspace(0, 1, 5))
     ax.invert_yaxis()
     ax.set_title("Share of the loss at length", loc="left")
-    caption(
-        ax,
-        "Lines are 95% intervals, and grey bars are not confirmed. The steps' shares add up. Each "
-        "cause is tried alone, so theirs need not.",
-    )
+    note = "Lines are 95% intervals, and grey bars are not confirmed.\n"
+    note += "Steps' shares add up. Each cause is tried alone, so theirs need not."
+    ax.set_xlabel(note, color=GREY, size=8)
     return plain(ax)
 
 

@@ -9,6 +9,7 @@ import circuitmatch as cm
 from circuitmatch.probes import StepProbe
 from circuitmatch.records.comparison import Comparison
 from circuitmatch.records.discovery import Summary
+from circuitmatch.records.mending import Mending
 from circuitmatch.sweep import read_results
 from circuitmatch.training import Recipe, train
 from tests.conftest import ROOT
@@ -73,8 +74,10 @@ def test_the_manifest_tells_our_files_from_those_that_were_changed(tmp_path):
     assert [x.name for x in tmp_path.glob("*.1.*")] == ["hypothesis.1.json"]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(Comparison, "compare"), (Summary, "discovery")])
-def test_a_comparison_and_a_discovery_open_whole(kind, name):
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Comparison, "compare"), (Summary, "discovery"), (Mending, "repair")]
+)
+def test_a_comparison_a_discovery_and_a_repair_open_whole(kind, name):
     path = STORED / f"{name}.json"
     assert is_whole(kind.model_validate_json(path.read_text()), path)
 

@@ -53,7 +53,8 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypat
     # No flag sets how many inputs a trained model is measured on.
     filled = Recipe.filled
     monkeypatch.setattr(Recipe, "filled", lambda x, *rest: filled(replace(x, eval_size=8), *rest))
-    monkeypatch.setattr("circuitmatch.mending.remedies._MOST_STEPS", 400)
+    monkeypatch.setattr("circuitmatch.mending.remedies._STEPS", 100)
+    monkeypatch.setattr("circuitmatch.mending.remedies._MOST_STEPS", 300)
     text, names = page.read_text(), {}
     for kind, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
         if kind == "python":

@@ -106,7 +106,7 @@ def test_a_tasks_strings_have_all_that_it_draws(task):
     assert drawn <= {*map(tuple, every)} and len(every) < len(task.alphabet) ** 6
 
 
-@pytest.mark.parametrize("seed", [0, 22, 19, *slow(3, 4, 11, 49)])
+@pytest.mark.parametrize("seed", [0, 22, *slow(3, 4, 11, 19, 49)])
 def test_a_planted_fault_is_blamed_and_the_sound_model_is_not(seed):
     case = planted(seed)
     given = {"inputs": case.inputs, "longer": case.longer, "settings": BRIEF}

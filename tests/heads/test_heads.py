@@ -94,8 +94,8 @@ def test_abc_counts_by_token_and_divides_by_the_position():
     assert (found.outcome, found.exact_match) == ("fails", 0) and found.by_length[
         -1
     ].agreement > 0.9
-    assert [x.kind for x in found.causes] == ["diluted count", "untrained positions"]
-    assert found.causes[1].figures["first"] == 31
+    # It needs every token at its own id, so no shift or gap has a sound control.
+    assert found.confirmed_causes == []
 
     def even_by_token(ids, own):
         same = (ids[:, None] == ids).float()

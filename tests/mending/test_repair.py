@@ -197,6 +197,7 @@ def test_if_nothing_helps_it_says_so_and_writes_no_weights(monkeypatch, tmp_path
     assert "No remedy helps" in result.record.summary
 
 
+@pytest.mark.slow
 def test_a_change_of_code_is_reported_as_one(monkeypatch, tmp_path, unrendered):
     monkeypatch.setattr(remedies, "_RATE", 0)
     monkeypatch.setattr(remedies, "_STEPS", 25)
@@ -251,6 +252,7 @@ def test_a_tasks_test_inputs_are_not_drawn_and_the_given_file_is_not_replaced(
     assert path.read_bytes() == D2[0].read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("briefly")
 def test_two_longer_inputs_show_no_mended_model():
     short, longer = (cm.tasks.get("d2").sample(*x) for x in ((400, (2, 20)), (2, (36, 40))))

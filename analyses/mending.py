@@ -126,6 +126,7 @@ def summary(table: pd.DataFrame) -> None:
         "by_plain",
         "implements",
     ]
+    pd.set_option("display.width", 120, "display.max_columns", None)
     print(
         pd.concat(
             [models.groupby("positions")[counted].sum(), models[counted].sum().to_frame("all").T]

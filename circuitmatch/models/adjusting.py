@@ -42,7 +42,7 @@ class Nearer:
         if not self.near:
             return f"multiply the positions in every rotation and bias by {self.ratio:.3g}"
         new = f"{self.near} + {self.ratio:.3g} * (d - {self.near})" if self.ratio else self.near
-        return f"in every rotation and bias, take each distance d over {self.near} to be {new}"
+        return f"take each distance d over {self.near} to be {new} in every rotation and bias"
 
 
 @dataclass(frozen=True)

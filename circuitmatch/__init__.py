@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from circuitmatch.discovery.api import discover
     from circuitmatch.experiment.settings import Settings
     from circuitmatch.heads.api import describe_heads
+    from circuitmatch.languages.decision import decide
     from circuitmatch.mending.api import repair
     from circuitmatch.mending.result import Mended
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
+    from circuitmatch.verification.api import verify
 
 __all__ = [
     "Alignment",
@@ -36,6 +38,7 @@ __all__ = [
     "analyze",
     "compare",
     "compile",
+    "decide",
     "describe_heads",
     "discover",
     "load_model",
@@ -45,6 +48,7 @@ __all__ = [
     "repair",
     "tasks",
     "validate",
+    "verify",
 ]
 
 # torch and TransformerLens take seconds to import, and the interpreter needs neither.
@@ -54,6 +58,8 @@ _LAZY = {
     "validate": "result",
     "compare": "comparison.api",
     "discover": "discovery.api",
+    "decide": "languages.decision",
+    "verify": "verification.api",
     "repair": "mending.api",
     "Mended": "mending.result",
     "describe_heads": "heads.api",

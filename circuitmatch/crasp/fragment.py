@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.program import Program
+from circuitmatch.crasp.structure import uses
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,12 @@ class Fragment:
     depth: int
     """How deeply counts are nested."""
     unused: tuple[str, ...]
+    layers: int
+    """Of a transformer in which a head takes each count, and an MLP the logic between counts."""
 
     @property
     def name(self) -> str:
-        return ", ".join(x for x in ("periodic", "local") if getattr(self, x)) or "plain"
+        return fragment_name(bool(self.periodic), bool(self.local))
 
     @property
     def needs_positions(self) -> bool:
@@ -28,7 +31,7 @@ class Fragment:
         return bool(self.periodic or self.local)
 
     def __str__(self) -> str:
-        lines = [f"Fragment: {self.name}", f"Depth: {self.depth}"]
+        lines = [f"Fragment: {self.name}", f"Depth: {self.depth}", f"Layers: {self.layers}"]
         for label, steps in (
             ("Periodic", self.periodic),
             ("Local", self.local),
@@ -39,6 +42,10 @@ class Fragment:
         without = "not predicted by this program" if self.needs_positions else "predicted"
         lines.append("Length generalization with learned positions (APE): predicted")
         return "\n".join([*lines, f"Length generalization with no positions (NoPE): {without}"])
+
+
+def fragment_name(is_periodic: bool, is_local: bool) -> str:
+    return ", ".join(["periodic"] * is_periodic + ["local"] * is_local) or "plain"
 
 
 def fragment(program: Program) -> Fragment:
@@ -66,7 +73,42 @@ def fragment(program: Program) -> Fragment:
         for test in (_is_periodic, _is_local)
     )
     unused = tuple(step.name for step in program.steps if step.name not in live)
-    return Fragment(periodic, local, max(map(depth, results)), unused)
+    return Fragment(periodic, local, max(map(depth, results)), unused, _layers(program, results))
+
+
+def _layers(program: Program, results: list[s.Expr]) -> int:
+    """Count sublayers: the embedding is 0, a layer's heads are odd, and its MLP is even."""
+    ready: dict[str, tuple[int, int]] = {}
+
+    def sublayers(expr: s.Expr) -> tuple[int, int]:
+        """Return the last head that it needs, and the sublayer after which a head can read it."""
+        if isinstance(expr, s.Ref):
+            return ready[expr.name]
+        inner = [sublayers(x) for x in expr.children]
+        head, readable = (max((x[k] for x in inner), default=0) for k in (0, 1))
+        if isinstance(expr, s.Count) and expr.far != 0:
+            head = readable + 1 + readable % 2
+            return head, head
+        is_linear = isinstance(expr, s.Not | s.Count) or _tests_one_position(expr)
+        if is_linear or not expr.children or not (head or _reads_position(program, expr)):
+            return head, readable
+        return head, max(head + 1, 2)
+
+    for step in program.steps:
+        ready[step.name] = sublayers(step.expr)
+    return max(1, *((sublayers(x)[0] + 1) // 2 for x in results))
+
+
+def _tests_one_position(expr: s.Expr) -> bool:
+    """Return whether it is like PRED, whose count is 0 or 1 and so is already the Boolean."""
+    match expr:
+        case s.Compare(_, s.Count(_, near, far), s.Number()):
+            return near == far
+    return False
+
+
+def _reads_position(program: Program, expr: s.Expr) -> bool:
+    return expr.has(s.Periodic) or any(uses(program, x, s.Periodic) for x in expr.steps)
 
 
 def _is_periodic(expr: s.Expr) -> bool:

@@ -22,8 +22,8 @@ MAX_LINE = 10_000
 MAX_CODE = 200_000
 MAX_NESTING = 100
 
-_TIES = ("vocab", "classes", "task", "predict", "score")
-_KEYWORD = re.compile(r"\s*(vocab|task|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))")
+_TIES = ("vocab", "classes", "task", "language", "predict", "score")
+_KEYWORD = re.compile(r"\s*(vocab|task|language|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))")
 
 
 @checked
@@ -103,6 +103,9 @@ def _parse(source: str, name: str) -> Program:
     ]
     if not resolver.steps:
         raise ProgramError("the program has no steps; write one as NAME := EXPR")
+    if ties["task"] and ties["language"]:
+        cause = "a task and a language both draw inputs; keep one of the two lines"
+        raise ProgramError(cause, ties["language"][0][0], 1)
     program = Program(
         steps=tuple(resolver.steps.values()),
         outputs=tuple(outputs),
@@ -112,6 +115,7 @@ def _parse(source: str, name: str) -> Program:
         name=name,
         source=source,
         classes=_vocab(*ties["classes"][0]) if ties["classes"] else None,
+        language=_language(*ties["language"][0]) if ties["language"] else None,
     )
     program.check_bounds(1, len(program.vocab or "1"))
     return program
@@ -127,7 +131,7 @@ def _lines(source: str) -> dict[int, Line]:
         start = text.lstrip()
         if not start or start.startswith("//") or re.match(r"#(?!\s*import\b)", start):
             continue
-        if not start.startswith(("vocab", "classes ")):
+        if not start.startswith(("vocab", "classes ", "language ")):
             code += len(text)
             if len(text) > MAX_LINE:
                 cause = f"a line may have at most {MAX_LINE:,} characters; split it into steps"
@@ -162,6 +166,14 @@ def _task(number: int, line: Line) -> str:
     if len(words) != 2:
         raise ProgramError("a task line gives one name: task NAME", number, 1)
     return words[1]
+
+
+def _language(number: int, line: Line) -> str:
+    text = "".join(line.text.split(None, 1)[1:])
+    if not re.fullmatch(rf"{QUOTED}|\{{.*\}}", text):
+        cause = 'a language line gives a regular expression in double quotes: language "(ab)*"'
+        raise ProgramError(cause, number, 1)
+    return text
 
 
 @cache

@@ -34,6 +34,8 @@ class Program:
     source: str = field(default="", compare=False, repr=False)
     classes: Vocab | None = None
     """The names of the logits, where they are not the input tokens."""
+    language: str | None = None
+    """The text of the `language` line: an expression in its quotes, or an automaton in JSON."""
 
     def __post_init__(self) -> None:
         for symbol in (x.token for x in self.outputs if self.classes and not x.token.is_index):
@@ -46,7 +48,7 @@ class Program:
             self._check_tokens(self.vocab)
 
     def __str__(self) -> str:
-        ties = (("vocab", self.vocab), ("classes", self.classes), ("task", self.task))
+        ties = [(x, getattr(self, x)) for x in ("vocab", "classes", "task", "language")]
         scoring = [format_scoring(self.scoring)] if self.scoring else []
         blocks = [
             [f"{keyword} {value}" for keyword, value in ties if value],

@@ -9,6 +9,7 @@ from circuitmatch.arguments import checked
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.errors import InputError, brief, suggest
 from circuitmatch.tasks import algorithmic, languages
+from circuitmatch.tasks.regular import line_name, line_task
 from circuitmatch.tasks.task import Task
 
 FILES = "CIRCUITMATCH_TASKS"
@@ -87,12 +88,30 @@ def get(name: str) -> Task:
     ('a', 'b')
     """
     known = _known()
+    if task := line_task(name):
+        return task
     if name.lower() not in known:
         hint = (
             suggest(name, known) or "; circuitmatch tasks lists them, and --tasks FILE adds yours"
         )
         raise InputError(f"there is no built-in task {name}{hint}")
     return known[name.lower()]
+
+
+def is_known(name: str) -> bool:
+    return name.lower() in _known() or line_task(name) is not None
+
+
+def task_name(program: Program) -> str | None:
+    """Return the name of the task that draws a program's inputs, by either of the two lines."""
+    return program.task or line_name(program)
+
+
+def drawn_by(program: Program, task: Task | None) -> Program:
+    """Return the program with the line that names this task, if there is such a line."""
+    if task and task.language and line_task(task.name):
+        return replace(program, task=None, language=task.language.text)
+    return replace(program, task=task.name if task and is_known(task.name) else None, language=None)
 
 
 def task_files() -> list[str]:

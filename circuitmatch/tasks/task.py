@@ -11,6 +11,7 @@ from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special
 from circuitmatch.errors import InputError
+from circuitmatch.languages.language import Language
 
 _MOST_DRAWN = 10_000_000
 
@@ -64,6 +65,10 @@ class Task:
     """Whether `draw` also works beyond `max_length`."""
     strings: Callable[[int], Iterable[list[str]]] | None = None
     """Every input of length `n`; for a language, every prefix of that length."""
+    language: Language | None = None
+    """The regular language, if the task is made of one."""
+    near_misses: bool = False
+    """Whether it also draws strings that are outside that language."""
 
     def over(self, vocab: Vocab) -> "Task":
         """Return the task for a vocabulary that may have other symbols than ours."""

@@ -18,6 +18,7 @@ from circuitmatch.data.inputs import Sequences, read_lines
 from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, Notice
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import task_name
 from circuitmatch.tasks.task import Defaults
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
@@ -70,7 +71,7 @@ def training_data(
         if given:
             raise InputError(f"{source.name} draws its own inputs; --inputs are for a program")
         return _of_task(source, declared or source.vocab, recipe)
-    task = tasks.get(source.task) if source.task else None
+    task = tasks.get(name) if (name := task_name(source)) else None
     vocab = source.vocab or declared or (task.vocab if task else None)
     if recipe.curriculum and (given or not task):
         raise InputError("a curriculum needs a task, which draws inputs of any length")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import OUTPUT, own_count, separate_counts, with_children
+from circuitmatch.data.vocab import BOS
 
 MOST_MEMBERS = 64
 """A family up to this size has a dimension for each member."""
@@ -19,7 +20,7 @@ def lifted(program: Program) -> Program:
     """Return the same answers, with each count a step whose body a head can read linearly."""
     program = separate_counts(program)
     steps: list[s.Step] = []
-    tables = looked_up(program)
+    tables, has_bos = looked_up(program), BOS in (program.vocab or ())
 
     def add(owner: str, expr: s.Expr, scope: tuple[s.Index, ...], is_boolean: bool) -> s.Ref:
         name = f"{owner}.part{len(steps)}"
@@ -44,7 +45,13 @@ def lifted(program: Program) -> Program:
                 count = replace(count, body=add(name, count.body, step.indices, True))
                 expr = with_children(expr, [count, expr.children[1]]) if step.is_boolean else count
             # No head of low rank leaves out the nearest positions and weighs all others evenly.
-            if count.near and count.far is None:
+            if (count.near, count.far) == (1, None):
+                # A head would need positions to find the current one, and the MLP has it at hand.
+                start = s.IsToken(s.Symbol(BOS))
+                is_counted = s.Logic("and", (count.body, s.Not(start))) if has_bos else count.body
+                own = s.Conditional(is_counted, s.Number(1), s.Number(0))
+                expr = s.Arithmetic("-", add(name, s.Count(count.body), step.indices, False), own)
+            elif count.near and count.far is None:
                 every, nearest = (s.Count(count.body, 0, far) for far in (None, count.near - 1))
                 parts = (add(name, x, step.indices, False) for x in (every, nearest))
                 expr = s.Arithmetic("-", *parts)

@@ -73,7 +73,13 @@ class GuidedRun(TrainingRun):
         short = data.draw(max(_LONGER_TOKENS // data.context, 16), data.bins[0], rng)
         # The edge of the counts that are seen is learnt worst, so it is put beyond the context.
         margin = data.context * (self.recipe.bins - 1) // (4 * self.recipe.bins)
-        longer = lengthened(short, data.context + margin, rng)
+        if data.task and data.task.near_misses:
+            # Joined words would nearly all be outside the language from early on.
+            size = data.context + margin
+            longer = replace(data.task, max_length=size).sample(len(short), (size // 2, size), rng)
+            longer = longer.with_vocab(data.vocab)
+        else:
+            longer = lengthened(short, data.context + margin, rng)
         self.guide = Guide(self.model, self.layout, longer, self._everywhere)
 
     def finished(self) -> Any:

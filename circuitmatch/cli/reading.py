@@ -19,6 +19,8 @@ from circuitmatch.data.outputs import write_keeping
 from circuitmatch.data.reading import spaced
 from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError
+from circuitmatch.tasks.registry import task_name
+from circuitmatch.tasks.regular import language_of
 
 # A wheel has them in the package, and a checkout beside it.
 _EXAMPLES = [Path(__file__).parents[k] / "examples" for k in (1, 2)]
@@ -41,7 +43,7 @@ def run(
     words = " ".join(tokens or []).split()
     if bool(words) == bool(inputs):
         raise InputError("give either tokens or --inputs FILE")
-    vocab = parsed.vocab or (known.get(parsed.task).vocab if parsed.task else None)
+    vocab = parsed.vocab or (known.get(name).vocab if (name := task_name(parsed)) else None)
     named = {symbol.name for symbol in parsed.literals()}
     lines, notes = {"the input": spaced(words, vocab, named)}, list[str]()
     if vocab and keep_empty and BOS not in vocab:
@@ -69,7 +71,9 @@ def check(
 
     Example: circuitmatch check examples/aastar.crasp
     """
-    found = fragment(load_program(program))
+    parsed = load_program(program)
+    language_of(parsed)  # The parser does not read the expression, and a fault in it shows here.
+    found = fragment(parsed)
     predicted = {"ape": True, "nope": not found.needs_positions}
     typer.echo(
         json.dumps({"fragment": found.name, **asdict(found), **predicted})

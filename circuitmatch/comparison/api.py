@@ -26,6 +26,7 @@ from circuitmatch.records.comparison import Comparison
 from circuitmatch.result import Alignment
 from circuitmatch.stages import full_report
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import are_one_task, task_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,13 +102,15 @@ def compare(
     if len(parsed) < 2:
         raise InputError("comparing takes at least two programs")
     loaded, settings = load_model(model), settings or Settings()
-    named = {x.task for x in parsed if x.task}
-    if task is None and inputs is None and len(named) > 1:
+    vocab = next((x.vocab for x in parsed if x.vocab), None)
+    parsed = [replace(x, vocab=x.vocab or vocab) for x in parsed]
+    named = {name: x for x in parsed if (name := task_name(x))}
+    if task is None and inputs is None and not are_one_task(named):
         raise InputError(
             f"the programs name different tasks ({', '.join(sorted(named))}); give --task"
         )
-    vocab = next((x.vocab for x in parsed if x.vocab), None)
-    parsed = [replace(x, vocab=x.vocab or vocab, task=min(named, default=None)) for x in parsed]
+    lead = named[min(named)] if named else parsed[0]
+    parsed = [replace(x, task=lead.task, language=lead.language) for x in parsed]
     bound = [bind(loaded, x, task, inputs, settings) for x in parsed]
     given = [read_longer(loaded, x, task, longer, settings) for x in parsed]
     labels = [readable(Path(x.name).name) for x in parsed]

@@ -20,6 +20,7 @@ from circuitmatch.errors import InputError, ProgramError, suggest
 from circuitmatch.models import Model, load_model
 from circuitmatch.models.checkpoint import Checkpoint
 from circuitmatch.sites import Site, names, site_set
+from circuitmatch.tasks.registry import task_name
 
 CONTEXT = 320
 MAX_CONTEXT = 4_096
@@ -127,9 +128,10 @@ def compile(
 
 
 def _vocab(program: Program) -> Vocab:
-    if program.vocab or program.task:
-        return program.vocab or tasks.get(program.task or "").vocab
-    return program.infer_vocab([[BOS]])
+    if program.vocab:
+        return program.vocab
+    name = task_name(program)
+    return tasks.get(name).vocab if name else program.infer_vocab([[BOS]])
 
 
 def _check_size(program: Program, what: str, needed: int, limit: int) -> None:

@@ -23,7 +23,9 @@ MAX_CODE = 200_000
 MAX_NESTING = 100
 
 _TIES = ("vocab", "classes", "task", "language", "predict", "score")
-_KEYWORD = re.compile(r"\s*(vocab|task|language|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))")
+_KEYWORD = re.compile(
+    r"\s*(vocab|task|language|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))"
+)
 
 
 @checked

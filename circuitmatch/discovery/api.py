@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitmatch import tasks
 from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.alignment.provenance import command
 from circuitmatch.arguments import checked
@@ -27,6 +26,7 @@ from circuitmatch.records.discovery import Summary
 from circuitmatch.result import Alignment
 from circuitmatch.stages import full_report
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import drawn_by
 
 BUDGET = 110.0
 _WHOLE_ANALYSIS = 2_000
@@ -171,9 +171,5 @@ def _affordable(settings: Settings, pairs: float) -> Settings:
 
 def _as_written(program: Program, bound: Binding) -> Program:
     """Return a program with the model's own ids, and with the task if that is a known one."""
-    return replace(
-        program,
-        vocab=bound.whole[1] if bound.whole else program.vocab,
-        task=bound.task.name if bound.task and bound.task.name in tasks.names() else None,
-        name="program.crasp",
-    )
+    vocab = bound.whole[1] if bound.whole else program.vocab
+    return replace(drawn_by(program, bound.task), vocab=vocab, name="program.crasp")

@@ -19,6 +19,7 @@ from circuitmatch.experiment.given import Given, gathered, possible_ends
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import are_one_task, is_known, task_name
 
 _LARGE_VOCABULARY = 1_024
 _CHECKED_SEQUENCES = 4
@@ -106,17 +107,19 @@ def _task(model: Model, program: Program, flag: str | Task | None, required: boo
     """Return the task. The flag wins over the program, and either must agree with the model."""
     if isinstance(flag, Task):
         return flag
+    if program.language and not program.vocab and model.vocab and not model.token_id:
+        program = program.with_vocab(model.vocab)
     if not required:
         # With inputs given, a task only fills in a missing vocabulary or way of scoring.
-        name = model.task or program.task
-        return tasks.get(name) if name and name.lower() in tasks.names() else None
-    name = flag or program.task or model.task
-    if name and model.task and tasks.get(name).name != model.task:
+        name = model.task or task_name(program)
+        return tasks.get(name) if name and is_known(name) else None
+    name = flag or task_name(program) or model.task
+    if name and model.task and not are_one_task([tasks.get(name).name, model.task]):
         raise ModelError(
             f"{'the task given is' if flag else 'the program names the task'} {name}, but "
             f"{model.name} was trained on {model.task}; use --inputs to run it on other sequences"
         )
-    return tasks.get(name) if name else None
+    return tasks.get(flag or model.task or name) if name else None
 
 
 def _limited(bound: Binding) -> Binding:

@@ -13,6 +13,8 @@ from circuitmatch.experiment.binding import Binding, bind
 from circuitmatch.experiment.settings import Settings
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
+from circuitmatch.tasks.registry import task_name
+from circuitmatch.tasks.regular import line_task
 
 Names = Vocab | str | Sequence[str | int] | None
 """Tokens or classes in order: as a vocab line has them, or a list."""
@@ -39,7 +41,7 @@ def framed(
     `names` are the tokens and the classes, and `start` is a program to take the rest from.
     """
     tokens, classes = map(as_vocab, names)
-    tokens, named = tokens or (start.vocab if start else None), start.task if start else None
+    tokens, named = tokens or (start.vocab if start else None), task_name(start) if start else None
     frame = Program((s.Step("NOTHING", (), s.Truth(True), True),), vocab=tokens, task=named)
     if not (
         tokens or model.vocab or task or frame.task or isinstance(inputs, Batch) or model.token_id
@@ -48,7 +50,8 @@ def framed(
             f'{model.name} does not say what its tokens are; give --vocab "a b <bos> ..."'
         )
     classes = classes or (start and start.classes) or model.classes
-    is_classifier = model.n_logits <= 2 and model.n_logits < model.n_tokens and not classes
+    has_own_logits = model.n_logits < model.n_tokens or line_task(model.task or "") is not None
+    is_classifier = model.n_logits <= 2 and has_own_logits and not classes
     is_known = start or task or model.task or model.vocab
     if model.n_logits > model.n_tokens or (2 < model.n_logits < model.n_tokens and not is_known):
         classes = classes or Vocab.of(map(str, range(model.n_logits)))

@@ -69,6 +69,15 @@ class Automaton:
         pairs = zip(self.alphabet, self.moves[state], strict=True)
         return [letter for letter, target in pairs if target != self.dead]
 
+    def over(self, alphabet: tuple[str, ...]) -> "Automaton":
+        """Return the same language over these letters. One that is new is in no member."""
+
+        def successors(state: int | None) -> list[int | None]:
+            row = {} if state is None else dict(zip(self.alphabet, self.moves[state], strict=True))
+            return [row.get(letter) for letter in alphabet]
+
+        return minimal(alphabet, 0, successors, self.accepting.__contains__)
+
     def spell(self, word: Sequence[str]) -> str:
         """Return a string as a message shows it."""
         if not word:
@@ -133,4 +142,6 @@ def components(size: int, edges: Iterable[tuple[int, int]]) -> list[list[int]]:
     graph.add_edges_from(edges)
     merged = nx.condensation(graph)
     members = {x: sorted(merged.nodes[x]["members"]) for x in merged}
-    return [members[x] for x in nx.lexicographical_topological_sort(merged, lambda x: members[x][0])]
+    return [
+        members[x] for x in nx.lexicographical_topological_sort(merged, lambda x: members[x][0])
+    ]

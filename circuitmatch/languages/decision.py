@@ -59,7 +59,9 @@ class Decision:
         found = fragment(self.program) if self.program else None
         confused = None
         if witness := self._witness:
-            member, other = witness.pair(max(_SHOWN_LENGTH, witness.least), np.random.default_rng(0))
+            member, other = witness.pair(
+                max(_SHOWN_LENGTH, witness.least), np.random.default_rng(0)
+            )
             confused = {
                 "states": [automaton.names[x] for x in witness.states],
                 "after": [list(automaton.shortest[x]) for x in witness.states],

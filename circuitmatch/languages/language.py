@@ -55,8 +55,10 @@ def read_language(source: Any, alphabet: str | Iterable[str] | None = None) -> L
 def line_of(source: Any) -> str:
     """Return the text of the `language` line for any of the forms that `read_language` takes."""
     if isinstance(source, re.Pattern):
-        source = "(?i)" * bool(source.flags & re.I) + "(?x)" * bool(source.flags & re.X) + str(
-            source.pattern
+        source = (
+            "(?i)" * bool(source.flags & re.I)
+            + "(?x)" * bool(source.flags & re.X)
+            + str(source.pattern)
         )
     if isinstance(source, Path) or (isinstance(source, str) and source.lower().endswith(".json")):
         check_size(Path(source), "automaton", _MAX_BYTES)

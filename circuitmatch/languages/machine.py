@@ -47,7 +47,9 @@ class Machine:
     """In order of source and letter. The sources are in the order of their shortest strings."""
 
     @classmethod
-    def of(cls, automaton: Automaton, period: int = 1, window: int = 0, most_edges: int = MAX_EDGES) -> "Machine":
+    def of(
+        cls, automaton: Automaton, period: int = 1, window: int = 0, most_edges: int = MAX_EDGES
+    ) -> "Machine":
         groups: dict[tuple[int, ...], list[int]] = {}
         for letter, column in enumerate(zip(*automaton.moves, strict=True)):
             groups.setdefault(column, []).append(letter)

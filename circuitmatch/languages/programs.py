@@ -25,7 +25,9 @@ def outputs_of(automaton: Automaton, predict: str) -> dict[str, set[int]]:
         return {"true": set(automaton.accepting)}
     if predict == "state":
         return {automaton.names[x]: {x} for x in states}
-    letters = {x: {y for y in states if x in automaton.continuations(y)} for x in automaton.alphabet}
+    letters = {
+        x: {y for y in states if x in automaton.continuations(y)} for x in automaton.alphabet
+    }
     return letters | {EOS: set(automaton.accepting)}
 
 

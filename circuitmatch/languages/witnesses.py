@@ -55,7 +55,11 @@ class Witness:
         word += self._wander(self._pair, length - len(word), rng)
         groups, picks = self._machine.letters, rng.random(len(word)).tolist()
         first, second = (
-            [groups[x][int(p * len(groups[x]))] for x, p in zip(side, picks, strict=True) if x is not None]
+            [
+                groups[x][int(p * len(groups[x]))]
+                for x, p in zip(side, picks, strict=True)
+                if x is not None
+            ]
             for side in zip(*word, strict=True)
         )
         return (first, second) if self._automaton.accepts(first) else (second, first)

@@ -28,6 +28,7 @@ from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.result import Alignment
 from circuitmatch.stages import full_report
 from circuitmatch.sweep.grid import FORMAT, Cell
+from circuitmatch.tasks.registry import is_known
 from circuitmatch.training import train
 from circuitmatch.training.recipe import FITS
 
@@ -117,7 +118,7 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         row |= {f"R_{name}": x for name, x in asdict(terms).items()} | {"R": terms.total}
         row["R_learned"] = terms.learned
     named = cell.task or model.task
-    task = tasks.get(named) if named and (cell.task or named in tasks.names()) else None
+    task = tasks.get(named) if named and (cell.task or is_known(named)) else None
     if task:
         batch = task.sample(_INVARIANCE_SEQUENCES, model.train_lengths)
         shift = theory.translation_invariance(model, batch.with_vocab(model.vocab or task.vocab))

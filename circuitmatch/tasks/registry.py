@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -100,6 +101,15 @@ def get(name: str) -> Task:
 
 def is_known(name: str) -> bool:
     return name.lower() in _known() or line_task(name) is not None
+
+
+def are_one_task(named: Collection[str]) -> bool:
+    """Return whether the names are the same, or those of tasks made of one regular language."""
+    if len({name.lower() if name.lower() in _known() else name for name in named}) < 2:
+        return True
+    found = [get(name).language if is_known(name) else None for name in named]
+    automata = {x and x.automaton.over(tuple(sorted(x.alphabet))) for x in found}
+    return len(automata) == 1 and None not in automata
 
 
 def task_name(program: Program) -> str | None:

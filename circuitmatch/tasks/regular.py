@@ -118,7 +118,9 @@ def task_of(
     rest.update(any_length="max_length" not in rest, summary=summary, language=language)
     rest.update(strings=prefixes if word else every_string, near_misses=not word)
     extra = len(before) + len(after)
-    return Task(name, language.alphabet, "set", draw, targets, lambda n: n + extra, defaults, **rest)
+    return Task(
+        name, language.alphabet, "set", draw, targets, lambda n: n + extra, defaults, **rest
+    )
 
 
 def language_of(program: Program) -> Language | None:

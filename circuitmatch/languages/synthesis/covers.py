@@ -79,15 +79,15 @@ class Stock:
         overlap = {x: packed((span.low <= x[1]) & (span.high >= x[0])) for x in set(keys)}
         return [cases & overlap[key] for cases, key in zip(confused, keys, strict=True)]
 
-    def cover(
-        self, true: CaseSet, false: CaseSet, paid: frozenset[Measure] = frozenset()
-    ) -> Cover:
+    def cover(self, true: CaseSet, false: CaseSet, paid: frozenset[Measure] = frozenset()) -> Cover:
         """Return a short test that holds in some cases and fails in others, which it separates."""
         found = []
         for is_negated, wanted, unwanted in ((False, true, false), (True, false, true)):
             offers = self._offers(wanted, unwanted)
             for breadth in (1, 4):
-                found.append(Cover(self._terms(wanted, unwanted, offers, paid, breadth), is_negated))
+                found.append(
+                    Cover(self._terms(wanted, unwanted, offers, paid, breadth), is_negated)
+                )
         return min(found, key=lambda x: self.price([x], paid))
 
     def spend(self, work: int) -> None:

@@ -27,7 +27,9 @@ def pruned(stock: Stock, sketch: Sketch, goals: Sequence[Known]) -> Sketch:
     for k, output in enumerate(sketch.outputs):
         for check in dict.fromkeys(x for term in output.terms for x in term):
             if exact := _as_test_of_zero(check, output.is_negated):
-                terms = (tuple(exact if x == check else x for x in y) for y in sketch.outputs[k].terms)
+                terms = (
+                    tuple(exact if x == check else x for x in y) for y in sketch.outputs[k].terms
+                )
                 edited = _with_output(sketch, k, output._replace(terms=tuple(terms)))
                 sketch = edited if replay.is_right(edited) else sketch
     return sketch

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from circuitmatch.cli import analysing, making, reading
+from circuitmatch.cli import analysing, languages, making, reading
 from circuitmatch.errors import CircuitMatchError, Notice
 from circuitmatch.tasks.registry import FILES
 
@@ -26,6 +26,7 @@ app = typer.Typer(
 for command in (
     *(analysing.analyze, analysing.repair, analysing.compare, analysing.discover, analysing.report),
     *(reading.run, reading.check, reading.tasks, reading.examples),
+    *(languages.decide, languages.verify),
     *(making.compile, making.train, making.sweep),
 ):
     app.command()(command)

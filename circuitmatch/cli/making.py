@@ -20,7 +20,7 @@ from circuitmatch.cli.shared import (
 )
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.files import check_writable
-from circuitmatch.data.outputs import check_apart, write_keeping
+from circuitmatch.data.outputs import check_apart, check_file, write_keeping
 from circuitmatch.errors import InputError
 from circuitmatch.tasks.registry import source_of, task_files
 
@@ -42,7 +42,7 @@ def compile(
     parsed = load_program(program)
     check_apart([out, truth], [program])
     for path in filter(None, (out, truth)):
-        _check_file(path)
+        check_file(path)
     import_engine()
     import circuitmatch as cm
 
@@ -113,7 +113,7 @@ def train(
     read = [x for x in (task if isinstance(source, Program) else None, towards, inputs) if x]
     check_apart([out, truth, state], [*read, *task_files()])
     for path in filter(None, (out, truth)):
-        _check_file(path)
+        check_file(path)
     import_engine()
     from circuitmatch import training
 
@@ -192,12 +192,6 @@ def sweep(
         typer.echo(f"Cell {row['number']} ({row['cell']}) failed: {row['error']}")
     counts = ", ".join(f"{n} {status}" for status, n in cells.status.value_counts().items())
     typer.echo(f"Cells: {counts}. Table: {out / 'results.csv'}")
-
-
-def _check_file(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give the name of a file")
-    check_writable(path.parent)
 
 
 def _sites_file(truth: Mapping[str, Sequence[str]]) -> bytes:

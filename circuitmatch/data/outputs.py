@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from pathlib import Path
 
-from circuitmatch.data.files import write_atomically
+from circuitmatch.data.files import check_writable, write_atomically
 from circuitmatch.errors import InputError, Notice
 
 MANIFEST = ".circuitmatch.json"
@@ -26,6 +26,13 @@ def check_apart(outputs: Iterable[Path | None], inputs: Iterable[str | Path | No
                     f"{path} is an output and also {role}; give the output another name"
                 )
         earlier.append((path, "another output"))
+
+
+def check_file(path: Path) -> None:
+    """Refuse an output that cannot be written as a file."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file")
+    check_writable(path.parent)
 
 
 def write_keeping(contents: Mapping[Path, bytes], replaceable: Collection[Path] = ()) -> None:

@@ -139,7 +139,7 @@ def discover(
         report.notes.append(
             "The budget left room only for a brief analysis; run analyze for the rest."
         )
-    summary = summarise(report, chosen, program)
+    summary = summarise(report, chosen, program, tested)
     flags = {
         "vocab": vocab if isinstance(vocab, str) else as_vocab(vocab),
         "classes": classes if isinstance(classes, str) else as_vocab(classes),

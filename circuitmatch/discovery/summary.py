@@ -6,6 +6,8 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.discovery.choosing import Chosen
+from circuitmatch.discovery.verifying import checked_against_task, sentences
+from circuitmatch.experiment.splits import Splits
 from circuitmatch.experiment.criteria import AGREES, CONFIDENT, COVERS
 from circuitmatch.experiment.estimate import Estimate
 from circuitmatch.records.discovery import CandidateRecord, Summary
@@ -15,7 +17,7 @@ from circuitmatch.report.text import where
 _WIDEST = 60
 
 
-def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
+def summarise(report: Report, chosen: Chosen, program: Program, splits: Splits) -> Summary:
     """Say whether the winner fits, from its report on the test split."""
     answers, is_whole = report.behaviour, report.inputs.split == "none"
     scored = answers.positions + answers.left_out
@@ -60,6 +62,9 @@ def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
         text += f" The operation of {site} lies outside C-RASP: {operation}."
     if outside:
         text += " So the model need not generalize to longer inputs."
+    check = checked_against_task(program, splits) if fits and not is_chance else None
+    if check:
+        text += f" {sentences(check)}"
     return Summary(
         fits=fits and not is_chance,
         summary=text,
@@ -67,6 +72,7 @@ def summarise(report: Report, chosen: Chosen, program: Program) -> Summary:
         candidates=list(chosen.programs.values()),
         wrong_on=answers.mismatches,
         outside_crasp=outside,
+        against_task=check,
     )
 
 

@@ -65,7 +65,7 @@ class Verification:
                 else f"differ: a counterexample has length {size}, and none has {self.length:,} "
                 "or less.",
                 f"  {' '.join(self.counterexample) or 'the empty string'}",
-                f"After it, the program gives {self.answers[0]} and the other {self.answers[1]}.",
+                f"After it, the program gives {self.answers[0]} and the other side {self.answers[1]}.",
             ]
         return "\n".join([*lines, f"Compared: {self.scope}."])
 
@@ -128,8 +128,8 @@ def verify(
     return settle(against_language(bound, language.automaton, not bound.language), seed)
 
 
-def settle(matchup: Matchup, seed: int) -> Verification:
-    """Walk a little, try for a proof, and then walk as far as the limits allow."""
+def settle(matchup: Matchup, seed: int, effort: float = 1.0) -> Verification:
+    """Walk a little, try for a proof, and then walk as far as this share of the limits allows."""
     from circuitmatch.verification.proving import prove
 
     if matchup.differs_at_start:
@@ -138,13 +138,14 @@ def settle(matchup: Matchup, seed: int) -> Verification:
     walk, found = BreadthFirst(question), None
     walk.run(_FIRST_WALK)
     if walk.counterexample is None and not walk.is_closed:
-        is_proved, found = prove(question, _PROOF)
+        is_proved, found = prove(question, int(effort * _PROOF))
         if is_proved:
             return Verification("equal", None, None, walk.length, matchup.scope, "invariant")
-        walk.run(_WHOLE_WALK)
+        walk.run(int(effort * _WHOLE_WALK))
     if walk.is_closed:
         return Verification("equal", None, None, walk.length, matchup.scope, "states")
-    word = walk.counterexample or found or long_counterexample(question, _RANDOM_WALKS, seed)
+    word = walk.counterexample or found
+    word = word or long_counterexample(question, int(effort * _RANDOM_WALKS), seed)
     if word is None:
         return Verification("unknown", None, None, walk.length, matchup.scope)
     answers = matchup.answers(word)

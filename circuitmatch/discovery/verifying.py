@@ -4,7 +4,7 @@ does where the two part."""
 from circuitmatch.crasp import Program
 from circuitmatch.data.batch import Batch
 from circuitmatch.data.vocab import BOS
-from circuitmatch.errors import InputError
+from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.experiment.splits import Splits
 from circuitmatch.records.discovery import TaskCheck
 from circuitmatch.tasks import Task
@@ -22,7 +22,7 @@ def checked_against_task(program: Program, splits: Splits) -> TaskCheck | None:
         return None
     try:
         matchup = _matchup(program.with_vocab(vocab), task)
-    except InputError as error:
+    except (InputError, ProgramError) as error:
         return TaskCheck(outcome="unknown", length=0, scope=f"nothing: {error}")
     found = settle(matchup, splits.settings.seed, _EFFORT)
     check = TaskCheck(outcome=found.outcome, length=found.length, scope=found.scope)

@@ -19,6 +19,8 @@ from circuitmatch.languages.synthesis.sketch import (
 
 _COUNT_PRICE = 2
 """A count is a line to read and a head's work, so it weighs as much as this many checks."""
+_BEFORE_PRICE = 12
+"""A count that leaves out the current position takes an MLP after its head, and often a layer."""
 _MAX_WORK = 30_000_000
 """Checks that are weighed. It bounds the time, and unlike a clock it is the same everywhere."""
 
@@ -46,7 +48,7 @@ class Stock:
         self._offer(Measure("now", number), needs, price)
         # Where the letter alone says what was added, the earlier value follows from the later.
         if needs - {CURRENT}:
-            self._offer(Measure("before", number), needs, price + 1)
+            self._offer(Measure("before", number), needs, price + _BEFORE_PRICE)
 
     def closure(self, measures: Iterable[Measure]) -> frozenset[Measure]:
         return frozenset().union(*(self.needs[x] for x in measures))
@@ -67,7 +69,9 @@ class Stock:
         checks = {x for cover in covers for term in cover.terms for x in term}
         letters = {(x.measure, x.value) for x in checks if x.measure.kind == "letter"}
         windows = sum(measure != CURRENT for measure, _ in letters)
-        return sum(map(self._length, covers)) + _COUNT_PRICE * (len(bodies) + windows) + len(sums)
+        earlier = sum(x.kind == "before" for x in sketch.measures())
+        counts = _COUNT_PRICE * (len(bodies) + windows) + _BEFORE_PRICE * earlier
+        return sum(map(self._length, covers)) + counts + len(sums)
 
     def separates(self, true: CaseSet, false: CaseSet) -> bool:
         return not any(self.confused[case] & false for case in members(true))

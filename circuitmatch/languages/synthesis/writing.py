@@ -34,6 +34,9 @@ class Script:
         self._sums: dict[Measure, str] = {}
         self._taken = Counter[str]()
         used = self._sketch.measures()
+        self._readers = Counter(
+            (x.kind, body) for x in used if x.is_sum for _, body in self._sketch.sums[x.number]
+        )
         for number, total in self._sketch.sums.items():
             self._ranges.define(number, total)
             for measure in (Measure("now", number), Measure("before", number)):
@@ -63,10 +66,12 @@ class Script:
         total = self._sketch.sums[measure.number]
         window, suffix = ("j <= i", "") if measure.kind == "now" else ("j < i", "_BEFORE")
         if len(total) == 1 and total[0][0] == 1:
-            return self._count(total[0][1], window, suffix, measure)
-        text = ""
+            return self._step(*self._count(total[0][1], window, suffix, measure))
+        # A sum with counts of its own can stay in their head. One that shares them needs an MLP.
+        text, is_shared = "", any(self._readers[measure.kind, body] > 1 for _, body in total)
         for weight, body in total:
-            name = self._count(body, window, suffix, None)
+            count = self._count(body, window, suffix, None)
+            name = f"({count[1]})" if is_shared else self._step(*count)
             part = name if abs(weight) == 1 else f"{abs(weight)} * {name}"
             text += f" {'+' if weight > 0 else '-'} {part}"
         values = self._values(measure)
@@ -76,17 +81,17 @@ class Script:
         name = ("DEPTH" if is_depth else "BALANCE") + suffix
         return self._step(name, text.removeprefix(" + ").strip(), comment)
 
-    def _count(self, body: Cover, window: str, suffix: str, alone: Measure | None) -> str:
-        """Name one count. `alone` is its measure, if it is a sum by itself."""
+    def _count(self, body: Cover, window: str, suffix: str, alone: Measure | None) -> tuple[str, str, str]:
+        """Return the step for one count. `alone` is its measure, if it is a sum by itself."""
         checks, true = written_checks(body.terms), self._ranges.cover(body).true
         edges = [x for x in members(true) if x < len(self._machine.edges)]
         if body.measures <= {CURRENT}:
             groups = sorted({self._machine.edges[x].letter for x in edges})
             letters = [x for k in groups for x in self._machine.letters[k]]
             if len(letters) == len(self._automaton.alphabet):
-                return self._step("LENGTH", f"#[{window}] true", "The number of letters so far.")
+                return "LENGTH", f"#[{window}] true", "The number of letters so far."
             name = self._lettered("COUNT", letters)
-            return self._step(name, f"#[{window}] {_atom(self.test(body, 'j'))}", "")
+            return name, f"#[{window}] {_atom(self.test(body, 'j'))}", ""
         edges.sort(key=lambda x: self._machine.edges[x].reached == self._automaton.dead)
         example = self._automaton.spell(self._machine.shortest[edges[0]]) if edges else ""
         possible = ~self._ranges.unpacked(self._ranges.cover(body).false)[:-1]
@@ -98,10 +103,10 @@ class Script:
             comment = f"It holds at the end of {example}, for instance." if edges else ""
         text = self.test(body)
         if len(checks) == 1 and text in self._named.values():
-            return self._step(names[1] + suffix, f"#[{window}] {text}", comment)
+            return names[1] + suffix, f"#[{window}] {text}", comment
         event = self._step(names[0], text, comment)
         name = names[1] + event.removeprefix(names[0]) if event.startswith(names[0]) else names[1]
-        return self._step(name + suffix, f"#[{window}] {event}", "")
+        return name + suffix, f"#[{window}] {event}", ""
 
     def _is_flag(self, measure: Measure) -> bool:
         covers = [*self._sketch.outputs, *(y for x in self._sketch.sums.values() for _, y in x)]

@@ -1,6 +1,7 @@
 """Giving each step of a program its sites, and sizing a model that has them all."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -70,15 +71,12 @@ class Layout:
         self._context = context
         self.written, self.program = written, lifting.lifted(written)
         self.readout = Readout.of(self.program, default_mode=mode)
-        self.heads: list[GuidedHead] = []
-        self.channels: list[GuidedChannel] = []
-        self.sites: dict[str, tuple[Site, ...]] = {}
         self._tables = lifting.looked_up(self.program)
         self._live = structure.reaching_output(self.program, self.readout)
         outputs = [x.expr for x in self.readout.outputs]
         self._exprs = [*(self.program.step(x).expr for x in self._live), *outputs]
-        for step in map(self.program.step, self._live):
-            self.sites[step.name] = self._place(step)
+        self._place_all({})
+        self._place_all(self._joint_layers())
         if self.heads and BOS not in written.vocab:
             raise ProgramError(
                 f"a head needs {BOS} to attend to when it has nothing to count, so training "
@@ -105,10 +103,21 @@ class Layout:
         waves = max(round(4 / 3 * math.log2(self._context)), 6)
         return (2 * waves + 1) * any(x.reads_positions for x in self.heads)
 
+    @cached_property
+    def late_counters(self) -> list[GuidedHead]:
+        """The heads that average the prefix after the first layer, among counts that grow."""
+        return [x for x in self.heads if x.window == PREFIX and x.averages and x.site.layer]
+
+    @property
+    def start_width(self) -> int:
+        """Room for a mark of `<bos>`, which is all that the keys of those heads read."""
+        return 2 * bool(self.late_counters)
+
     @property
     def fixed_width(self) -> int:
-        """The end of the stream, which nothing writes: tests of `i`, a constant, the position."""
-        return 2 * len(self.periods) + 2 + self.position_width
+        """The end of the stream, which no layer writes: that mark, tests of `i`, a constant, and
+        the position."""
+        return self.start_width + 2 * len(self.periods) + 2 + self.position_width
 
     @property
     def truth(self) -> dict[str, list[str]]:
@@ -145,7 +154,27 @@ class Layout:
         roomy = heads * math.ceil(roomy / heads / 2) * 2
         return layers, heads, _at_least("d_model", d_model or roomy, least)
 
-    def _place(self, step: s.Step) -> tuple[Site, ...]:
+    def _place_all(self, first_layers: Mapping[str, int]) -> None:
+        self.heads: list[GuidedHead] = []
+        self.channels: list[GuidedChannel] = []
+        self.sites: dict[str, tuple[Site, ...]] = {}
+        for step in map(self.program.step, self._live):
+            self.sites[step.name] = self._place(step, first_layers.get(step.name, 0))
+
+    def _joint_layers(self) -> dict[str, int]:
+        """Return, for growing counts that one step alone reads, the layer of the last of them.
+
+        Their difference is small beside them, and is learnt well only if one head has them all.
+        """
+        heads = (x for x in self.heads if x.window == PREFIX and x.averages)
+        layers = {x.step.name: head.site.layer for head in heads for x in head.channels}
+        found = {}
+        for expr in self._exprs:
+            own = [x for x in layers if [y for y in self._exprs if x in y.steps] == [expr]]
+            found |= dict.fromkeys(own, max((layers[x] for x in own), default=0))
+        return found
+
+    def _place(self, step: s.Step, first_layer: int) -> tuple[Site, ...]:
         program, count = self.program, own_count(step)
         inputs = site_set(y for x in step.expr.steps for y in self.sites[x] if y != _EMBED)
         if structure.restates_token(program, step.name):
@@ -164,7 +193,7 @@ class Layout:
         if count:
             window = count.near, count.far
             limit = lifting.limit(step.name, self._exprs) if window == PREFIX else 0
-            return self._held(step, self._head(count, window, None, limit))
+            return self._held(step, self._head(count, window, None, limit, first_layer))
         if inputs and lifting.is_linear(program, step.expr) and self._is_sole_reader(step):
             return inputs
         start = sum(len(x.dims) for x in self.channels if x.site.kind == "mlp")
@@ -184,9 +213,9 @@ class Layout:
         return same if same.depth > last.depth else Site(kind, last.layer + 1)
 
     def _head(
-        self, expr: s.Expr, window: Window | None, table: str | None, limit: int = 0
+        self, expr: s.Expr, window: Window | None, table: str | None, limit: int = 0, first_layer: int = 0
     ) -> GuidedHead:
-        layer = self._after("head", expr).layer
+        layer = max(self._after("head", expr).layer, first_layer)
         beside = [x for x in self.heads if x.site.layer == layer]
         for head in (x for x in beside if (x.window, x.table) == (window, table)):
             if not (limit or head.limit):

@@ -75,6 +75,7 @@ class GuidedNetwork:
             if head.site in mixing:
                 self.mixing[n, own, own] = mixing[head.site].to(model.device)
         self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in self._open()}
+        self._constants = {model.get_parameter(k): x.to(model.device) for k, x in self._marks()}
         self._initialize()
         self.transformer = transformer_of(model)
 
@@ -85,6 +86,9 @@ class GuidedNetwork:
     def constrain(self, gradients: bool = True) -> None:
         for weight, mask in self._masks.items():
             (weight.grad if gradients else weight.data).mul_(mask)
+        if not gradients:
+            for weight, constant in self._constants.items():
+                weight.data.add_(constant)
 
     def run(self, batch: Batch, swaps: dict[Site, Swap]) -> Pass:
         """Run a batch with these swaps.
@@ -125,7 +129,8 @@ class GuidedNetwork:
     def _open(self) -> Iterator[tuple[str, Bool[Tensor, "*weight"]]]:
         """Yield the entries of each weight that may be other than 0."""
         layout, d = self.layout, self.model.config.n_embd
-        free, readable = (torch.arange(d) < self._free + x for x in (0, 2 * len(layout.periods)))
+        tests = layout.start_width + 2 * len(layout.periods)
+        free, readable = (torch.arange(d) < self._free + x for x in (0, tests))
         owners = torch.full((d,), -1)
         for channel in (x for x in layout.channels if x.site.kind == "mlp"):
             owners[channel.dims] = channel.site.layer
@@ -136,11 +141,31 @@ class GuidedNetwork:
             for head in (x for x in layout.heads if x.site.layer == n and x.reads_positions):
                 own = self.columns(head.site, range(self.d_head))
                 reads[-layout.position_width :, :2, own] = True
+            for head in (x for x in layout.late_counters if x.site.layer == n):
+                reads[:, :2, self.columns(head.site, range(self.d_head))] = False
             yield f"{block}.attn.c_attn.weight", reads.flatten(1)
             yield f"{block}.mlp.c_fc.weight", readable[:, None]
             for part in ("weight", "bias"):
                 yield f"{block}.attn.c_proj.{part}", free
                 yield f"{block}.mlp.c_proj.{part}", free | (owners == n)
+
+    def _marks(self) -> Iterator[tuple[str, Float[Tensor, "*weight"]]]:
+        """Yield the mark of `<bos>`, and the keys that read it. They are 0 for all other tokens.
+
+        Learnt keys would follow the counts in the stream, and be uneven on long inputs.
+        """
+        layout, d, vocab = self.layout, self.model.config.n_embd, self.layout.readout.vocab
+        if not layout.late_counters:
+            return
+        mark, own = torch.tensor([1.0, -1.0]), slice(self._free, self._free + 2)
+        table = torch.zeros(self.model.config.vocab_size, d)
+        table[vocab.ids[vocab.symbols[BOS]], own] = mark
+        yield "transformer.wte.weight", table
+        for n in {x.site.layer for x in layout.late_counters}:
+            reads = torch.zeros(d, 3, d)
+            for head in (x for x in layout.late_counters if x.site.layer == n):
+                reads[own, 1, self.columns(head.site, range(self.d_head))] = mark[:, None]
+            yield f"transformer.h.{n}.attn.c_attn.weight", reads.flatten(1)
 
     @torch.no_grad()
     def _initialize(self) -> None:
@@ -162,7 +187,8 @@ class GuidedNetwork:
         place, layout = np.arange(self.model.config.n_positions), self.layout
         position = place + (BOS not in layout.readout.vocab)
         holds = [np.where(position % x.modulus == x.remainder, 0.5, -0.5) for x in layout.periods]
-        parts = [np.zeros((len(place), self._free)), *(np.stack([x, -x], 1) for x in holds)]
+        parts = [np.zeros((len(place), self._free + layout.start_width))]
+        parts += [np.stack([x, -x], 1) for x in holds]
         parts.append(np.tile([1, -1], (len(place), 1)) * self._ballast / 2**0.5)
         if width := layout.position_width:
             angles = place[:, None] * _frequencies(width // 2, len(place))

@@ -1,0 +1,106 @@
+"""From an expression to a model that generalizes, for each language of a published table.
+
+    python -m analyses.languages programs regular_languages.csv
+    python -m analyses.languages models
+
+The table has the columns `regex` and `in_crasp`. By default, they are read from the last result.
+A run that was stopped goes on from the languages that it had finished.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import circuitmatch as cm
+from analyses.running import RESULTS, Row, run_all
+from circuitmatch import training
+from circuitmatch.crasp.fragment import fragment
+from circuitmatch.crasp.readout import Readout
+from circuitmatch.crasp.sample import Sample
+from circuitmatch.experiment.scorer import Scorer
+from circuitmatch.tasks.registry import task_name
+
+PROGRAMS = RESULTS / "language_programs.csv"
+MODELS = RESULTS / "language_models.csv"
+PREDICTIONS = "accept", "state", "next"
+TIMES = 1, 10
+STRINGS = 500
+GENERALIZES = 0.99
+RECIPE = replace(training.GUIDED, bins=max(TIMES), eval_size=20)
+PLAIN_STEPS = 3_000
+"""A guided step runs its batch about three times, under different interventions."""
+
+
+def written(table: pd.DataFrame, number: int) -> list[Row]:
+    """Decide one language, and verify its program for each kind of prediction."""
+    regex, rows = table.regex[number], []
+    # The first call imports the libraries, which is no part of the time.
+    cm.decide("(ab)*")
+    for predict in PREDICTIONS:
+        start = time.perf_counter()
+        found = cm.decide(regex, predict=predict)
+        row = {"regex": regex, "in_crasp": table.in_crasp[number], "predict": predict}
+        row |= {"counting": found.counting, "fragment": found.fragment}
+        row["seconds"] = time.perf_counter() - start
+        if program := found.program:
+            verified = cm.verify(program)
+            row |= {"steps": len(program.steps), "layers": fragment(program).layers}
+            row |= {"outcome": verified.outcome, "proof": verified.proof, "length": verified.length}
+        rows.append(row)
+    return rows
+
+
+def trained(table: pd.DataFrame, device: str, number: int) -> list[Row]:
+    """Train towards one language's program, and then a model of that shape on its labels alone."""
+    found = cm.decide(table.regex[number], predict="state")
+    if not (program := found.program):
+        return []
+    guided = training.train(program, RECIPE, device, towards=program)
+    # Plain training does best with no positions, wherever the language needs none.
+    positions = "nope" if found.fragment == "plain" else "ape"
+    changes = {"steps": PLAIN_STEPS, "eval_every": PLAIN_STEPS, "positions": positions}
+    plain = training.train(program, training.Recipe(**guided.training["recipe"] | changes), device)
+    rows = []
+    for arm, checkpoint in (("guided", guided), ("plain", plain)):
+        row = {"regex": table.regex[number], "counting": found.counting, "fragment": found.fragment}
+        row |= {"arm": arm, "device": device}
+        row |= {x: checkpoint.training["recipe"][x] for x in ("layers", "heads", "d_model")}
+        rows.append(row | _measured(cm.load_model(checkpoint, device), found))
+    return rows
+
+
+def _measured(model: cm.Model, found: cm.Decision) -> Row:
+    """The share of whole strings that are right, at the training lengths and at ten times those."""
+    assert found.program
+    task, row = cm.tasks.get(str(task_name(found.program))), {"strings": float(STRINGS)}
+    for times in TIMES:
+        lengths = 50 * (times - 1) + 1, 50 * times
+        batch = replace(task, max_length=lengths[1]).sample(STRINGS, lengths, 1_000)
+        sample = Sample(found.program, Readout.of(found.program), batch)
+        is_right = np.ones(STRINGS, bool)
+        is_right[batch.sequence[sample.answered[~Scorer(model, sample).right]]] = False
+        row[f"accuracy_{times}"] = is_right.mean()
+    automaton = found.language.automaton
+    is_member = np.array([automaton.accepts(batch.tokens(k)[1:]) for k in range(STRINGS)])
+    row["members"] = is_member.sum()
+    row["accuracy_members"] = is_right[is_member].mean() if is_member.any() else np.nan
+    return row
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["programs", "models"])
+    parser.add_argument("table", type=Path, nargs="?", default=PROGRAMS)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
+    given = parser.parse_args()
+    table = pd.read_csv(given.table).drop_duplicates("regex", ignore_index=True)
+    if given.part == "programs":
+        run_all(partial(written, table), table.index, PROGRAMS, given.jobs)
+    else:
+        run_all(partial(trained, table, given.device), table.index, MODELS, given.jobs)

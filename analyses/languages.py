@@ -81,7 +81,8 @@ def _measured(model: cm.Model, found: cm.Decision) -> Row:
     for times in TIMES:
         lengths = 50 * (times - 1) + 1, 50 * times
         batch = replace(task, max_length=lengths[1]).sample(STRINGS, lengths, 1_000)
-        sample = Sample(found.program, Readout.of(found.program), batch)
+        readout = Readout.of(found.program)
+        sample = Sample(found.program, readout, batch := batch.with_vocab(readout.vocab))
         is_right = np.ones(STRINGS, bool)
         is_right[batch.sequence[sample.answered[~Scorer(model, sample).right]]] = False
         row[f"accuracy_{times}"] = is_right.mean()

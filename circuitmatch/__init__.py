@@ -17,23 +17,25 @@ if TYPE_CHECKING:
     from circuitmatch.discovery.api import discover
     from circuitmatch.experiment.settings import Settings
     from circuitmatch.heads.api import describe_heads
-    from circuitmatch.languages.decision import decide
+    from circuitmatch.languages.decision import Decision, decide
     from circuitmatch.mending.api import repair
     from circuitmatch.mending.result import Mended
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
-    from circuitmatch.verification.api import verify
+    from circuitmatch.verification.api import Verification, verify
 
 __all__ = [
     "Alignment",
     "Batch",
     "CircuitMatchError",
+    "Decision",
     "Mended",
     "Model",
     "Program",
     "Settings",
     "Site",
     "Trace",
+    "Verification",
     "Vocab",
     "analyze",
     "compare",
@@ -59,7 +61,9 @@ _LAZY = {
     "compare": "comparison.api",
     "discover": "discovery.api",
     "decide": "languages.decision",
+    "Decision": "languages.decision",
     "verify": "verification.api",
+    "Verification": "verification.api",
     "repair": "mending.api",
     "Mended": "mending.result",
     "describe_heads": "heads.api",

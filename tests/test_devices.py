@@ -15,7 +15,7 @@ from circuitmatch.models import shortcut
 from circuitmatch.models.devices import exact, pick_device, precision_notes, solved
 from circuitmatch.patching import sweep_sites
 from circuitmatch.sweep.workers import _devices
-from circuitmatch.training import Recipe, train
+from circuitmatch.training import GUIDED, Recipe, train
 from tests.conftest import ROOT
 from tests.data.ordinary import models
 from tests.models import far
@@ -112,6 +112,15 @@ def test_a_repair_runs_on_the_device(device, monkeypatch):
     table = found.remedies.set_index("remedy")
     assert table.exact_match["shorter distances"] > table.exact_match["as it is"] + 0.1
     assert table.steps["gaps and guidance"] == 25 and found.after
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_training_towards_a_program_runs_on_the_device(device):
+    if not BACKENDS[device].is_available():
+        pytest.skip(f"no {device} device")
+    program = cm.decide("(ab)*").program
+    found = train(program, replace(GUIDED, steps=400, eval_size=100), device, towards=program)
+    assert min(found.training["accuracy"].values()) >= 0.95
 
 
 def test_auto_follows_transformer_lens_on_mps_and_a_gpu_can_be_named(monkeypatch):

@@ -196,7 +196,7 @@ def test_a_program_for_only_some_positions_is_not_called_found(out_of_time):
     inputs = strings(whole.vocab, 400, 0)
     report = cm.analyze(cm.compile(whole, 32), part, inputs=inputs, settings=BRIEF).report
     chosen = Chosen({}, {}, sought=1, confidence=1, out_of_time=out_of_time, pairs=0, notes=[])
-    summary = summarise(report, chosen, part)
+    summary = summarise(report, chosen, part, None)
     assert not summary.fits and summary.summary.startswith("No program was found for all the")
     assert ("before the budget ran out" in summary.summary) == out_of_time
 

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 import circuitmatch as cm
+from analyses.language_checks import mistakes
 from analyses.running import RESULTS, Row, run_all
 from circuitmatch import training
 from circuitmatch.crasp.fragment import fragment
@@ -51,6 +52,7 @@ def written(table: pd.DataFrame, number: int) -> list[Row]:
             verified = cm.verify(program)
             row |= {"steps": len(program.steps), "layers": fragment(program).layers}
             row |= {"outcome": verified.outcome, "proof": verified.proof, "length": verified.length}
+            row["mistakes"] = mistakes(found)
         rows.append(row)
     return rows
 

@@ -31,7 +31,9 @@ def mistakes(found: cm.Decision, seed: int = 0) -> int:
     states = np.concatenate([automaton.states(x) for x in words])
     outputs = outputs_of(automaton, found.predict)
     if found.predict == "accept":
-        return int((trace[found.program.steps[-1].name] != np.isin(states, [*outputs["true"]])).sum())
+        return int(
+            (trace[found.program.steps[-1].name] != np.isin(states, [*outputs["true"]])).sum()
+        )
     given = readout.predictions(trace, np.arange(len(states))).toarray()
     wanted = np.zeros_like(given)
     for name, holding in outputs.items():

@@ -7,9 +7,9 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.printer import format_step
 from circuitmatch.discovery.choosing import Chosen
 from circuitmatch.discovery.verifying import checked_against_task, sentences
-from circuitmatch.experiment.splits import Splits
 from circuitmatch.experiment.criteria import AGREES, CONFIDENT, COVERS
 from circuitmatch.experiment.estimate import Estimate
+from circuitmatch.experiment.splits import Splits
 from circuitmatch.records.discovery import CandidateRecord, Summary
 from circuitmatch.records.report import Report
 from circuitmatch.report.text import where

@@ -76,7 +76,8 @@ class Automaton:
             row = {} if state is None else dict(zip(self.alphabet, self.moves[state], strict=True))
             return [row.get(letter) for letter in alphabet]
 
-        return minimal(alphabet, 0, successors, self.accepting.__contains__)
+        start: int | None = 0
+        return minimal(alphabet, start, successors, lambda x: x in self.accepting)
 
     def spell(self, word: Sequence[str]) -> str:
         """Return a string as a message shows it."""

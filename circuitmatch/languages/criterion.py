@@ -71,7 +71,7 @@ def smallest_machine(automaton: Automaton) -> Finding:
 
 def confused_states(machine: Machine) -> set[tuple[int, int]]:
     """Return the pairs of the automaton's states that end in one class."""
-    pairs = set()
+    pairs: set[tuple[int, int]] = set()
     for states, inside in zip(machine.components, machine.inside, strict=True):
         classes = {x: machine.situations[x][1:] for x in states}
         for group in _unsplit(classes, [machine.edges[k][:3] for k in inside]):

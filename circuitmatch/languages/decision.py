@@ -45,7 +45,7 @@ class Decision:
         """
         if self._witness is None:
             raise InputError(
-                "the language has a plain program, so there are no strings that a model must confuse"
+                "the language has a plain program, so a model need not confuse any strings"
             )
         check_range("length", length, 1, _MAX_LENGTH)
         check_range("n", n, 0, _MAX_TOKENS // (2 * length))

@@ -48,7 +48,7 @@ class Walker:
         return self._spelled(word)
 
     def _through_an_edge(self, n: int, rng: np.random.Generator) -> list[int]:
-        """Take any one edge, at any position. After a fatal one, go on as if nothing had happened."""
+        """Take any edge, at any position. After a fatal one, go on as if nothing had happened."""
         dead = self._automaton.dead
         for state in rng.permutation(len(self._moves)).tolist():
             table = self._table(1 << state, n)

@@ -4,7 +4,7 @@ import re
 import string
 import warnings
 from collections.abc import Iterable, Iterator
-from re import _parser as parser  # type: ignore[attr-defined]
+from re import _parser as parser
 from typing import Any, NamedTuple
 
 from circuitmatch.errors import InputError
@@ -231,7 +231,8 @@ class _Thompson:
         if op == "BRANCH":
             return self._add("either", None, [self.sequence(x, then) for x in value[1]])
         if op in ("MAX_REPEAT", "MIN_REPEAT"):
-            return self._repeat(*value, then)
+            least, most, body = value
+            return self._repeat(least, most, body, then)
         if op in ("ASSERT", "ASSERT_NOT"):
             return self._add("ahead", (op == "ASSERT", self.sequence(value[1], self.REST)), [then])
         if op == "AT" and "BEGINNING" in str(value):

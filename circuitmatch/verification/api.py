@@ -1,7 +1,7 @@
 """`verify`: whether a program equals a language, or another program, at every length."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from circuitmatch.data.vocab import Vocab, is_special
 from circuitmatch.errors import InputError
 from circuitmatch.languages.language import Language, line_of, read_alphabet
 from circuitmatch.tasks.registry import task_name
+from circuitmatch.verification.question import LONGEST
 from circuitmatch.verification.sides import Matchup, against_language, against_program
 from circuitmatch.verification.walking import BreadthFirst, long_counterexample
 
@@ -65,7 +66,8 @@ class Verification:
                 else f"differ: a counterexample has length {size}, and none has {self.length:,} "
                 "or less.",
                 f"  {' '.join(self.counterexample) or 'the empty string'}",
-                f"After it, the program gives {self.answers[0]} and the other side {self.answers[1]}.",
+                f"After it, the program gives {self.answers[0]} and the other side "
+                f"{self.answers[1]}.",
             ]
         return "\n".join([*lines, f"Compared: {self.scope}."])
 
@@ -116,7 +118,7 @@ def verify(
     letters = None if alphabet is None else read_alphabet(alphabet)
     if other is not None:
         first, second = _over_one_alphabet(given, letters)
-        return settle(against_program(first, second), seed)
+        return _settled(against_program(first, second), seed)
     line = _own_line(given[0]) if regex is None else line_of(regex)
     if letters is None and not _declared(given[0]):
         letters = tuple(
@@ -125,32 +127,47 @@ def verify(
     (bound,) = _over_one_alphabet(given, letters)
     language = Language.of_line(line, _ordinary(bound.vocab))
     # A language line draws near misses, so its program answers for those too.
-    return settle(against_language(bound, language.automaton, not bound.language), seed)
+    return _settled(against_language(bound, language.automaton, not bound.language), seed)
+
+
+def _settled(matchup: Matchup, seed: int) -> Verification:
+    """Refuse to call two sides equal for the reason that they are never compared."""
+    found = settle(matchup, seed)
+    if found.outcome == "equal" and not matchup.is_scored_at_start:
+        scored = replace(matchup.question, differs=matchup.scored)
+        anywhere = replace(matchup, question=scored, answers=lambda _: ("scored", "not"))
+        if settle(anywhere, seed, 0.1).outcome == "equal":
+            raise InputError(f"no position is scored, so nothing is compared: {matchup.scope}")
+    return found
 
 
 def settle(matchup: Matchup, seed: int, effort: float = 1.0) -> Verification:
     """Walk a little, try for a proof, and then walk as far as this share of the limits allows."""
     from circuitmatch.verification.proving import prove
+    from circuitmatch.verification.unrolling import unrolled
 
-    if matchup.differs_at_start:
+    if matchup.is_scored_at_start and len(set(matchup.answers([]))) > 1:
         return Verification("differ", [], matchup.answers([]), 0, matchup.scope)
     question = matchup.question
-    walk, found = BreadthFirst(question), None
+    walk = BreadthFirst(question)
     walk.run(_FIRST_WALK)
     if walk.counterexample is None and not walk.is_closed:
-        is_proved, found = prove(question, int(effort * _PROOF))
-        if is_proved:
+        if prove(question, int(effort * _PROOF)):
             return Verification("equal", None, None, walk.length, matchup.scope, "invariant")
         walk.run(int(effort * _WHOLE_WALK))
     if walk.is_closed:
         return Verification("equal", None, None, walk.length, matchup.scope, "states")
-    word = walk.counterexample or found
-    word = word or long_counterexample(question, int(effort * _RANDOM_WALKS), seed)
+    word, covered = walk.counterexample, walk.length
     if word is None:
-        return Verification("unknown", None, None, walk.length, matchup.scope)
+        long = long_counterexample(question, int(effort * _RANDOM_WALKS), seed)
+        longest = len(long) - 1 if long else LONGEST
+        covered, shortest = unrolled(question, covered, longest, int(effort * _PROOF))
+        word = shortest or long
+    if word is None:
+        return Verification("unknown", None, None, covered, matchup.scope)
     answers = matchup.answers(word)
     assert answers[0] != answers[1], "the interpreter does not confirm the counterexample"
-    return Verification("differ", word, answers, walk.length, matchup.scope)
+    return Verification("differ", word, answers, covered, matchup.scope)
 
 
 def _own_line(program: Program) -> str:

@@ -33,6 +33,15 @@ class Question:
         return [x for x in self.live if self.circuit.nodes[x].is_memory]
 
     @cached_property
+    def is_growing(self) -> list[bool]:
+        """For each node of the memory, whether it is a total that never falls."""
+        nodes = self.circuit.nodes
+        return [
+            nodes[x].kind == "total" and min(nodes[nodes[x].inputs[0]].value[0]) > 0
+            for x in self.memory
+        ]
+
+    @cached_property
     def period(self) -> int:
         nodes = (self.circuit.nodes[x] for x in self.live)
         return math.lcm(*(x.value[0] for x in nodes if x.kind == "phase"))

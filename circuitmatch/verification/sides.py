@@ -26,8 +26,10 @@ class Matchup:
     question: Question
     answers: Callable[[Word], tuple[str, str]]
     """Of the two sides after a string. They come from the interpreter, not from the circuit."""
-    differs_at_start: bool
-    """Whether the empty string is an input, and the answers differ on it."""
+    scored: int
+    """The node that is true where the answers are compared."""
+    is_scored_at_start: bool
+    """Whether they are compared on the empty string."""
     scope: str
     """What is compared and on which strings, in words."""
 
@@ -93,7 +95,8 @@ def against_language(program: Program, automaton: Automaton, only_prefixes: bool
     return Matchup(
         Question(circuit, differs, (*automaton.alphabet, *closing), moves),
         answers,
-        side.is_scored_at_start() and len(set(answers([]))) > 1,
+        side.scored,
+        side.is_scored_at_start(),
         _scope(what[predict], strings, automaton.alphabet, [side]),
     )
 
@@ -134,7 +137,8 @@ def against_program(first: Program, second: Program, is_reference: bool = False)
     return Matchup(
         Question(circuit, differs, tokens, moves),
         lambda word: (own.answer(word), other.answer(word)),
-        has_start and is_at_start and own.answer([]) != other.answer([]),
+        scored,
+        has_start and is_at_start,
         _scope("the answer", "string", tokens, sides),
     )
 

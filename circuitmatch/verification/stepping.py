@@ -68,10 +68,7 @@ class Stepper:
     def _saturations(self) -> list[int]:
         """Return, for each total that only grows, the value past which no test changes."""
         nodes, live = self._nodes, self._question.live
-        is_growing = {
-            x: nodes[x].kind == "total" and min(nodes[nodes[x].inputs[0]].value[0]) > 0
-            for x in self._columns
-        }
+        is_growing = dict(zip(self._columns, self._question.is_growing, strict=True))
         caps = {x: 0 if is_growing[x] else _NO_CAP for x in self._columns}
         chosen = {y for x in live if nodes[x].kind == "choose" for y in nodes[x].inputs}
         for number in (x for x in live if nodes[x].kind == "sum"):

@@ -92,7 +92,7 @@ def test_brackets_get_the_program_that_a_person_writes():
         "COUNT_a := #[j <= i] Q[a]",
         "COUNT_b := #[j <= i] Q[b]",
         "DEPTH := COUNT_a - COUNT_b",
-        "WRONG := DEPTH < 0 or DEPTH > 4",
+        "WRONG := DEPTH > 4 or DEPTH < 0",
         "ERRORS := #[j <= i] WRONG",
         "ACCEPT := DEPTH == 0 and ERRORS == 0",
     ]

@@ -15,6 +15,7 @@ from circuitmatch.verification import api
 from circuitmatch.verification.proving import prove
 from circuitmatch.verification.sides import against_language, against_program
 from circuitmatch.verification.stepping import Stepper
+from circuitmatch.verification.unrolling import unrolled
 from circuitmatch.verification.walking import long_counterexample
 from tests.conftest import slow
 from tests.crasp.reference import random_steps
@@ -47,7 +48,7 @@ def test_a_program_and_its_mutant_differ_first_where_the_interpreter_says(seed, 
     swaps = {">=": ">", "<=": "<", " and ": " or ", "Q_a": "Q_b", "max": "min", " - ": " + "}
     text = first.source
     steps = text[: text.index("predict")]
-    at = rng.choice([x for x in re.finditer(r"(?<!j )(>=|<=)| and |Q_a|max|(?<!i) - ", steps)])
+    at = rng.choice(list(re.finditer(r"(?<!j )(>=|<=)| and |Q_a|max|(?<!i) - ", steps)))
     second = cm.parse_program(text[: at.start()] + swaps[at[0]] + text[at.end() :])
     words = list(product(first.vocab.tokens[:-1], repeat=6))
     differs = (answers(first, words) != answers(second, words)).any((0, 2))
@@ -96,12 +97,15 @@ def test_equal_programs_are_proved(first, second):
     assert cm.verify(program(first), program(second)).outcome == "equal"
 
 
-def test_z3_proves_what_has_endless_states_and_refutes_what_is_false():
+def test_z3_proves_what_has_endless_states_and_nothing_that_is_false():
     found = cm.verify(cm.decide(brackets(4)).program)
     assert (found.outcome, found.proof) == ("equal", "invariant")
-    matchup = against_language(cm.decide(brackets(4)).program, read_language(brackets(3)).automaton, False)
-    is_proved, word = prove(matchup.question, 30_000_000)
-    assert not is_proved and len(set(matchup.answers(word))) == 2
+    matchup = against_language(
+        cm.decide(brackets(4)).program, read_language(brackets(3)).automaton, False
+    )
+    assert not prove(matchup.question, 30_000_000)
+    covered, word = unrolled(matchup.question, 2, 100, 30_000_000)
+    assert (covered, "".join(word)) == (7, "aaaabbbb")
 
 
 def test_a_counterexample_is_a_shortest_one_however_long():

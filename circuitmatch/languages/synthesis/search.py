@@ -85,7 +85,7 @@ def _add_level(stock: Stock, candidates: SumCandidates) -> bool:
             spans = stock.ranges.accumulated(_steps(weights))
             if _split(stock, stock.confused, spans) != stock.confused:
                 useful.append((weights, spans))
-    confused, sums = stock.confused, []
+    confused, sums = stock.confused, list[WeightedSum]()
     for weights, spans in useful:
         finer = _split(stock, confused, spans)
         if finer != confused or len(sums) < _SPARE:

@@ -81,7 +81,9 @@ class Script:
         name = ("DEPTH" if is_depth else "BALANCE") + suffix
         return self._step(name, text.removeprefix(" + ").strip(), comment)
 
-    def _count(self, body: Cover, window: str, suffix: str, alone: Measure | None) -> tuple[str, str, str]:
+    def _count(
+        self, body: Cover, window: str, suffix: str, alone: Measure | None
+    ) -> tuple[str, str, str]:
         """Return the step for one count. `alone` is its measure, if it is a sum by itself."""
         checks, true = written_checks(body.terms), self._ranges.cover(body).true
         edges = [x for x in members(true) if x < len(self._machine.edges)]

@@ -168,7 +168,7 @@ class Layout:
         """
         heads = (x for x in self.heads if x.window == PREFIX and x.averages)
         layers = {x.step.name: head.site.layer for head in heads for x in head.channels}
-        found = {}
+        found: dict[str, int] = {}
         for expr in self._exprs:
             own = [x for x in layers if [y for y in self._exprs if x in y.steps] == [expr]]
             found |= dict.fromkeys(own, max((layers[x] for x in own), default=0))
@@ -213,7 +213,12 @@ class Layout:
         return same if same.depth > last.depth else Site(kind, last.layer + 1)
 
     def _head(
-        self, expr: s.Expr, window: Window | None, table: str | None, limit: int = 0, first_layer: int = 0
+        self,
+        expr: s.Expr,
+        window: Window | None,
+        table: str | None,
+        limit: int = 0,
+        first_layer: int = 0,
     ) -> GuidedHead:
         layer = max(self._after("head", expr).layer, first_layer)
         beside = [x for x in self.heads if x.site.layer == layer]

@@ -47,6 +47,8 @@ results: $(READY)
 	$(BIN)/python -m analyses.ordinary --methods baselines --half calibration
 	$(BIN)/python -m analyses.ordinary --half report
 	$(BIN)/python -m analyses.guidance
+	$(BIN)/python -m analyses.languages programs
+	$(BIN)/python -m analyses.languages models
 	$(BIN)/python -m analyses.faults --half report
 	$(BIN)/python -m analyses.mending report
 	$(BIN)/python -m analyses.mending study

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import matplotlib
 
-from analyses import method_figures, study_figures
+from analyses import language_figures, method_figures, study_figures
 from analyses.drawing import STYLE
 
 FIGURES = Path(__file__).parent.parent / "figures"
@@ -22,6 +22,7 @@ DRAWINGS = {
     "8_error_rates": method_figures.errors,
     "9_guidance": method_figures.guided,
     "10_mending": method_figures.mended,
+    "11_languages": language_figures.generalizing,
     "tutorial": method_figures.tutorial,
     "tutorial_mended": method_figures.tutorial_mended,
 }

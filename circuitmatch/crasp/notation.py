@@ -19,7 +19,7 @@ _SIGNS = {
     **{"||": " or ", "⊤": " true ", "⊥": " false ", "∈": " in ", "∃": " any ", "∀": " all "},
 }
 _BIG = {"⋁": "any", "∨": "any", "⋀": "all", "∧": "all", "∑": "sum", "Σ": "sum"}
-_KEYWORDS = "i|j|any|all|sum|for|in|when|where|and|or|not|Sigma|vocab|task|language|predict|score"
+_KEYWORDS = "i|j|any|all|sum|for|in|when|where|and|or|not|Sigma|vocab|task|predict|score"
 
 
 @dataclass(frozen=True)

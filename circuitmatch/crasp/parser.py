@@ -24,7 +24,8 @@ MAX_NESTING = 100
 
 _TIES = ("vocab", "classes", "task", "language", "predict", "score")
 _KEYWORD = re.compile(
-    r"\s*(vocab|task|language|predict|score|classes(?!.*(:=|≔)))(?!\S)(?!\s*(:=|≔))"
+    r"""\s*(vocab|task|predict|score|language(?=\s+["{])|(?:classes|language)(?!.*(:=|≔)))"""
+    r"(?!\S)(?!\s*(:=|≔))"
 )
 
 

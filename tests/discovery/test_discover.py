@@ -14,6 +14,8 @@ from circuitmatch.discovery.budget import Budget
 from circuitmatch.discovery.choosing import Chosen
 from circuitmatch.discovery.observed import Observed
 from circuitmatch.discovery.summary import summarise
+from circuitmatch.discovery.verifying import checked_against_task, sentences
+from circuitmatch.experiment.binding import bind
 from circuitmatch.experiment.framing import framed
 from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.readings import Matching, Window
@@ -142,11 +144,28 @@ def test_the_command_writes_a_program_that_analyze_accepts(cli, examples, tmp_pa
     status, out, _ = cli("discover", examples / "aastar.pt", "--out", tmp_path, "--brief")
     assert status == 0 and "i % 2 == 0" in out
     assert cm.Alignment.load(tmp_path).report.command.startswith("circuitmatch discover ")
-    assert json.loads((tmp_path / "discovery.json").read_text())["fits"]
+    summary = json.loads((tmp_path / "discovery.json").read_text())
+    assert summary["fits"] and summary["against_task"]["outcome"] == "equal"
     assert (
         cm.analyze(examples / "aastar.pt", tmp_path / "program.crasp", settings=BRIEF).verdict
         == "implements"
     )
+
+
+@pytest.mark.parametrize(
+    ("runs", "words"),
+    [
+        ("d2", "There the model gives {b} too, as this program predicts"),
+        ("d4", "There the model gives {a b}, so this program is not the model's"),
+    ],
+)
+def test_where_the_program_parts_from_the_task_the_model_is_tried(runs, words, example):
+    settings = replace(BRIEF, lengths=(2, 20))
+    model, task = cm.compile(example(runs), 32), cm.tasks.get("d4")
+    splits = split_inputs(bind(model, example("d4"), task, None, settings), settings)
+    check = checked_against_task(example("d2"), splits)
+    assert (check.outcome, check.input, check.task) == ("differ", "<bos> a a", "{a b}")
+    assert words in sentences(check)
 
 
 def test_a_program_is_mended_and_keeps_its_names():

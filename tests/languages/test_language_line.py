@@ -45,6 +45,13 @@ def test_the_line_names_a_task_that_is_seeded():
     assert first == again != other
 
 
+def test_a_step_may_still_be_named_language():
+    program = cm.parse_program('language "a:=b"\nlanguage (i) := Q_a\nB := not language')
+    assert (program.language, program.steps[0].name) == ('"a:=b"', "language")
+    with pytest.raises(cm.CircuitMatchError, match="in double quotes"):
+        cm.parse_program("language (ab)*\nA := Q_a")
+
+
 @pytest.mark.parametrize("predict", ["accept", "state", "next"])
 def test_a_compiled_model_is_analysed_with_no_file_of_inputs(predict, small):
     program = cm.decide("[ab]*d[bc]*", predict=predict).program

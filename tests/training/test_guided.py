@@ -150,8 +150,12 @@ def test_the_head_that_looks_up_a_table_learns_its_values():
         ("C := #[j <= i] Q_a\nD := #[j <= i] Q_b\nB := C > D", "L0H0 L0H0 L0MLP"),
         ("C := #[j <= i] Q_a\nD := #[j = i - 2] Q_b\nB := C > D", "L0H0 L0H1 L0MLP"),
         ("C := #[j <= i] Q_a\nD := C + C\nB := D > 3", "L0H0 L0H0 L0MLP"),
-        ("C := #[j < i] Q_a\nB := C > 3", "L0H0+L0H1 L0MLP"),
+        ("C := #[j < i] Q_a\nB := C > 3", "L0H0 L0MLP"),
         ("P := #[j = i - 1] Q_a >= 1\nC := #[j <= i] P\nB := C > 3", "L0H0 L1H0 L1MLP"),
+        (
+            "C := #[j <= i] Q_a\nP := #[j = i - 1] Q_b >= 1\nD := #[j <= i] P\nB := C > D",
+            "L1H0 L0H0 L1H0 L1MLP",
+        ),
         ("T := Q_a or Q_b\nU := #[j <= i] Q_c\nB := T and i % 2 == 0", "embed  L0MLP"),
     ],
 )
@@ -165,6 +169,23 @@ def test_lifting_keeps_the_answers(seed):
     written = random_program(seed)
     batch = strings(written.vocab, 40, seed)
     assert np.array_equal(lifting.lifted(written).predict(batch), written.predict(batch))
+
+
+@pytest.mark.parametrize("test", ["== 0", ">= 3", "!= 2", "> 8"])
+def test_lifting_keeps_a_test_of_the_earlier_positions(test):
+    written = program(f"C := #[j < i] Q_a\nB := C {test}")
+    batch = strings(written.vocab, 40, 0)
+    assert np.array_equal(lifting.lifted(written).predict(batch), written.predict(batch))
+
+
+def test_a_late_counter_weighs_all_tokens_alike_whatever_it_has_learnt():
+    run = started(MIXED)
+    for step in (1, 2, 3):
+        run.step(step)
+    (head,) = run.layout.late_counters
+    found = run.guide.network.run(INPUTS.take(INPUTS.lengths.argmax()[None]), {})
+    last = found.log_attention[head.site.layer][0, head.site.head, -1].detach()
+    assert last[1:].std() < 1e-5 < abs(last[0] - last[1])
 
 
 @pytest.mark.parametrize(

@@ -192,8 +192,11 @@ class Layout:
             return self._held(step, own[0])
         if count:
             window = count.near, count.far
-            limit = lifting.limit(step.name, self._exprs) if window == PREFIX else 0
+            limit = self._limit(step.name) if window == PREFIX else 0
             return self._held(step, self._head(count, window, None, limit, first_layer))
+        if part := lifting.whole_prefix(step):
+            # Whatever reads it takes off the current position, which is in the stream already.
+            return self.sites[part]
         if inputs and lifting.is_linear(program, step.expr) and self._is_sole_reader(step):
             return inputs
         start = sum(len(x.dims) for x in self.channels if x.site.kind == "mlp")
@@ -201,6 +204,13 @@ class Layout:
             GuidedChannel(step, self._after("mlp", step.expr), self._dims(step, start))
         )
         return (self.channels[-1].site,)
+
+    def _limit(self, name: str) -> int:
+        for step in map(self.program.step, self._live):
+            if lifting.whole_prefix(step) == name:
+                most = lifting.limit(step.name, self._exprs)
+                return most + 1 if most else 0
+        return lifting.limit(name, self._exprs)
 
     def _is_sole_reader(self, step: s.Step) -> bool:
         others = (self.program.step(x).expr.steps for x in self._live if x != step.name)

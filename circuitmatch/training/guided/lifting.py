@@ -6,7 +6,6 @@ A step that is added has a dot in its name, after that of the step which it is a
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial, reduce
 
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
@@ -15,7 +14,6 @@ from circuitmatch.data.vocab import BOS
 
 MOST_MEMBERS = 64
 """A family up to this size has a dimension for each member."""
-_MOST_LEVELS = 8
 
 
 def lifted(program: Program) -> Program:
@@ -53,7 +51,7 @@ def lifted(program: Program) -> Program:
                 is_counted = s.Logic("and", (count.body, s.Not(start))) if has_bos else count.body
                 own = s.Conditional(is_counted, s.Number(1), s.Number(0))
                 every = add(name, s.Count(count.body), step.indices, False)
-                expr = s.Arithmetic("-", _levelled(every, limit(name, program.expressions)), own)
+                expr = s.Arithmetic("-", every, own)
             elif count.near and count.far is None:
                 counts = [s.Count(count.body, 0, far) for far in (None, count.near - 1)]
                 parts = (add(name, x, step.indices, False) for x in counts)
@@ -125,13 +123,14 @@ def limit(name: str, readers: Iterable[s.Expr]) -> int:
     return max([1, *constants]) if uses == len(constants) else 0
 
 
-def _levelled(count: s.Ref, most: int) -> s.Expr:
-    """Return the count, or if it is only compared with small constants, its tests added up."""
-    if not 0 < most <= _MOST_LEVELS:
-        return count
-    tests = (s.Compare(">=", count, s.Number(k)) for k in range(1, most + 3))
-    ones: list[s.Expr] = [s.Conditional(x, s.Number(1), s.Number(0)) for x in tests]
-    return reduce(partial(s.Arithmetic, "+"), ones)
+def whole_prefix(step: s.Step) -> str | None:
+    """If the step was a `#[j < i]`, return its part that counts the current position too."""
+    match step.expr:
+        case s.Arithmetic("-", s.Ref(name), s.Conditional()) if name.startswith(
+            f"{step.name}.part"
+        ):
+            return name
+    return None
 
 
 def _is_boolean(program: Program, expr: s.Expr) -> bool:

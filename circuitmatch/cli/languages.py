@@ -12,6 +12,7 @@ from circuitmatch.data.names import shell_word
 from circuitmatch.data.outputs import check_apart, check_file, write_keeping
 from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import InputError
+from circuitmatch.tasks.registry import is_known
 
 Alphabet = Annotated[
     str | None,
@@ -45,6 +46,11 @@ def decide(
 
     Example: circuitmatch decide "(a(ab)*b)*" --out brackets.crasp
     """
+    if is_known(regex):
+        raise InputError(
+            f"{regex} is the name of a task, whose program `circuitmatch tasks {regex}` gives; as "
+            f"an expression it is one string, which you can write ({regex})"
+        )
     check_apart([out, pairs], [regex if regex.lower().endswith(".json") else None])
     for path in filter(None, (out, pairs)):
         check_file(path)
@@ -52,15 +58,16 @@ def decide(
     if out and found.program:
         files[out] = found.program.source.encode()
     if pairs:
-        words = (word for pair in found.pairs(length, _PAIRS, seed) for word in pair)
-        files[pairs] = "".join(f"{BOS} {' '.join(word)}\n" for word in words).encode()
+        drawn = ((" ".join(x), " ".join(y)) for x, y in found.pairs(length, _PAIRS, seed))
+        lines = [f"{BOS} {x}\n{BOS} {y}\n" for x, y in dict.fromkeys(drawn)]
+        files[pairs] = "".join(lines).encode()
     write_keeping(files)
     if as_json:
         typer.echo(json.dumps(found.to_json()))
     else:
         typer.echo(found.summary() if out else str(found).rstrip())
     if pairs and not as_json:
-        typer.echo(f"\nSaved {_PAIRS} pairs to {pairs}, each a member and then a non-member.")
+        typer.echo(f"\nPairs saved to {pairs}: {len(lines)}, each a member and then a non-member.")
     if out and not found.program:
         typer.echo(f"Note: {out} was not written, as there is no program to write.", err=True)
     elif out and not as_json:
@@ -87,6 +94,8 @@ def verify(
 
     Example: circuitmatch verify examples/d2.crasp --regex "(a(ab)*b)*"
     """
+    if other and other.suffix.lower() == ".json":
+        raise InputError(f"give the automaton {other} after --regex")
     if other and not other.exists() and not set("(*|+[").isdisjoint(str(other)):
         raise InputError(f"there is no file {other}; give an expression after --regex")
     found = cm.verify(program, other, regex=regex, alphabet=alphabet, seed=seed)

@@ -1,7 +1,7 @@
 """The minimal automaton of a language."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -28,6 +28,8 @@ class Automaton:
     moves: tuple[tuple[int, ...], ...]
     """For each state, the state that each letter leads to."""
     accepting: frozenset[int]
+    own_names: tuple[str, ...] = field(default=(), compare=False)
+    """The names that the states came with."""
 
     def __len__(self) -> int:
         return len(self.moves)
@@ -40,7 +42,8 @@ class Automaton:
 
     @cached_property
     def names(self) -> list[str]:
-        return [DEAD if state == self.dead else f"q{state}" for state in range(len(self))]
+        numbered = (DEAD if state == self.dead else f"q{state}" for state in range(len(self)))
+        return list(self.own_names or numbered)
 
     @cached_property
     def shortest(self) -> dict[int, tuple[str, ...]]:

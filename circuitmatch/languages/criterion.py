@@ -14,7 +14,7 @@ from jaxtyping import Int
 from scipy.sparse import coo_array
 
 from circuitmatch.languages.automaton import MAX_STATES, Automaton, components
-from circuitmatch.languages.machine import Machine, TooLarge
+from circuitmatch.languages.machine import SMALL, Machine, TooLarge
 
 PERIODS = range(2, 7)
 """These are always tried, beside those that the automaton's loops suggest."""
@@ -57,7 +57,7 @@ def smallest_machine(automaton: Automaton) -> Finding:
         if window and tried.get(period) != window - 1:
             continue
         try:
-            machine = Machine.of(automaton, period, window)
+            machine = _machine(automaton, period, window)
             confused = confused_states(machine)
         except TooLarge:
             continue
@@ -67,6 +67,14 @@ def smallest_machine(automaton: Automaton) -> Finding:
         # A pair that one machine tells apart is a poor witness, so those that all confuse lead.
         pairs = [x for x in pairs if x in confused] or sorted(confused)
     return Finding(None, tried, pairs)
+
+
+def _machine(automaton: Automaton, period: int, window: int) -> Machine:
+    """A whole window grows as a power of the alphabet, so only a small machine keeps it."""
+    try:
+        return Machine.of(automaton, period, window, SMALL)
+    except TooLarge:
+        return Machine.of(automaton, period, window, forgets=True)
 
 
 def confused_states(machine: Machine) -> set[tuple[int, int]]:

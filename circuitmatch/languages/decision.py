@@ -11,7 +11,7 @@ from circuitmatch.arguments import MAX_SEED, check_range, checked
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.fragment import fragment, fragment_name
 from circuitmatch.errors import InputError, suggest
-from circuitmatch.languages.criterion import Finding, is_counting, smallest_machine
+from circuitmatch.languages.criterion import MAX_WINDOW, Finding, is_counting, smallest_machine
 from circuitmatch.languages.language import Language, read_language
 from circuitmatch.languages.programs import PREDICTIONS, write_program
 from circuitmatch.languages.witnesses import Witness
@@ -79,7 +79,7 @@ class Decision:
             "nope": self.fragment == "plain",
             "period": machine and machine.period,
             "window": machine and machine.window,
-            "ruled_out": [{"period": x, "window": y} for x, y in self._finding.tried.items()],
+            "tried": [{"period": x, "window": y} for x, y in self._finding.tried.items()],
             "confused": confused,
             "depth": found and found.depth,
             "layers": found and found.layers,
@@ -91,7 +91,8 @@ class Decision:
         about, spell = self.to_json(), self.language.automaton.spell
         lines = [
             f"Language: {str(self.language)[:200]}, over {' '.join(about['alphabet'])}",
-            f"States of its minimal automaton: {about['states']}",
+            f"States of its minimal automaton: {about['states']}"
+            + ("" if self.language.automaton.accepting else "; no string is a member"),
             f"Counts alone define it: {'yes' if self.counting else 'no'}",
             f"Fragment: {self._fragment_line()}",
             "Length generalization with learned positions (APE): "
@@ -105,10 +106,11 @@ class Decision:
                 for x, y in zip(confused["states"], confused["after"], strict=True)
             )
             who = "No plain program" if self.fragment else "No program that was tried"
+            model = "So a model with no positions" if self.fragment else "If none exists, a model"
             text = (
                 f"{who} tells the state {first} from {second}, though {spell(confused['suffix'])} "
-                f"makes a member after only one of them. So a model "
-                f"{'with no positions ' * bool(self.fragment)}should confuse long pairs like this:"
+                f"makes a member after only one of them. {model} should confuse long pairs like "
+                "this:"
             )
             lines += ["", *textwrap.wrap(text, 100)]
             lines.append(f"  member:     {spell(confused['member'])}")
@@ -130,7 +132,7 @@ class Decision:
                 text += f", or a period of {listed} and " + (
                     f"a window of up to {window}" if window else "no window"
                 )
-            return text
+            return text + "; wider windows were too large to try" * (tried[1] < MAX_WINDOW)
         needs = [f"the position modulo {machine.period}"] * (machine.period > 1)
         needs += [f"a window of {machine.window} before the current token"] * (machine.window > 0)
         if not needs and not self.counting:

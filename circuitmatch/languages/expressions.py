@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
 from re import _parser as parser
@@ -34,6 +35,10 @@ _TEXTBOOK = {
     "∪": "write | for a union",
     "∗": "write * for a repeat",
     "·": "write the parts side by side",
+    "¬": "write [^a] for another letter, or (?!...$).* for a complement",
+    ",": "write a set as [ab] or a|b",
+    "{": "write a set as [ab], and a repeat with a number, as a{3}",
+    "'": "leave out the quotes",
     "∅": "leave out the empty language",
 }
 _EMPTY = frozenset[Any]()
@@ -42,26 +47,34 @@ Item = tuple[Any, Any]
 """An operation of the parser, and its argument."""
 
 
-def letters_of(expression: str) -> tuple[str, ...]:
-    """Return the letters that an expression names, where those are all that it can match."""
+def letters_of(expression: str, words: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """Return the letters that an expression names, where those are all that it can match.
+
+    `words` are tokens of several characters that it may have.
+    """
     found: set[str] = set()
-    for op, value in _leaves(_parse(expression, ())):
+    tree = _parse(expression, words)
+    # A wildcard in a look-ahead can match only what the rest of the expression does.
+    consumed = list(_leaves(tree, with_look_aheads=False))
+    for op, value in _leaves(tree):
         if op == "LITERAL":
-            found.add(chr(value))
+            found.add(words[value - _PRIVATE] if 0 <= value - _PRIVATE < len(words) else chr(value))
         elif op == "RANGE":
             found.update(map(chr, range(value[0], min(value[1], value[0] + 1_000) + 1)))
         elif op == "CATEGORY" and str(value) == "CATEGORY_DIGIT":
             found.update(string.digits)
-        else:
+        elif (op, value) in consumed:
             raise InputError(
                 "the expression has a wildcard or a negated class, so its language depends on "
                 'the alphabet; give that, as in --alphabet "a b c"'
             )
-    for sign in sorted(found.intersection(_TEXTBOOK)):
-        raise InputError(
-            f"Python's syntax reads {sign} as a letter; {_TEXTBOOK[sign]}, or list it in the "
-            "alphabet"
-        )
+    for sign in re.sub(_PIECE, "", expression):
+        is_odd = not sign.isascii() and unicodedata.category(sign) not in ("Ll", "Lu", "Lo")
+        if sign in found and (sign in _TEXTBOOK or is_odd):
+            hint = _TEXTBOOK.get(sign, "write an operator as Python does")
+            raise InputError(
+                f"Python's syntax reads {sign} as a letter; {hint}, or list it in the alphabet"
+            )
     return tuple(sorted(found))
 
 
@@ -76,7 +89,9 @@ def automaton_of(expression: str, alphabet: tuple[str, ...]) -> Automaton:
                 f"the expression has the letter {letter!r}, which is not in the alphabet "
                 f"({' '.join(alphabet)[:80]}){hint}"
             )
-    graph = _Thompson(signs)
+        if op == "RANGE" and value[1] >= _PRIVATE:
+            raise InputError("a range in [...] is one of single characters; list longer tokens")
+    graph = _Thompson(dict(zip(signs, alphabet, strict=True)))
     start = graph.closure([_Thread(graph.sequence(tree, graph.END), _EMPTY)], is_start=True)
     return minimal(alphabet, start, graph.successors, graph.accepts)
 
@@ -88,7 +103,7 @@ def _parse(expression: str, alphabet: tuple[str, ...]) -> Any:
         raise InputError(
             "a + between spaces may be a union or a repeat; write a|b for one, a+b for the other"
         )
-    if re.search(r"(?<![\\\[(|])\^[*+{\d]", expression):
+    if re.search(r"[\w)\]}]\s*\^", expression):
         raise InputError("Python's syntax has no exponents; write a*, a+ or a{3}, without ^")
     signs = {x: chr(_PRIVATE + k) for k, x in enumerate(alphabet) if len(x) > 1}
     words = "".join(f"|{re.escape(x)}" for x in sorted(signs, key=len, reverse=True))
@@ -112,7 +127,7 @@ def _check_flags(flags: int) -> None:
         raise InputError("tokens that differ in case are different; write [aA] in place of (?i)")
 
 
-def _leaves(items: Iterable[Item], depth: int = 0) -> Iterator[Item]:
+def _leaves(items: Iterable[Item], depth: int = 0, with_look_aheads: bool = True) -> Iterator[Item]:
     """Yield the tests of a letter, and refuse what has no automaton here."""
     if depth > 100:
         raise InputError("the expression nests too deeply")
@@ -130,23 +145,25 @@ def _leaves(items: Iterable[Item], depth: int = 0) -> Iterator[Item]:
             yield from _leaves(value, depth)
         elif op == "BRANCH":
             for branch in value[1]:
-                yield from _leaves(branch, depth + 1)
-        elif op in ("SUBPATTERN", "MAX_REPEAT", "MIN_REPEAT", "ASSERT", "ASSERT_NOT"):
-            yield from _leaves(value[-1], depth + 1)
+                yield from _leaves(branch, depth + 1, with_look_aheads)
+        elif op in ("SUBPATTERN", "MAX_REPEAT", "MIN_REPEAT"):
+            yield from _leaves(value[-1], depth + 1, with_look_aheads)
+        elif op in ("ASSERT", "ASSERT_NOT"):
+            yield from _leaves(value[-1], depth + 1) if with_look_aheads else ()
         elif op not in ("AT", "FAILURE"):
             yield op, value
 
 
-def _matches(op: str, value: Any, sign: str) -> bool:
+def _matches(op: str, value: Any, sign: str, token: str) -> bool:
     if op == "IN":
         tests = [(str(x), y) for x, y in value]
-        is_listed = any(_matches(x, y, sign) for x, y in tests if x != "NEGATE")
+        is_listed = any(_matches(x, y, sign, token) for x, y in tests if x != "NEGATE")
         return is_listed != (tests[0][0] == "NEGATE")
     if op == "RANGE":
         return bool(value[0] <= ord(sign) <= value[1])
     if op == "CATEGORY":
         name = str(value).split("_")
-        return bool(re.fullmatch(_CATEGORIES[name[-1]], sign)) != ("NOT" in name)
+        return bool(re.fullmatch(f"{_CATEGORIES[name[-1]]}+", token)) != ("NOT" in name)
     return op == "ANY" or (op != "FAILURE" and (ord(sign) == value) == (op == "LITERAL"))
 
 
@@ -164,7 +181,8 @@ class _Thompson:
     END, REST = 0, 1
     """The end of the string; and the end of a look-ahead, after which anything may follow."""
 
-    def __init__(self, signs: list[str]) -> None:
+    def __init__(self, signs: dict[str, str]) -> None:
+        """`signs` has each token of the alphabet, under the character that stands for it."""
         self._signs, self._work = signs, 0
         self._every = frozenset(range(len(signs)))
         self._nodes: list[tuple[str, Any, list[int]]] = [
@@ -241,7 +259,8 @@ class _Thompson:
             more = self._add("letter", self._every, [self.REST])
             return self._add("ahead", (False, more), [then])
         self._spend(len(self._signs))
-        letters = frozenset(k for k, x in enumerate(self._signs) if _matches(op, value, x))
+        tokens = enumerate(self._signs.items())
+        letters = frozenset(k for k, x in tokens if _matches(op, value, *x))
         return self._add("letter", letters, [then])
 
     def _repeat(self, least: int, most: int, body: Any, then: int) -> int:

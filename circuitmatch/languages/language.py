@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from circuitmatch.data.files import check_size, read_text
 from circuitmatch.data.vocab import Vocab, is_special
 from circuitmatch.errors import InputError, brief
-from circuitmatch.languages.automaton import MAX_EXPLORED, Automaton, minimal
+from circuitmatch.languages.automaton import DEAD, MAX_EXPLORED, Automaton, minimal
 from circuitmatch.languages.expressions import automaton_of, letters_of
 
 MAX_LETTERS = 128
@@ -34,9 +34,7 @@ class Language:
     @classmethod
     def of_line(cls, text: str, alphabet: Iterable[str] | None = None) -> "Language":
         """Read the text of a `language` line. The alphabet is by default the letters in it."""
-        if alphabet is None:
-            alphabet = letters_of(text[1:-1]) if text.startswith('"') else _letters(_table(text))
-        language = cls(text, _checked(tuple(alphabet)))
+        language = cls(text, _checked(tuple(named_letters(text) if alphabet is None else alphabet)))
         _ = language.automaton
         return language
 
@@ -52,6 +50,15 @@ def read_language(source: Any, alphabet: str | Iterable[str] | None = None) -> L
     return Language.of_line(line_of(source), letters)
 
 
+def named_letters(text: str, words: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """Return the letters in the text of a `language` line, in which these words are tokens."""
+    if text.startswith('"'):
+        return letters_of(text[1:-1], words)
+    table = _table(text)
+    used = {letter for row in table["transitions"].values() for letter in row if letter}
+    return tuple(table.get("input_symbols", sorted(used)))
+
+
 def line_of(source: Any) -> str:
     """Return the text of the `language` line for any of the forms that `read_language` takes."""
     if isinstance(source, re.Pattern):
@@ -63,13 +70,15 @@ def line_of(source: Any) -> str:
     if isinstance(source, Path) or (isinstance(source, str) and source.lower().endswith(".json")):
         check_size(Path(source), "automaton", _MAX_BYTES)
         source = _table(read_text(Path(source), "automaton"))
+    if isinstance(source, str) and re.match(r"""\s*\{\s*["']\w+["']\s*:""", source):
+        source = _table(source)
     if isinstance(source, str):
         if re.match(r"\s*\(\?[a-z]*x", source) and "#" in source:
             raise InputError("take the comments out of the expression, and leave out (?x)")
         text = re.sub(r'(\\.)|"', lambda x: x[1] or '\\"', " ".join(source.split()))
         return f'"{text}"'
-    if all(hasattr(source, key) for key in (*_KEYS, "input_symbols")):
-        source = {key: getattr(source, key) for key in (*_KEYS, "input_symbols")}
+    if all(hasattr(source, key) for key in (*_KEYS, "input_symbols", "states")):
+        source = {key: getattr(source, key) for key in (*_KEYS, "input_symbols", "states")}
     if not isinstance(source, Mapping):
         raise InputError(
             f"a language is a regular expression or an automaton, not {type(source).__name__}"
@@ -139,22 +148,26 @@ def _named(table: Any) -> dict[str, Any]:
     moves = {str(x): {str(a): listed(y) for a, y in row.items()} for x, row in rows.items()}
     start, finals = listed(table["initial_state"]), listed(table["final_states"])
     entered = {y for row in moves.values() for targets in row.values() for y in targets}
-    declared = set(listed(table["states"])) if "states" in table else None
-    for state in sorted({*start, *finals, *entered}):
-        is_unlinked = state not in known and state not in entered and state not in start
-        if (declared is not None and state not in declared) or (declared is None and is_unlinked):
-            raise InputError(f"the automaton names the state {state}, which it does not have")
+    # A state with no row is more often a slip than a dead end, unless strings may end in it.
+    states = set(listed(table.get("states") or [*known, *start, *entered.intersection(finals)]))
+    for state in sorted({*start, *finals, *entered} - states):
+        raise InputError(
+            f"the automaton names the state {state}, which it does not have; if it is no slip, "
+            "list it under states, or give it an empty row of transitions"
+        )
+    if not start:
+        raise InputError("the automaton has no initial state")
     if known and known.isdisjoint(start):
         raise InputError(f"the automaton's initial state {start[0]} has no transitions")
+    moves |= {x: {} for x in sorted(entered - known)}
     found: dict[str, Any] = dict(zip(_KEYS, (moves, start, finals), strict=True))
-    if "input_symbols" in table:
-        found["input_symbols"] = list(read_alphabet(table["input_symbols"]))
+    if letters := table.get("input_symbols") or table.get("alphabet"):
+        if not isinstance(letters, Iterable):
+            raise InputError("the automaton's input_symbols are a list of letters")
+        found["input_symbols"] = list(read_alphabet(letters))
+    elif any("ε" in row for row in moves.values()):
+        raise InputError('write "" for a move that reads nothing, or list ε under input_symbols')
     return found
-
-
-def _letters(table: dict[str, Any]) -> list[str]:
-    used = {letter for row in table["transitions"].values() for letter in row if letter}
-    return list(table.get("input_symbols", sorted(used)))
 
 
 def _determinized(table: dict[str, Any], alphabet: tuple[str, ...]) -> Automaton:
@@ -177,4 +190,14 @@ def _determinized(table: dict[str, Any], alphabet: tuple[str, ...]) -> Automaton
 
     finals = set(table["final_states"])
     start = closure(table["initial_state"])
-    return minimal(alphabet, start, successors, lambda states: not finals.isdisjoint(states))
+    automaton = minimal(alphabet, start, successors, lambda states: not finals.isdisjoint(states))
+    # The states keep their names if each is one of the minimal automaton's.
+    own, queue = {0: start}, [0]
+    for state in queue:
+        for target, states in zip(automaton.moves[state], successors(own[state]), strict=True):
+            queue += [target] * (target not in own)
+            if own.setdefault(target, states) != states:
+                return automaton
+    names = tuple(" ".join(own[x]) or DEAD for x in sorted(own))
+    is_plain = all(re.fullmatch(r"\w+", x) for x in names) and len(set(names)) == len(names)
+    return replace(automaton, own_names=names) if is_plain else automaton

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from circuitmatch.languages.automaton import Automaton, components
 
 MAX_EDGES = 8_000
+SMALL = 300
+"""The most edges of a machine that is larger than it must be, for a simpler program's sake."""
 NO_LETTER = -1
 """What a window holds before the string's start."""
 
@@ -24,7 +26,7 @@ class Situation(NamedTuple):
     phase: int | None
     """The position, modulo the period."""
     recent: tuple[int, ...] | None
-    """The last letters, the latest first."""
+    """The last letters, the latest first. A machine that forgets may have fewer than its window."""
 
 
 class Edge(NamedTuple):
@@ -48,18 +50,26 @@ class Machine:
 
     @classmethod
     def of(
-        cls, automaton: Automaton, period: int = 1, window: int = 0, most_edges: int = MAX_EDGES
+        cls,
+        automaton: Automaton,
+        period: int = 1,
+        window: int = 0,
+        most_edges: int = MAX_EDGES,
+        forgets: bool = False,
     ) -> "Machine":
+        """With `forgets`, it keeps only as many of the last letters as the state depends on."""
         groups: dict[tuple[int, ...], list[int]] = {}
         for letter, column in enumerate(zip(*automaton.moves, strict=True)):
             groups.setdefault(column, []).append(letter)
         first = {row: state for state, row in reversed(list(enumerate(automaton.moves)))}
 
+        kept = _forgetting(automaton, list(groups)) if forgets else tuple
+
         def situation(state: int, phase: int, recent: tuple[int, ...]) -> Situation:
             row = automaton.moves[state]
             if all(automaton.moves[x] == row for x in row) and len(set(row)) == 1:
                 return Situation(first[row], None, None)
-            return Situation(first[row], phase % period, recent[:window])
+            return Situation(first[row], phase % period, kept(recent[:window]))
 
         def moves(now: Situation) -> Iterator[tuple[Situation, int]]:
             for letter, column in enumerate(groups):
@@ -120,6 +130,35 @@ class Machine:
             found.append((*words[edge.source], self.letters[edge.letter][0]))
             words.setdefault(edge.target, found[-1])
         return found
+
+
+def _forgetting(
+    automaton: Automaton, columns: list[tuple[int, ...]]
+) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    """Return a function that cuts the last letters short where they settle the state.
+
+    They do so if all walks with them inside one component end in states that move alike.
+    """
+    edges = ((x, y) for x, row in enumerate(automaton.moves) for y in row)
+    parts = [set(x) for x in components(len(automaton), edges) if len(x) > 1]
+
+    @cache
+    def ends(recent: tuple[int, ...]) -> list[set[int]]:
+        if not recent:
+            return parts
+        if recent[-1] == NO_LETTER:
+            return []
+        pairs = zip(ends(recent[1:]), parts, strict=True)
+        return [{columns[recent[0]][x] for x in states} & part for states, part in pairs]
+
+    @cache
+    def kept(recent: tuple[int, ...]) -> tuple[int, ...]:
+        for size in range(len(recent)):
+            if all(len({automaton.moves[x] for x in y}) < 2 for y in ends(recent[:size])):
+                return recent[:size]
+        return recent
+
+    return kept
 
 
 def _explore(

@@ -45,7 +45,7 @@ def write_program(language: Language, machine: Machine, predict: str) -> Program
     head = [
         *(f"// {x}" for x in textwrap.wrap(f"{PREDICTIONS[predict]} {language}"[:400], 96)),
         f"vocab {Vocab.of((*automaton.alphabet, *specials))}",
-        *([f"classes {' '.join(automaton.names)}"] if predict == "state" else []),
+        *([f"classes {' '.join(map(quote, automaton.names))}"] if predict == "state" else []),
         f"language {language.text}",
     ]
     if predict == "accept":

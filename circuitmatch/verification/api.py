@@ -10,7 +10,7 @@ from circuitmatch.arguments import MAX_SEED, check_range, checked
 from circuitmatch.crasp import Program, load_program
 from circuitmatch.data.vocab import Vocab, is_special
 from circuitmatch.errors import InputError
-from circuitmatch.languages.language import Language, line_of, read_alphabet
+from circuitmatch.languages.language import Language, line_of, named_letters, read_alphabet
 from circuitmatch.tasks.registry import task_name
 from circuitmatch.verification.question import LONGEST
 from circuitmatch.verification.sides import Matchup, against_language, against_program
@@ -21,6 +21,7 @@ _WHOLE_WALK = 1_500_000_000
 _RANDOM_WALKS = 1_000_000_000
 """These count operations on numbers, of which a core does about 5e8 a second."""
 _PROOF = 30_000_000
+_NO_TOKEN = 'no token is named; give the alphabet, as in --alphabet "a b"'
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,9 +122,9 @@ def verify(
         return _settled(against_program(first, second), seed)
     line = _own_line(given[0]) if regex is None else line_of(regex)
     if letters is None and not _declared(given[0]):
-        letters = tuple(
-            sorted({*Language.of_line(line).alphabet, *_ordinary(given[0].infer_vocab([]))})
-        )
+        named = {x.name for x in given[0].literals() if not is_special(x.name)}
+        words = tuple(sorted(x for x in named if len(x) > 1))
+        letters = tuple(sorted({*named_letters(line, words), *named}))
     (bound,) = _over_one_alphabet(given, letters)
     language = Language.of_line(line, _ordinary(bound.vocab))
     # A language line draws near misses, so its program answers for those too.
@@ -195,12 +196,14 @@ def _over_one_alphabet(programs: list[Program], letters: tuple[str, ...] | None)
     shared = next(filter(None, own), None)
     if shared is None:
         named = [x.name for program in programs for x in program.literals()]
-        shared = programs[0].infer_vocab([named])
+        if not named and not letters:
+            raise InputError(_NO_TOKEN)
+        shared = programs[0].infer_vocab([named, letters or ()])
         if letters is not None:
             shared = Vocab.of([*letters, *filter(is_special, shared.tokens)])
     alphabets = [_ordinary(x or shared) for x in own] + ([list(letters)] if letters else [])
     if not alphabets[0]:
-        raise InputError('no token is named; give the alphabet, as in --alphabet "a b"')
+        raise InputError(_NO_TOKEN)
     for token in sorted(set().union(*alphabets).difference(set.intersection(*map(set, alphabets)))):
         raise InputError(
             f"the alphabets differ: only one has {token}; give both sides the same ordinary tokens"

@@ -126,6 +126,11 @@ def against_program(first: Program, second: Program, is_reference: bool = False)
     shared = [
         x for x in own.readout.vocab.tokens if x in other.readout.vocab and x not in (BOS, PAD)
     ]
+    for token in sorted(_tested(circuit, [TRUE, *wheres]) - {*shared, BOS, PAD}):
+        raise InputError(
+            f"one program is scored by the token {token}, and the other does not have it; add it "
+            "to that one's vocab line"
+        )
     tokens = tuple(x for x in shared if x in tested or not is_special(x))
     # The states are: at first, after <eos>, and after the only <sep>.
     moves = np.array([[0], [BARRED], [2]]).repeat(len(tokens), 1)

@@ -85,6 +85,28 @@ def test_the_least_fragment_is_found(regex, counting, name, period, window):
     assert [found[x] for x in keys] == [counting, name, period, window]
 
 
+@pytest.mark.parametrize(
+    ("regex", "alphabet"),
+    [
+        ("(?!.*abcdef).*", "a..p"),
+        ("(?!.*abcabc).*", "a..d"),
+        ("(?!.*(abcd|efgh|ijkl|mnop)).*", "a..p"),
+        (".*abcdef", "a..p"),
+        ("(?!.*0{12}).*", "0 1"),
+        ("(?=.*abcd)(?!.*efgh).*", "a..p"),
+        (".*abcab.*bcd.*", "a..h"),
+    ],
+)
+def test_long_words_over_large_alphabets_are_local(regex, alphabet):
+    found = cm.decide(regex, alphabet)
+    assert found.fragment == "local" and not mistakes(found)
+
+
+def test_a_search_that_a_limit_ended_says_so():
+    assert "too large to try" in str(cm.decide("[ab]*(c[ab]*c[ab]*)*a[ab]{5}"))
+    assert "too large to try" not in str(cm.decide("[012]*02*"))
+
+
 def test_brackets_get_the_program_that_a_person_writes():
     program = cm.decide(D4).program
     steps = [line.split("//")[0].split() for line in program.source.splitlines() if ":=" in line]
@@ -129,8 +151,9 @@ def test_the_command_writes_the_program_and_the_pairs(cli, tmp_path):
     assert status == 0 and "Fragment: periodic, with the position modulo 2" in text
     assert cli("verify", out)[1].startswith("equal") and "Layers: 1" in cli("check", out)[1]
     batch = cm.read_inputs(pairs, cm.load_program(out).vocab)
-    assert list(cm.load_program(out).run(batch)["ACCEPT"][batch.is_last]) == [True, False] * 100
+    assert list(cm.load_program(out).run(batch)["ACCEPT"][batch.is_last]) == [True, False]
     kept = out.read_text()
+    assert "is the name of a task" in cli("decide", "parity")[2]
     assert json.loads(cli("decide", "(aa)*", "--json")[1])["program"] == kept
     status, _, error = cli("decide", "a*(ba*ba*)*", "--out", out)
     assert status == 0 and "was not written" in error and out.read_text() == kept

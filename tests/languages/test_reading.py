@@ -17,7 +17,7 @@ EVEN = {"transitions": {"e": {"a": "o"}, "o": {"a": "e"}}, "initial_state": "e"}
 EVEN |= {"final_states": ["e"]}
 SYNTAX = [
     *(r"^a*b$", r"\Aa+?b*?\Z", "(?:ab){2,3}", "a{,2}b{2,}", "(a|)(|b)", "[^a]*.b", "(?P<x>a)b*"),
-    *("(?!.*aa).*", "(?=.*a)(?=.*bc).*", "((?!ab).)*", "(a(?=b)|b|c$)*", r"\w[a-b]\D", "a|^b|c^"),
+    *("(?!.*aa).*", "(?=.*a)(?=.*bc).*", "((?!ab).)*", "(a(?=b)|b|c$)*", r"\w[a-b]\D", "a|^b|c(^)"),
     *("", "()*", "(a*)*b", "a{0}", "(?!)", "(?=(?!a)..).*"),
 ]
 
@@ -40,11 +40,45 @@ def test_tokens_may_be_words_and_spaces_only_set_them_apart():
     assert read_language(" (a b | b a)* ").automaton == read_language("(ab|ba)*").automaton
 
 
+def test_classes_of_tokens_that_are_words():
+    automaton = read_language(r"\d[2-9]", "0..12 a").automaton
+    assert automaton.accepts(["10", "9"]) and not automaton.accepts(["a", "9"])
+    with pytest.raises(InputError, match="single characters"):
+        read_language("[2-10]", "0..12 a")
+
+
+def test_the_alphabet_that_a_language_names():
+    assert read_language("(?!.*000)[01]*").alphabet == ("0", "1")
+    assert read_language(r"(\{\})*é").alphabet == ("{", "}", "é")
+    assert read_language(EVEN | {"alphabet": ["a", "b"]}).alphabet == ("a", "b")
+
+
+def test_the_states_of_a_minimal_automaton_keep_their_names():
+    swapped = {"transitions": {"q1": {"a": "q0"}, "q0": {"a": "q1"}}, "initial_state": "q1"}
+    swapped |= {"final_states": ["q1"]}
+    steps = "E := i % 2 == 0\npredict q1 when E\npredict q0 when not E"
+    program = cm.parse_program(f"vocab a <bos>\nclasses q0 q1\n{steps}")
+    assert cm.verify(program, regex=swapped).outcome == "equal"
+    assert cm.verify(program, regex="(aa)*").outcome == "differ"
+    assert read_language(EVEN, "a b").automaton.names == ["e", "o", "dead"]
+    assert read_language(EVEN | {"final_states": ["e", "o"]}).automaton.names == ["q0"]
+    numbered = {"transitions": {1: {"a": 0}, 0: {"a": 1}}, "initial_state": 1, "final_states": [1]}
+    assert cm.verify(cm.decide(numbered, predict="state").program).outcome == "equal"
+
+
 def test_an_automaton_in_each_of_its_forms(tmp_path):
     wanted = read_language("(aa)*").automaton
     (path := tmp_path / "even.JSON").write_text(json.dumps(EVEN, indent=2), encoding="utf-8-sig")
     nfa = NFA.from_regex("(aa)*")
-    for source in (EVEN, path, str(path), nfa, DFA.from_nfa(nfa), re.compile("(aa)*")):
+    for source in (
+        EVEN,
+        json.dumps(EVEN),
+        path,
+        str(path),
+        nfa,
+        DFA.from_nfa(nfa),
+        re.compile("(aa)*"),
+    ):
         assert read_language(source).automaton == wanted
         assert cm.verify(cm.decide(source).program, regex="(aa)*").outcome == "equal"
 
@@ -63,6 +97,12 @@ def test_an_automaton_in_each_of_its_forms(tmp_path):
         ("(a + b)*", "union or a repeat"),
         ("a|ε", "empty string"),
         ("a^*", "no exponents"),
+        ("a^nb^n", "no exponents"),
+        *((x, "as a letter") for x in ("{a,b}*", "[a,b]*", "(ab)⁺", "a²", "¬a", "a{n}", "'ab*'")),
+        (EVEN | {"initial_state": []}, "no initial state"),
+        (EVEN | {"input_symbols": 2}, "list of letters"),
+        (EVEN | {"transitions": {"e": {"a": "o"}, "o": {"a": "E"}}}, "names the state E"),
+        (EVEN | {"transitions": {"e": {"ε": "e"}}}, "reads nothing"),
         ("", "no letters"),
         ("a" * 5_001, "at most 5,000 characters"),
         ("(a{1000}){1000}", "over 10,000 parts"),

@@ -138,6 +138,15 @@ def test_a_program_with_no_vocabulary_takes_the_letters_that_are_named():
     own = cm.parse_program("B := #[j <= i] Q_b\nX := B == 0")
     assert cm.verify(own, regex="a*").outcome == "equal"
     assert cm.verify(own, regex="a*", alphabet="a b c").counterexample == ["c"]
+    assert cm.verify(cm.parse_program("X := true"), regex="a*").outcome == "equal"
+    words = cm.parse_program("X := Q[close]")
+    assert cm.verify(words, regex="(open close)*").counterexample == ["close"]
+
+
+def test_a_token_that_one_side_is_scored_by_is_never_dropped():
+    text = "vocab a b <bos> <sep>\nX := Q_a\nscore label where Q[<sep>]"
+    with pytest.raises(InputError, match="scored by the token <sep>"):
+        cm.verify(cm.parse_program(text), cm.parse_program("vocab a b <bos>\nX := Q_a"))
 
 
 def test_a_program_that_is_read_at_a_closing_token():

@@ -133,7 +133,9 @@ class Ranges:
 
         yield CURRENT, span([x.letter for x in machine.edges], NO_LETTER)
         for back in range(machine.window):
-            letters = [None if x.recent is None else x.recent[back] for x in before]
+            letters = [
+                x.recent[back] if x.recent and back < len(x.recent) else None for x in before
+            ]
             yield Measure("letter", back + 1), span(letters, NO_LETTER)
         for modulus in range(2, machine.period + 1):
             if machine.period % modulus == 0:

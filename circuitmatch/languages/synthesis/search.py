@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circuitmatch.languages.machine import Machine, TooLarge
+from circuitmatch.languages.machine import SMALL, Machine, TooLarge
 from circuitmatch.languages.synthesis.candidates import SumCandidates, Weights
 from circuitmatch.languages.synthesis.covers import Stock
 from circuitmatch.languages.synthesis.pruning import pruned
@@ -15,8 +15,6 @@ from circuitmatch.languages.synthesis.sketch import Cover, Measure, Sketch, Weig
 
 _SPARE = 24
 """Sums of a level that are kept although others of it tell the same cases apart."""
-_SMALL = 300
-"""The most edges of a machine that is tried beside the smallest."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,11 @@ def _variants(machine: Machine) -> Iterator[Machine]:
     yield machine
     for more in (1, 2) if machine.window else ():
         with suppress(TooLarge):
-            yield Machine.of(machine.automaton, machine.period, machine.window + more, _SMALL)
+            yield Machine.of(machine.automaton, machine.period, machine.window + more, SMALL)
     sizes = {len(machine.edges)}
     for sinks in (False, True):
         try:
-            unfolded = machine.unfolded(_SMALL, sinks)
+            unfolded = machine.unfolded(SMALL, sinks)
         except TooLarge:
             return
         if len(unfolded.edges) not in sizes:

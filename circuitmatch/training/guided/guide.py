@@ -91,6 +91,8 @@ class Guide:
         overlaps = []
         for head in self.layout.heads:
             log_attention, wanted = self._patterns(found, head, sample)
+            if head in self.layout.detectors:
+                wanted = (wanted > 0).float()
             overlaps.append(float(torch.minimum(log_attention.exp(), wanted).sum(1).mean()))
         return {
             "interchange": steps,
@@ -133,7 +135,11 @@ class Guide:
             wanted = np.concatenate([ideal(self.layout, x, site, channel) for x in traces])
             output = found.outputs[Site(site.kind, site.layer)]
             given = output[: len(wanted), self.network.columns(site, dims)]
-            error = F.smooth_l1_loss(given, self._tensor(wanted), reduction="none").sum(1)
+            target = self._tensor(wanted)
+            if channel and channel.step.name in self.layout.signs:
+                # An MLP cannot keep a test of a growing count at exactly 0 and 1.
+                given = torch.where(target > 0, given.clamp(max=1), given.clamp(min=0))
+            error = F.smooth_l1_loss(given, target, reduction="none").sum(1)
             # A table is looked up only where it is needed.
             needs = sample.needs([channel.step.name]) if has_table and channel else None
             terms.append(error.mean() if needs is None else error[self._tensor(needs)].mean())
@@ -147,7 +153,8 @@ class Guide:
         parts: Sequence[Counterfactuals],
         rng: np.random.Generator,
     ) -> Float[Tensor, ""]:
-        loss = patterns.distance(*self._patterns(found, head, sample, parts)).mean()
+        measure = patterns.stray if head in self.layout.detectors else patterns.distance
+        loss = measure(*self._patterns(found, head, sample, parts)).mean()
         if not head.reads_positions:
             return loss
         # Filler shows the head every distance that the context has, and has no labels.
@@ -181,6 +188,8 @@ class Guide:
             marks[batch.sequence, batch.place] = np.concatenate(bodies)
             marks[:, 0] = head.limit
             marks = marks[batch.sequence] * (np.arange(every.shape[2]) <= batch.place[:, None])
+            if head in self.layout.detectors:
+                marks[:, 0] = ~marks[:, 1:].any(1)
             wanted = self._tensor(marks / marks.sum(1, keepdims=True))
         else:
             cells = np.arange(len(batch.symbols))

@@ -108,6 +108,24 @@ class Layout:
         """The heads that average the prefix after the first layer, among counts that grow."""
         return [x for x in self.heads if x.window == PREFIX and x.averages and x.site.layer]
 
+    @cached_property
+    def detectors(self) -> list[GuidedHead]:
+        """The heads that only say whether a step of an MLP has ever held."""
+        found = []
+        for head in (x for x in self.heads if x.limit):
+            step = head.channels[0].step
+            reads_mlp = any(x.kind == "mlp" for y in step.expr.steps for x in self.sites[y])
+            if reads_mlp and lifting.is_tested_for_any(step.name, self._exprs):
+                found.append(head)
+        return found
+
+    @cached_property
+    def signs(self) -> set[str]:
+        """The steps that only detectors count. One may go past 1 where it holds, and below 0."""
+        counted = [(x in self.detectors, y.step.expr.steps) for x in self.heads for y in x.channels]
+        loose = set().union(*(steps for is_detected, steps in counted if is_detected))
+        return loose.difference(*(steps for is_detected, steps in counted if not is_detected))
+
     @property
     def start_width(self) -> int:
         """Room for a mark of `<bos>`, which is all that the keys of those heads read."""

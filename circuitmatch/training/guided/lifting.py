@@ -123,6 +123,16 @@ def limit(name: str, readers: Iterable[s.Expr]) -> int:
     return max([1, *constants]) if uses == len(constants) else 0
 
 
+def is_tested_for_any(name: str, readers: Iterable[s.Expr]) -> bool:
+    """Return whether a count is read only as being 0 or not."""
+    exprs = [y for x in readers for y in x.walk()]
+    tests = {(op, s.Number(0)) for op in ("==", "!=", ">", "<=")}
+    tests |= {(op, s.Number(1)) for op in (">=", "<")}
+    uses = (x for x in exprs if isinstance(x, s.Compare) and x.left == s.Ref(name))
+    found = sum((x.op, x.right) in tests for x in uses)
+    return found == sum(isinstance(x, s.Ref) and x.name == name for x in exprs)
+
+
 def whole_prefix(step: s.Step) -> str | None:
     """If the step was a `#[j < i]`, return its part that counts the current position too."""
     match step.expr:

@@ -50,6 +50,15 @@ def scales(
     return each, each * counted
 
 
+def stray(
+    log_attention: Float[Tensor, "*query key"], wanted: Float[Tensor, "*query key"]
+) -> Float[Tensor, "*query"]:
+    """Return a loss on the attention outside the pattern, however the rest is shared."""
+    inside = wanted > 0
+    held, outside = (log_attention.masked_fill(x, -1e9).logsumexp(-1) for x in (~inside, inside))
+    return F.softplus(outside - held + _MARGIN)
+
+
 def distance(
     log_attention: Float[Tensor, "*query key"], wanted: Float[Tensor, "*query key"]
 ) -> Float[Tensor, "*query"]:
@@ -61,5 +70,4 @@ def distance(
     held = log_attention.masked_fill(~inside, -1e9).logsumexp(-1, keepdim=True)
     error = (log_attention - held - wanted.clamp(min=1e-30).log()) * inside
     error = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=0.01)
-    outside = log_attention.masked_fill(inside, -1e9).logsumexp(-1) - held[..., 0]
-    return error.sum(-1) / inside.sum(-1).clamp(min=1) + F.softplus(outside + _MARGIN)
+    return error.sum(-1) / inside.sum(-1).clamp(min=1) + stray(log_attention, wanted)

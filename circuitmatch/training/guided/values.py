@@ -41,7 +41,9 @@ def ideal(
     cells = np.arange(len(trace.batch.symbols)) if cells is None else cells
     head = next((x for x in layout.heads if x.site == site and x.window), None)
     values = _values(trace, channel, channel.step.expr, cells) if channel else None
-    if head and head.limit and values is not None:
+    if head and head in layout.detectors and values is not None:
+        values = patterns.gain(head) * (values > 0)
+    elif head and head.limit and values is not None:
         values = patterns.gain(head) * values / (values + head.limit)
     elif head:
         each, whole = patterns.scales(head, trace.batch.position[cells, None])

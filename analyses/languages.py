@@ -4,7 +4,7 @@
     python -m analyses.languages models
 
 The table has the columns `regex` and `in_crasp`. By default, they are read from the last result.
-A run that was stopped goes on from the languages that it had finished.
+A run that was stopped goes on from what it had finished.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from circuitmatch.crasp.readout import Readout
 from circuitmatch.crasp.sample import Sample
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.tasks.registry import task_name
+from circuitmatch.training.guided.layout import Layout
 
 PROGRAMS = RESULTS / "language_programs.csv"
 MODELS = RESULTS / "language_models.csv"
@@ -35,6 +36,7 @@ GENERALIZES = 0.99
 RECIPE = replace(training.GUIDED, bins=max(TIMES), eval_size=20)
 PLAIN_STEPS = 3_000
 """A guided step runs its batch about three times, under different interventions."""
+_CONTEXT = 501
 
 
 def written(table: pd.DataFrame, number: int) -> list[Row]:
@@ -58,22 +60,24 @@ def written(table: pd.DataFrame, number: int) -> list[Row]:
 
 
 def trained(table: pd.DataFrame, device: str, number: int) -> list[Row]:
-    """Train towards one language's program, and then a model of that shape on its labels alone."""
-    found = cm.decide(table.regex[number], predict="state")
+    """Train one model. The numbers go through the languages once guided, and then plainly."""
+    regex, is_guided = table.regex[number % len(table)], number < len(table)
+    found = cm.decide(regex, predict="state")
     if not (program := found.program):
         return []
-    guided = training.train(program, RECIPE, device, towards=program)
-    # Plain training does best with no positions, wherever the language needs none.
-    positions = "nope" if found.fragment == "plain" else "ape"
-    changes = {"steps": PLAIN_STEPS, "eval_every": PLAIN_STEPS, "positions": positions}
-    plain = training.train(program, training.Recipe(**guided.training["recipe"] | changes), device)
-    rows = []
-    for arm, checkpoint in (("guided", guided), ("plain", plain)):
-        row = {"regex": table.regex[number], "counting": found.counting, "fragment": found.fragment}
-        row |= {"arm": arm, "device": device}
-        row |= {x: checkpoint.training["recipe"][x] for x in ("layers", "heads", "d_model")}
-        rows.append(row | _measured(cm.load_model(checkpoint, device), found))
-    return rows
+    if is_guided:
+        checkpoint = training.train(program, RECIPE, device, towards=program)
+    else:
+        layers, heads, d_model = Layout(program, _CONTEXT).shape(None, None, None)
+        recipe = replace(RECIPE, layers=layers, heads=heads, d_model=d_model, optimizer="soap")
+        # With no positions, as in the published runs, wherever the language needs none.
+        positions = "nope" if found.fragment == "plain" else "ape"
+        recipe = replace(recipe, steps=PLAIN_STEPS, eval_every=PLAIN_STEPS, positions=positions)
+        checkpoint = training.train(program, recipe, device)
+    row = {"regex": regex, "counting": found.counting, "fragment": found.fragment}
+    row |= {"arm": "guided" if is_guided else "plain", "device": device}
+    row |= {x: checkpoint.training["recipe"][x] for x in ("layers", "heads", "d_model")}
+    return [row | _measured(cm.load_model(checkpoint, device), found)]
 
 
 def _measured(model: cm.Model, found: cm.Decision) -> Row:
@@ -106,4 +110,4 @@ if __name__ == "__main__":
     if given.part == "programs":
         run_all(partial(written, table), table.index, PROGRAMS, given.jobs)
     else:
-        run_all(partial(trained, table, given.device), table.index, MODELS, given.jobs)
+        run_all(partial(trained, table, given.device), range(2 * len(table)), MODELS, given.jobs)

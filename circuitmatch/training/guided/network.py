@@ -20,7 +20,7 @@ from circuitmatch.data.vocab import BOS
 from circuitmatch.models.frames import Frame, FrameFlow, frame
 from circuitmatch.sites import Site
 from circuitmatch.training.forward import transformer_of
-from circuitmatch.training.guided.layout import GuidedHead, Layout
+from circuitmatch.training.guided.layout import PREFIX, GuidedHead, Layout
 from circuitmatch.training.guided.patterns import gain
 
 _EMBEDDING = 2.0
@@ -30,6 +30,9 @@ _AHEAD = -1e9
 _BALLAST = 24.0
 """The length of a constant part of the stream, in a model of several layers. It makes LayerNorm
 nearly linear, so that a large count does not shrink all that later heads read."""
+_LOUD = 10.0
+"""Where such a model counts over the prefix, its whitened counts and its heads' first outputs are
+this much larger, and the constant twice as much. An MLP can then test a wide count to within 1."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class GuidedNetwork:
         self.model, self.layout, config = model, layout, model.config
         self.d_head, d = config.n_embd // config.n_head, config.n_embd
         self._free, self._ballast = d - layout.fixed_width, _BALLAST * (config.n_layer > 1)
+        self._volume = 1.0
+        if config.n_layer > 1 and any(x.window == PREFIX for x in layout.heads):
+            self._volume, self._ballast = _LOUD, 2 * _LOUD * _BALLAST
         self.gains, self.centres = torch.zeros(2, config.n_layer, d, device=model.device)
         self.mixing = torch.eye(d, device=model.device).repeat(config.n_layer, 1, 1)
         self.has_window = self.gains.new_zeros(config.n_layer, config.n_head, dtype=torch.bool)
@@ -73,7 +79,7 @@ class GuidedNetwork:
             # A new MLP bends near 0, so that is where the constant of a comparison belongs.
             self.centres[n, own] = gain(head) / 2 if head.limit else 0
             if head.site in mixing:
-                self.mixing[n, own, own] = mixing[head.site].to(model.device)
+                self.mixing[n, own, own] = self._volume * mixing[head.site].to(model.device)
         self._masks = {model.get_parameter(k): x.float().to(model.device) for k, x in self._open()}
         self._constants = {model.get_parameter(k): x.to(model.device) for k, x in self._marks()}
         self._initialize()
@@ -174,7 +180,7 @@ class GuidedNetwork:
         body.wte.weight.normal_(std=_EMBEDDING / self._free**0.5)
         for block in body.h:
             block.mlp.c_fc.weight.normal_(std=d**-0.5)
-            block.attn.c_proj.weight.normal_(std=0.02)
+            block.attn.c_proj.weight.normal_(std=0.02 * self._volume)
         for norm in (x for x in body.modules() if isinstance(x, torch.nn.LayerNorm)):
             norm.requires_grad_(False).weight.fill_(max(1, 2 * self._ballast / d**0.5))
         self.constrain(gradients=False)

@@ -1,6 +1,8 @@
 """Transformers as people write them, trained on labels alone with a plain loop."""
 
 import random
+from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,7 +99,8 @@ def module(seed: int) -> Transformer:
     torch.manual_seed(seed)
     net = Transformer(shape)
     if not path.exists():
-        _train(net, TASKS[shape.task], np.random.default_rng([seed, 0]))
+        for _ in _training(net, TASKS[shape.task], np.random.default_rng([seed, 0])):
+            pass
         MODELS.mkdir(parents=True, exist_ok=True)
         save_model(net, str(aside := path.with_suffix(".tmp")))
         aside.replace(path)
@@ -105,12 +108,30 @@ def module(seed: int) -> Transformer:
     return net.eval()
 
 
+def checkpoints(seed: int, size: int) -> list[Transformer]:
+    """Return the seed's model at evenly spaced steps of its training. It is trained once."""
+    shape, paths = Shape.of(seed), [MODELS / f"{seed}_{k}_of_{size}.pt" for k in range(size)]
+    torch.manual_seed(seed)
+    net = Transformer(shape)
+    if not paths[-1].exists():
+        steps = _training(net, TASKS[shape.task], np.random.default_rng([seed, 0]))
+        kept = [deepcopy(net.state_dict()) for step in steps if step % (_CHECK_EVERY // size) == 0]
+        MODELS.mkdir(parents=True, exist_ok=True)
+        for k, path in enumerate(paths, 1):
+            torch.save(kept[k * len(kept) // size - 1], path)
+    nets = [deepcopy(net).eval() for _ in paths]
+    for own, path in zip(nets, paths, strict=True):
+        own.load_state_dict(torch.load(path))
+    return nets
+
+
 def accuracy(net: Transformer, task: OrdinaryTask, rng: np.random.Generator) -> float:
     """Return the share of about a thousand new sequences that are wholly right."""
     return _accuracy(net, _examples(net, task, 64, rng))
 
 
-def _train(net: Transformer, task: OrdinaryTask, rng: np.random.Generator) -> None:
+def _training(net: Transformer, task: OrdinaryTask, rng: np.random.Generator) -> Iterator[int]:
+    """Yield the number of each step, once it is taken."""
     pools, held_out = _examples(net, task, _POOL, rng), _examples(net, task, 64, rng)
     optimizer = torch.optim.AdamW(net.parameters(), _RATE, (0.9, 0.98), fused=True)
     for step in range(1, _MOST_STEPS + 1):
@@ -123,6 +144,7 @@ def _train(net: Transformer, task: OrdinaryTask, rng: np.random.Generator) -> No
         F.cross_entropy(logits, labels[rows].flatten(), ignore_index=UNDEFINED).backward()
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
+        yield step
         # It must clear the mark by a little, to reach it on other sequences too.
         if step % _CHECK_EVERY == 0 and _accuracy(net, held_out) >= (1 + FITS) / 2:
             return

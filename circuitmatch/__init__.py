@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from circuitmatch.mending.result import Mended
     from circuitmatch.models import Model, load_model
     from circuitmatch.result import Alignment, analyze, validate
+    from circuitmatch.tracking.api import Tracked, track
     from circuitmatch.verification.api import Verification, verify
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Settings",
     "Site",
     "Trace",
+    "Tracked",
     "Verification",
     "Vocab",
     "analyze",
@@ -49,6 +51,7 @@ __all__ = [
     "read_inputs",
     "repair",
     "tasks",
+    "track",
     "validate",
     "verify",
 ]
@@ -58,6 +61,8 @@ _LAZY = {
     "Alignment": "result",
     "analyze": "result",
     "validate": "result",
+    "track": "tracking.api",
+    "Tracked": "tracking.api",
     "compare": "comparison.api",
     "discover": "discovery.api",
     "decide": "languages.decision",

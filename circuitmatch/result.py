@@ -32,6 +32,7 @@ from circuitmatch.plots.shares import plot_shares
 from circuitmatch.progress import Progress, silent
 from circuitmatch.records.diagnostics import EdgeRecord, ProbeRecord
 from circuitmatch.records.heads import HeadRecord
+from circuitmatch.records.naming import expressions, spelled_out
 from circuitmatch.records.report import Contest, Report, StepRecord
 from circuitmatch.records.scores import ScoreRecord, WritingRecord
 from circuitmatch.records.stored import migrated, read_report
@@ -61,6 +62,13 @@ class Alignment:
     def load(cls, path: str | Path) -> "Alignment":
         """Read a `report.json`, or the folder that has it."""
         return cls(read_report(Path(path)))
+
+    @property
+    def _shown(self) -> Report:
+        return spelled_out(self.report, self.report.parts)
+
+    def _shown_name(self, step: str) -> str:
+        return expressions(self.report.parts).get(step, step)
 
     @property
     def verdict(self) -> str:
@@ -166,42 +174,42 @@ class Alignment:
     @checked
     def plot_heads(self, ax: Axes | None = None) -> Axes:
         """Plot the answers that are kept when each head is replaced by its operation."""
-        return plot_heads(self.report, ax)
+        return plot_heads(self._shown, ax)
 
     @checked
     def plot_attention(self, head: str, ax: Axes | None = None, prescribed: bool = False) -> Axes:
         """Plot a head's attention on one input, or the pattern that its step prescribes there."""
-        return plot_attention(self.report, head, ax, prescribed)
+        return plot_attention(self._shown, head, ax, prescribed)
 
     @checked
     def plot_diagnosis(self, ax: Axes | None = None) -> Axes:
         """Plot accuracy by length, before and after the repair of the blamed steps."""
-        return plot_diagnosis(self.report, ax)
+        return plot_diagnosis(self._shown, ax)
 
     @checked
     def plot_repairs(self, ax: Axes | None = None) -> Axes:
         """Plot what each repair wins back on longer inputs."""
-        return plot_repairs(self.report, ax)
+        return plot_repairs(self._shown, ax)
 
     @checked
     def plot_causes(self, ax: Axes | None = None) -> Axes:
         """Plot each step's and each cause's share of the loss at length."""
-        return plot_causes(self.report, ax)
+        return plot_causes(self._shown, ax)
 
     @checked
     def plot_circuit(self, ax: Axes | None = None) -> Axes:
         """Plot the steps at their sites, and the paths between them."""
-        return plot_circuit(self.report, ax)
+        return plot_circuit(self._shown, ax)
 
     @checked
     def plot_shares(self, step: str, ax: Axes | None = None) -> Axes:
         """Plot each head's and MLP's share of a step, by layer."""
-        return plot_shares(self.report, step, ax)
+        return plot_shares(self._shown, self._shown_name(step), ax)
 
     @checked
     def plot_alignment(self, ax: Axes | None = None, sites: Sequence[str] | None = None) -> Axes:
-        """Plot each step's IIA at `sites`, from `scores.site`. By default, the best that fit."""
-        return plot_alignment(self.report, ax, sites)
+        """Plot each step's IIA at `sites`, from `scores.site`. By default, single sites."""
+        return plot_alignment(self._shown, ax, sites)
 
     @checked
     def plot_probes(
@@ -209,12 +217,12 @@ class Alignment:
     ) -> Axes:
         """Plot a step's probes by site. By default it is the first step, in its first encoding."""
         step = step or next((x.step for x in self.report.probes), "any step")
-        return plot_probes(self.report, step, encoding, ax)
+        return plot_probes(self._shown, self._shown_name(step), encoding, ax)
 
     @checked
     def plot_lengths(self, ax: Axes | None = None) -> Axes:
         """Plot agreement, and each step's IIA, by length."""
-        return plot_lengths(self.report, ax)
+        return plot_lengths(self._shown, ax)
 
     @checked
     def save(self, folder: str | Path) -> None:
@@ -225,7 +233,7 @@ class Alignment:
         return f"<Alignment {self.verdict}: {self.report.summary}>"
 
     def _repr_html_(self) -> str:
-        return render_summary(self.report)
+        return render_summary(self._shown)
 
 
 @checked

@@ -96,3 +96,29 @@ def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
     if len(names) <= most:
         return by.join(names)
     return by.join([*names[:most], f"{len(names) - most} more"])
+
+
+def counted(sites: Sequence[str], most: int = 2) -> str:
+    """Name a few sites, and of more say how many there are of each kind, and in which layers."""
+    if len(sites) <= most:
+        return " + ".join(sites)
+    parsed = [Site.parse(x) for x in sites]
+    heads, mlps = {x.owner for x in parsed if x.owner}, [x for x in parsed if x.kind == "mlp"]
+    kinds = [str(x) for x in parsed if not x.owner and x not in mlps]
+    for size, noun in ((len(heads), "head"), (len(mlps), "MLP")):
+        if size:
+            kinds.append(f"{size} {noun}{'s' if size > 1 else ''}")
+    low, high = min(x.layer for x in parsed), max(x.layer for x in parsed)
+    return f"{', '.join(kinds)} in L{low}" + (f"–L{high}" if high > low else "")
+
+
+def by_layer(sites: Sequence[str]) -> list[str]:
+    """Name every site, in a line for each layer, as `L0: H0 H2 MLP`."""
+    layers: dict[str, list[str]] = {}
+    for name in sites:
+        layer, rest = re.findall(r"^(L\d+)?\.?(.*)", name)[0]
+        layers.setdefault(layer, []).append(rest)
+    lines = []
+    for layer, own in layers.items():
+        lines.append(f"{layer}: {' '.join(own)}" if layer else " ".join(own))
+    return lines

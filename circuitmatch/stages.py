@@ -51,11 +51,13 @@ def full_report(
     if is_full:
         gathering.add_lengths(report, analysis, longer, progress)
     report.notes += sentences.notes(report)
-    splits.release()
     if given:
         longer, notes = given_longer(splits, given)
         report.notes += notes
         report.command = with_longer(report.command, given.name)
+    if is_full:
+        gathering.add_examples(report, analysis, longer)
+    splits.release()
     chosen: Repairs = ()
     if longer:
         progress("Diagnosing longer inputs", 0, 1)

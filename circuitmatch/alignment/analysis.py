@@ -25,15 +25,25 @@ from circuitmatch.experiment.hypothesis import Hypothesis, Location, Variable
 from circuitmatch.experiment.interchanges import Experiment
 from circuitmatch.experiment.splits import Splits
 from circuitmatch.progress import Progress, track
+from circuitmatch.records.naming import expressions, in_words
 from circuitmatch.records.report import Contest, Report
 from circuitmatch.sites import Site
 from circuitmatch.versions import versions
 
 
 class Analysis:
-    """It searches, tests and decides on construction. With a `claim`, no other sites are tried."""
+    """It searches, tests and decides on construction. With a `claim`, no other sites are tried.
 
-    def __init__(self, splits: Splits, progress: Progress, claim: Claim | None = None) -> None:
+    Without one, the search may `start` from the hypothesis of a neighbouring checkpoint.
+    """
+
+    def __init__(
+        self,
+        splits: Splits,
+        progress: Progress,
+        claim: Claim | None = None,
+        start: Hypothesis | None = None,
+    ) -> None:
         self.splits, self._progress, self._claim = splits, progress, claim
         model, sample = splits.bound.model, splits.selection.sample
         self.program = sample.program
@@ -41,7 +51,7 @@ class Analysis:
         self._is_saved = isinstance(claimed, Hypothesis)
         self.selection = splits.selection
         self.selection.scorer.record()
-        chosen = plan(self.selection, claimed, progress)
+        chosen = plan(self.selection, claimed, progress, start)
         self.hypothesis, self.rounds = chosen.hypothesis, chosen.rounds
         self.selection.release()
         # The model first meets the test split here, when the hypothesis is frozen.
@@ -97,7 +107,8 @@ class Analysis:
             versions=versions(),
         )
         terms = [name for name, x in findings.items() if x.outcome == "term"]
-        report.summary = sentences.summary(report, self._row, model.has_guesses, terms)
+        summary = sentences.summary(report, self._row, model.has_guesses, terms)
+        report.summary = in_words(summary, expressions(parts))
         if Path(written.name).is_file() and isinstance(self._claim, str | Path | None):
             arguments = [written.name]
             if self._claim:

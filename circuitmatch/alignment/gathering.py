@@ -3,7 +3,7 @@
 import numpy as np
 
 from circuitmatch.alignment.analysis import Analysis
-from circuitmatch.alignment.diagnostics import paths, writing
+from circuitmatch.alignment.diagnostics import paths, viewing, writing
 from circuitmatch.alignment.diagnostics.attention import compare_patterns
 from circuitmatch.alignment.diagnostics.counterexamples import made_up
 from circuitmatch.alignment.diagnostics.examples import worked
@@ -82,6 +82,12 @@ def add_lengths(
         fit, held = fit.first(usual_pairs(model)), held.first(usual_pairs(model))
     seed = splits.settings.seed
     report.probes = probe_all(model, splits.test.control, fit, held, beyond, seed, progress, sites)
+
+
+def add_examples(report: Report, analysis: Analysis, longer: Longer | None) -> None:
+    """Add the inputs that the page's viewer shows."""
+    shares = {x: {site: y.value for site, y in own.items()} for x, own in analysis.shares.items()}
+    report.examples, report.readings = viewing.examples(analysis.splits, longer, shares)
 
 
 def counterexamples(splits: Splits, longer: Longer | None, progress: Progress) -> Counterexamples:

@@ -196,11 +196,7 @@ def notes(report: Report) -> list[str]:
     """Return what a reader must know before quoting the verdict."""
     found, answers = [], report.behaviour
     if report.inputs.split == "none":
-        found.append(
-            f"There are only {report.inputs.report_sequences} different inputs, so the search and "
-            "the test both use them all, with separate interventions. The intervals of the IIA are "
-            "over interventions on these strings, and say nothing of other strings."
-        )
+        found.append(all_inputs(report.inputs.report_sequences))
     if answers.left_out > LEFT_OUT * answers.positions:
         found.append(
             f"The program predicts no token, or several, at {answers.left_out:,} scored positions. "
@@ -217,6 +213,14 @@ def notes(report: Report) -> list[str]:
     if absent := [f"{x.source} to {x.target}" for x in report.wiring if x.verdict == "absent"]:
         found.append(f"Path patching does not find the program's edge from {'; '.join(absent)}.")
     return found
+
+
+def all_inputs(sequences: int) -> str:
+    return (
+        f"There are only {sequences} different inputs, so the search and the test both use them "
+        "all, with separate interventions. The intervals of the IIA are over interventions on "
+        "these strings, and say nothing of other strings."
+    )
 
 
 def read_among(part: int, whole: int, agreement: float | None) -> str:

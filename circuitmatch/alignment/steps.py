@@ -32,9 +32,9 @@ def step_records(
             own = shares.get(finding.credited, {})
             records[name].shapley = {str(x): y.value for x, y in own.items()}
             records[name].shapley_margin = {str(x): y.margin for x, y in own.items()}
-    parts = [x for name, x in records.items() if whole_of(name) != name]
+    parts = [x for x in records.values() if x.within]
     for step in written.steps:
-        record, inner = records[step.name], [x for x in parts if whole_of(x.name) == step.name]
+        record, inner = records[step.name], [x for x in parts if x.within == step.name]
         record.definition = format_step(step)
         record.instead = next((x.instead for x in (record, *inner) if x.instead), "")
         if not inner or not record.sites:
@@ -61,6 +61,7 @@ def _record(name: str, sample: Sample, finding: Finding, scores: list[ScoreRecor
         reason=finding.reason,
         is_evidence=finding.is_evidence,
         instead=finding.instead,
+        within=whole_of(name) if whole_of(name) != name else "",
     )
     variable, score = finding.place, finding.score
     if variable is None or score is None:

@@ -24,7 +24,8 @@ app = typer.Typer(
 )
 
 for command in (
-    *(analysing.analyze, analysing.repair, analysing.compare, analysing.discover, analysing.report),
+    *(analysing.analyze, analysing.repair, analysing.compare, analysing.discover),
+    *(analysing.track, analysing.report),
     *(reading.run, reading.check, reading.tasks, reading.examples),
     *(languages.decide, languages.verify),
     *(making.compile, making.train, making.sweep),

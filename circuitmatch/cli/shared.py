@@ -41,11 +41,18 @@ def import_engine() -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """Show a bar for each stage on stderr. Away from a terminal, print them once, on success."""
+def progress_bars(keep: bool = True) -> Iterator[Progress]:
+    """Show a bar for each stage on stderr. If they are to be kept, they stay at the end, and away
+    from a terminal they are printed once, on success."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()
-    bars = Bars(*columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal)
+    bars = Bars(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=not keep,
+        disable=not console.is_terminal,
+    )
     stages: dict[str, TaskID] = {}
 
     def update(stage: str, done: int, total: int) -> None:
@@ -55,5 +62,5 @@ def progress_bars() -> Iterator[Progress]:
 
     with bars:
         yield update
-    if not console.is_terminal:
+    if keep and not console.is_terminal:
         console.print(bars.get_renderable())

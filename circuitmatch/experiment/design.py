@@ -54,15 +54,22 @@ class Design:
         """Return the same columns of these steps, in any run of the program."""
         own, columns = self.sample.trace, []
         for name in names:
-            # A model need hold no other member, so a probe must not ask for one.
-            if name in self._looked_up:
+            if view := self.view(name):
+                columns.append(view.matrix(trace, Points.at(cells)))
+            else:
                 at = Points.at(cells, {own.steps[name].indices[0].name: trace.batch.symbols[cells]})
                 columns.append(trace.step_value(own.steps[name], at)[:, None].astype(float))
-                continue
-            if name not in self._views:
-                self._views[name] = views(own, own.steps[name], Points.at(self.cells))[-1]
-            columns.append(self._views[name].matrix(trace, Points.at(cells)))
         return np.hstack(columns)
+
+    def view(self, name: str) -> View | None:
+        """Return a step's columns, or None if its one column is the current token's member."""
+        # A model need hold no other member, so a probe must not ask for one.
+        if name in self._looked_up:
+            return None
+        if name not in self._views:
+            trace = self.sample.trace
+            self._views[name] = views(trace, trace.steps[name], Points.at(self.cells))[-1]
+        return self._views[name]
 
     def features(self, names: Iterable[str]) -> Matrix:
         return np.hstack([np.zeros((len(self.cells), 0)), *map(self.values, names)])

@@ -106,6 +106,28 @@ class Encoder:
         spreads = np.square(values - values.mean(0)).sum(1)
         return ratio(errors.square().sum(1).cpu().numpy(), other.sequence, spreads).complement()
 
+    def read(self, other: Sample, cells: Cells) -> dict[str, tuple[Matrix, str]]:
+        """Return what a probe from our rows reads of each step at some cells of other inputs, in
+        the step's own units, with the encoding that it was fitted to."""
+        design, found = self.design, {}
+        theirs = self._activations(Scorer(self._model, other), cells) @ self._written
+        ours, theirs = (torch.cat([x, x.new_ones(len(x), 1)], 1) for x in (self._seen, theirs))
+
+        def in_units(X: Rows, batch: Batch, at: Cells, maps: list[Tensor], encoding: str) -> Matrix:
+            read = self._by_token(X, batch.symbols[at], maps).cpu().numpy()
+            return read if encoding == "raw" else read * (batch.place[at, None] + 1)
+
+        for step in design.steps:
+            values, fits = design.values(step), []
+            for encoding in design.encodings:
+                y, chosen = self._tensor(design.encoded(values, encoding)), self._every_map()
+                maps = [least_squares(ours[x], y[x], 1e-6) for x in map(self._index, chosen)]
+                errors = in_units(ours, design.sample.batch, design.cells, maps, encoding) - values
+                fits.append((np.square(errors).sum(), maps, encoding))
+            _, maps, encoding = min(fits, key=lambda x: x[0])
+            found[step] = in_units(theirs, other.batch, cells, maps, encoding), encoding
+        return found
+
     def encode(self, values: Matrix, batch: Batch, cells: Cells) -> Rows:
         """Return what the sites would hold at these cells, if the steps had these values."""
         encoding, maps, _ = self._whole_fit

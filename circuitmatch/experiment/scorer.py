@@ -1,7 +1,7 @@
 """Running one model on one sample, as it is or with sites replaced, and reading its answers.
 
-An unpatched pass is made once. What it leaves is kept for as long as its sample lives, or until
-`release`, and every part that is taken from that sample reads it from there.
+An unpatched pass is made once. What it leaves is kept for as long as its sample and its model
+live, or until `release`, and every part that is taken from that sample reads it from there.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,7 +58,7 @@ class _Kept:
     can_resume: bool = False
 
 
-_KEPT = WeakKeyDictionary[Sample, dict[Model, _Kept]]()
+_KEPT = WeakKeyDictionary[Sample, WeakKeyDictionary[Model, _Kept]]()
 
 
 def release(sample: Sample) -> None:
@@ -72,7 +72,7 @@ class Scorer:
 
     def __init__(self, model: Model, sample: Sample) -> None:
         self.model, self.sample = model, sample
-        self._kept = _KEPT.setdefault(sample, {}).setdefault(model, _Kept())
+        self._kept = _KEPT.setdefault(sample, WeakKeyDictionary()).setdefault(model, _Kept())
         self._at = sample.answers != UNDEFINED
 
     @cached_property

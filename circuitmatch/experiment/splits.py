@@ -92,8 +92,10 @@ class Splits:
             test=replace(self.test, sample=test, settings=settings, source_kinds={}),
         )
 
-    def for_model(self, model: Model, whole: Model) -> "Splits":
-        """Return the same splits for another model. `whole` is that with all its tokens."""
+    def for_model(self, whole: Model) -> "Splits":
+        """Return the same splits for another model, which is seen through the same tokens."""
+        seen = self.bound.model
+        model = replace(whole, ids=seen.ids, vocab=seen.vocab, token_id=seen.token_id)
         bound = replace(self.bound, model=model)
         if bound.whole:
             bound = replace(bound, whole=(whole, bound.whole[1]))

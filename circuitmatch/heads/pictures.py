@@ -24,7 +24,7 @@ def pictures(
     prescribed: Mapping[Site, Prescription],
 ) -> list[AttentionPicture]:
     """Return a picture of each head. Its step's pattern is shown, or else its description's."""
-    sample = _typical(test.sample)
+    sample = typical(test.sample)
     size = min(len(sample.live), _MOST_TOKENS)
     pairs = Pairs.of(sample, np.arange(size))
 
@@ -50,7 +50,7 @@ def pictures(
     return found
 
 
-def _typical(sample: Sample) -> Sample:
+def typical(sample: Sample) -> Sample:
     """Pick one input by its length and its number of different bigrams, and not by its outcome."""
     batch = sample.batch
     distance = np.abs(batch.lengths[sample.answering] - _TOKENS) // 3

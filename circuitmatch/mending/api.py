@@ -111,7 +111,7 @@ def repair(
     # All is chosen by now. Whatever the test split shows of it is reported.
     mended = _in_full(loaded, original, best.remedy) if best else loaded
     if best:
-        seen = _seen_as(splits.test.model, mended)
+        seen = splits.for_model(mended).test.model
         tried = [replace(x, model=seen) if x is best else x for x in tried]
     record = Mending(
         outcome="disagrees",
@@ -179,11 +179,6 @@ def _in_full(loaded: Model, original: Original, remedy: Remedy) -> Model:
     return replace(mended, name=f"{loaded.name} (mended)", origin=(), training={})
 
 
-def _seen_as(bound: Model, mended: Model) -> Model:
-    """Return the mended model through the same tokens as the one that was analysed."""
-    return replace(mended, ids=bound.ids, vocab=bound.vocab, token_id=bound.token_id)
-
-
 def _measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> RemedyRecord:
     """Return a remedy with its accuracy on the test split."""
     remedy, samples = tried.remedy, {longer.trained: splits.test.sample} | longer.test
@@ -237,5 +232,5 @@ def _analysed_again(
     def again(stage: str, done: int, total: int) -> None:
         progress(f"Mended: {stage[0].lower()}{stage[1:]}", done, total)
 
-    analysis = Analysis(splits.for_model(_seen_as(splits.test.model, mended), mended), again)
+    analysis = Analysis(splits.for_model(mended), again)
     return Alignment(*full_report(analysis, given, again, with_diagnosis=True))

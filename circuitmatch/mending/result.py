@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import nn
 
 from circuitmatch.arguments import checked
@@ -16,10 +15,12 @@ from circuitmatch.mending.originals import Original
 from circuitmatch.models import Model
 from circuitmatch.models.importers.stored import Weights
 from circuitmatch.plots import remedies
+from circuitmatch.plots.style import figure_of
 from circuitmatch.records.mending import Mending
 from circuitmatch.report import mending
-from circuitmatch.report.folder import picture
-from circuitmatch.report.tables import to_csv, to_latex
+from circuitmatch.report.folder import pictures
+from circuitmatch.report.latex import to_latex
+from circuitmatch.report.tables import to_csv
 from circuitmatch.result import Alignment
 
 WEIGHTS = "model"
@@ -71,14 +72,13 @@ class Mended:
 
         Return the path to load those from, if the weights were changed.
         """
-        folder, figure = Path(folder), Figure(remedies.SIZE, layout="constrained")
-        self.plot(figure.subplots())
+        folder, figure = Path(folder), figure_of(self.plot, remedies.SIZE)
         files, path = self._weight_files()
         files |= {
             "repair.json": (self.record.model_dump_json(indent=1) + "\n").encode(),
             "remedies.csv": to_csv(self.remedies),
-            "remedies.tex": to_latex(self.remedies.drop(columns=["change", "description"])),
-            **{f"remedies.{kind}": picture(figure, kind) for kind in ("png", "pdf")},
+            "remedies.tex": to_latex(mending.paper_table(self.record), "remedies"),
+            **{f"remedies.{kind}": data for kind, data in pictures(figure).items()},
         }
         check_apart((folder / x for x in files), self._original.paths)
         write_results(folder, files, precious=[WEIGHTS] if self._lies_apart(folder) else [])

@@ -175,8 +175,15 @@ def _loaded(source: Source, hints: Hints) -> Model:
         if checkpoint := Checkpoint.of(stored, path):
             return _from_checkpoint(checkpoint, str(path), hints)
         return from_foreign(stored, path, hints)
-    if _is_hub_name(source):
-        return _pretrained(str(source), hints)
+    check_exists(source)
+    return _pretrained(str(source), hints)
+
+
+def check_exists(source: str | Path) -> None:
+    """Refuse what is neither a file or folder, nor a hub name."""
+    path = Path(source).expanduser()
+    if path.is_dir() or path.is_file() or _is_hub_name(source):
+        return
     if path.parent.is_dir() and len(path.parts) > 1:
         near = suggest(path.name, (x.name for x in path.parent.iterdir()))
         raise ModelError(

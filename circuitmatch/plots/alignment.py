@@ -9,20 +9,30 @@ from matplotlib.patches import Rectangle
 
 from circuitmatch.errors import InputError
 from circuitmatch.experiment.criteria import PASSES
-from circuitmatch.plots.style import COLOURS, caption, new_axes, plain, room, say
-from circuitmatch.records.report import Report
+from circuitmatch.plots.style import (
+    COLOURS,
+    COLUMN,
+    caption,
+    new_axes,
+    plain,
+    room,
+    say,
+    title,
+    wrapped,
+)
+from circuitmatch.records.report import Report, StepRecord
 from circuitmatch.records.scores import ScoreRecord
-from circuitmatch.sites import Site, joined
+from circuitmatch.sites import Site, counted
 
-_MAX_COLUMNS = 18
-_MAX_ROWS = 20
-_CELL = (0.62, 0.48)
-"""Inches that a cell with all its figures takes."""
-_DENSE_CELL = 0.17
-_SMALLEST = 0.62
-"""Figures shrink with their cells to this share of their size; below it, colour alone is left."""
+_MOST_ROWS = 20
+_NAMES = 0.85
+"""The inches that the names of steps take."""
+_NUMBERED, _NARROWEST = 0.24, 0.11
+"""The inches of a cell that has its score written in it, and of any."""
 
 Key = tuple[str, ...]
+_OWN: Key = ()
+"""The column that has each step's score at its whole location."""
 
 
 @dataclass(frozen=True)
@@ -30,124 +40,129 @@ class _Table:
     rows: list[Key]
     columns: list[Key]
     cells: dict[tuple[Key, Key], ScoreRecord]
-
-    @property
-    def size(self) -> tuple[float, float]:
-        rows, columns = len(self.rows), len(self.columns)
-        if max(rows, columns) > _MAX_ROWS + 4:
-            return max(3 + _DENSE_CELL * columns, 8), 2.5 + _DENSE_CELL * rows
-        return max(1.6 + _CELL[0] * columns, 7), 1.8 + _CELL[1] * max(rows, 1)
+    singles: int
+    """The number of sites that were patched alone."""
 
 
 def plot_alignment(
     report: Report, ax: Axes | None = None, sites: Sequence[str] | None = None
 ) -> Axes:
-    """Interchange scores with their controls. An outline marks the sites that are credited."""
-    table = _table(report, sites)
-    ax = ax or new_axes(table.size)
+    """Plot interchange scores. An outline marks the sites that are credited."""
+    ax = ax or new_axes(size(report))
+    width = room(ax)[0] - _NAMES
+    table = _table(report, sites, max(int(width / _NARROWEST) - 3, 2))
     if not table.cells:
         return say(ax, "No step could be tested by interchange")
-    width, height = room(ax)
-    if sites is None and (most := int(width / (_SMALLEST * _CELL[0]))) < _MAX_COLUMNS:
-        table = _table(report, None, most)
     rows, columns = table.rows, table.columns
-    scale = min(width / len(columns) / _CELL[0], height / len(rows) / _CELL[1], 1)
-    is_dense = scale < _SMALLEST
+    is_numbered = width / len(columns) >= _NUMBERED
     grid = np.full((len(rows), len(columns)), np.nan)
     for y, x in np.ndindex(grid.shape):
         if record := table.cells.get((rows[y], columns[x])):
             grid[y, x] = record.score
-            _label(ax, x, y, record, 0 if is_dense else scale)
-    ax.imshow(grid, cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
+            _label(ax, x, y, record, is_numbered)
+    image = ax.imshow(grid, cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
+    if not is_numbered:
+        bar = ax.figure.colorbar(image, ax=ax, boundaries=np.linspace(0, 1, 11), ticks=[0, 1])
+        bar.outline.set_visible(False)
+    if columns[0] == _OWN:
+        ax.axvline(0.5, color="white", lw=3)
     _outline(ax, report, table)
-    labels = [
-        "\n+ ".join(x) if len(x) <= 4 else f"{len(x)} sites\n{x[0]} to\n{x[-1]}" for x in columns
-    ]
-    if is_dense:
-        labels = [joined(x, 1) for x in columns]
-        ax.figure.colorbar(ax.images[-1], ax=ax, shrink=0.3, boundaries=np.linspace(0, 1, 11))
-    small = 8 if is_dense else 8 * scale
-    ax.set_xticks(range(len(columns)), labels, size=small, rotation=90 * is_dense)
-    ax.set_yticks(range(len(rows)), [joined(x, by=", ") for x in rows], size=small + 2 * scale**2)
+    labels = [counted(x, 1) or "its location" for x in columns]
+    is_upright = width / len(columns) < 0.055 * max(map(len, labels))
+    ax.set_xticks(range(len(columns)), labels, size="small", rotation=90 * is_upright)
+    ax.set_yticks(range(len(rows)), [_name(x) for x in rows], size="small")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    title = "Does swapping the site do what swapping the step does?"
-    ax.set_title(title if width > 4.8 else "Interchange scores", loc="left")
-    caption(ax, _caption(table, is_dense))
+    title(ax, "IIA of each step at each site", _NAMES)
+    caption(ax, _caption(table, sites is None), _NAMES + 0.3)
     return plain(ax)
 
 
 def size(report: Report) -> tuple[float, float]:
-    return _table(report).size
+    lines = max((_name(x).count("\n") + 1 for x in _rows(report)), default=1)
+    return COLUMN, 1.6 + max(0.11 * lines + 0.04, 0.22) * len(_rows(report))
+
+
+def _name(row: Key) -> str:
+    return wrapped(", ".join(row), 1.2 * _NAMES)
 
 
 def _only_answer(record: ScoreRecord) -> bool:
     return record.strict < PASSES.level <= record.score
 
 
-def _label(ax: Axes, x: int, y: int, record: ScoreRecord, scale: float) -> None:
-    def write(drop: float, text: str, size: float) -> None:
+def _label(ax: Axes, x: int, y: int, record: ScoreRecord, is_numbered: bool) -> None:
+    text = f"{record.score:.2f}" if is_numbered else ""
+    if _only_answer(record):
+        text += "†"
+    if text:
         ink = "white" if record.score > 0.6 else "black"
-        ax.text(x, y + drop, text, ha="center", va="center", color=ink, size=size)
+        ax.text(x, y, text, ha="center", va="center", color=ink, size="small")
 
-    mark = "†" if _only_answer(record) else ""
-    if scale:
-        write(-0.12, f"{record.score:.2f}{mark}", 9 * scale)
-        write(0.24, f"{record.chance:.2f} {record.control:.2f}".replace("0.", "."), 6.5 * scale)
-    elif mark:
-        write(0, mark, 7)
+
+def _is_of(step: StepRecord, row: Key) -> bool:
+    return set(row) == {step.name, *step.tested_with}
 
 
 def _outline(ax: Axes, report: Report, table: _Table) -> None:
-    for step in (*report.steps, *report.parts):
-        tested, column = {step.name, *step.tested_with}, tuple(step.tested_at)
+    for step in (x for x in (*report.steps, *report.parts) if x.sites):
+        column = _OWN if _OWN in table.columns else tuple(step.tested_at)
         for y, row in enumerate(table.rows):
-            if step.sites and set(row) == tested and column in table.columns:
+            if _is_of(step, row) and column in table.columns:
                 corner = (table.columns.index(column) - 0.47, y - 0.46)
                 line = ":" if step.in_subspace else "-" if step.verdict == "implemented" else "--"
-                ax.add_patch(
-                    Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=2.5, ls=line)
-                )
+                box = Rectangle(corner, 0.94, 0.92, fill=False, ec=COLOURS[4], lw=1.5, ls=line)
+                ax.add_patch(box)
+                box.set_zorder(3)
 
 
-def _caption(table: _Table, is_dense: bool) -> str:
+def _caption(table: _Table, chose_sites: bool) -> str:
     shown = [
         x for key, x in table.cells.items() if key[0] in table.rows and key[1] in table.columns
     ]
     low, high = min(x.pairs for x in shown), max(x.pairs for x in shown)
-    controls = "the table has its controls" if is_dense else "under it, chance and shuffled weights"
     bases = f"{low} to {high}" if high > low else str(low)
-    caption = (
-        f"IIA on {bases} held-out bases; {controls}. Steps in one row are one variable. "
-        "Outline: implemented; dashed: partial; dotted: only a subspace of the site."
-    )
+    said = f"On {bases} held-out bases; at most {max(x.control for x in shown):.2f} with shuffled "
+    said += "weights. Outline: credited; dashed if partial, dotted if a subspace."
+    drawn = sum(len(x) == 1 for x in table.columns)
+    if chose_sites and drawn < table.singles:
+        said += f" These are the best {drawn} of {table.singles} sites."
     if any(map(_only_answer, shown)):
-        caption += " † Fails where the output should not be the source's own."
-    return caption
+        said += " † Holds only the answer."
+    return said
 
 
-def _table(report: Report, sites: Sequence[str] | None = None, most: int = _MAX_COLUMNS) -> _Table:
-    """Choose the cells to draw.
+def _rows(report: Report) -> list[Key]:
+    rows = list(dict.fromkeys(tuple(x.steps) for x in report.scores))
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    return [row for row in rows if any(_is_of(x, row) for x in (*report.steps, *report.parts))]
 
-    With too many sites, the credited ones stay, then outputs before inputs, by score.
+
+def _table(report: Report, sites: Sequence[str] | None, most: int) -> _Table:
+    """Choose the cells to draw: those `sites`, or else the `most` single ones that score best.
+
+    A location that is more than a whole site then gets a column apart.
     """
-    steps = (*report.steps, *report.parts)
-    cells = {(tuple(x.steps), tuple(x.sites)): x for x in report.scores}
-    credited = {tuple(step.tested_at) for step in steps if step.tested_at}
-    best: dict[Key, float] = {}
-    for (_, column), record in cells.items():
-        if column != ("embed",) or column in credited:
-            best[column] = max(best.get(column, 0), record.strict)
-    kept = sorted(best, key=lambda c: (c not in credited, Site.parse(c[0]).is_read, -best[c]))
-    columns = kept[: max(most, len(credited), 1)]
-    columns.sort(key=lambda c: (Site.parse(c[-1]).depth, len(c), Site.parse(c[0])))
+    rows, cells = _rows(report), {(tuple(x.steps), tuple(x.sites)): x for x in report.scores}
     if sites is not None:
         known = {"+".join(column): column for _, column in cells}
         if not sites or not set(sites) <= known.keys():
             raise InputError(f"sites must be a list of some of {', '.join(list(known)[:40])}")
-        columns = [known[x] for x in sites]
-    rows = list(dict.fromkeys(row for row, _ in cells))
-    if len(rows) > _MAX_ROWS:
-        tested = [{x.name, *x.tested_with} for x in steps]
-        rows = [row for row in rows if set(row) in tested]
-    return _Table(rows, columns, cells)
+        return _Table(rows, [known[x] for x in sites], cells, 0)
+    tested = [x for x in (*report.steps, *report.parts) if x.tested_at]
+    located = {tuple(x.tested_at) for x in tested}
+    best: dict[Key, float] = {}
+    for (_, column), record in cells.items():
+        is_output = column != ("embed",) and not Site.parse(column[0]).is_read
+        if len(column) == 1 and (is_output or column in located):
+            best[column] = max(best.get(column, 0), record.strict)
+    columns = sorted(best, key=lambda x: (x not in located, -best[x]))[:most]
+    columns.sort(key=lambda x: Site.parse(x[0]))
+    if not located <= set(columns):
+        columns.insert(0, _OWN)
+        for step in tested:
+            for row in (x for x in rows if _is_of(step, x)):
+                if record := cells.get((row, tuple(step.tested_at))):
+                    cells[row, _OWN] = record
+    return _Table(rows, columns, cells, len(best))

@@ -1,20 +1,25 @@
 """The circuit: placed steps by layer, and the edges that path patching tested."""
 
 import textwrap
-from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
 import networkx as nx
+import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
-from circuitmatch.plots.style import COLOURS, GREY, caption, new_axes, plain, say
+from circuitmatch.plots.style import COLOURS, COLUMN, GREY, caption, new_axes, plain, say
 from circuitmatch.records.diagnostics import EdgeRecord
 from circuitmatch.records.report import Report
-from circuitmatch.sites import Site, joined
+from circuitmatch.sites import Site, by_layer
 
-_MOST_ACROSS = 6
+_MOST_ACROSS = 3
+_LETTERS = 60
+"""About as many fit across a column."""
+_GAP = 3.5
+"""Between rows of boxes, in lines of text."""
 _LABELLED_EDGES = 20
 _FILLS = {"implemented": "#c9ecdc", "partial": "#fbe6b4"}
 _LINES = {"confirmed": ("-", "black"), "partial": ("--", COLOURS[4]), "absent": (":", COLOURS[1])}
@@ -33,6 +38,15 @@ class _Node:
     verdict: str
     x: float
     y: int
+    across: int
+    """The boxes in its row."""
+
+    @property
+    def lines(self) -> list[str]:
+        letters = _LETTERS // self.across - 4
+        sites = [" + ".join(self.sites)] if len(self.sites) <= 2 else by_layer(self.sites)
+        texts = [", ".join(self.steps), *sites]
+        return [line for text in texts for line in textwrap.wrap(text, letters)]
 
 
 def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
@@ -40,14 +54,21 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
     ax = ax or new_axes(size(report))
     nodes = _nodes(report)
     if not nodes:
-        return say(ax, "No step was placed, so there is no circuit to draw")
+        return say(ax, "No step was placed, so there is no circuit")
     boxes, of = {}, {step: node for node in nodes for step in node.steps}
+    heights = _row_heights(nodes)
+    middles = np.cumsum(heights) - heights / 2
     for node in nodes:
-        text = "\n".join(
-            [*textwrap.wrap(", ".join(node.steps), 26), *textwrap.wrap(joined(node.sites, 6), 26)]
-        )
         frame = {"boxstyle": "round,pad=0.45", "fc": _FILLS[node.verdict], "ec": GREY}
-        boxes[node] = ax.text(node.x, node.y, text, ha="center", va="center", size=9, bbox=frame)
+        boxes[node] = ax.text(
+            node.x,
+            middles[node.y],
+            "\n".join(node.lines),
+            ha="center",
+            va="center",
+            size="small",
+            bbox=frame,
+        )
     edges = {
         (of[x.source], of[x.target]): x for x in report.wiring if {x.source, x.target} <= of.keys()
     }
@@ -58,13 +79,13 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
         # An edge that skips a row bends around it.
         bend = 0.0 if end.y - start.y <= 1 else 0.25
         arrow = FancyArrowPatch(
-            (start.x, start.y),
-            (end.x, end.y),
+            (start.x, middles[start.y]),
+            (end.x, middles[end.y]),
             patchA=boxes[start].get_bbox_patch(),
             patchB=boxes[end].get_bbox_patch(),
             arrowstyle="-|>",
             connectionstyle=f"arc3,rad={bend}",
-            mutation_scale=12,
+            mutation_scale=8,
             ls=line,
             color=colour,
             zorder=2,
@@ -77,30 +98,30 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
                 if edge.score is None
                 else f"{_THROUGH.get(edge.through or '', '')} {edge.score:.2f}"
             )
-            ax.text(
-                (start.x + end.x) / 2 + 0.03,
-                (start.y + end.y) / 2,
-                label,
-                size=8,
-                color=GREY,
-                va="center",
-            )
-    reach = max(max(node.x for node in nodes) + 0.5, 1.2)
-    ax.set(
-        xlim=(-reach, reach), ylim=(-0.5, max(node.y for node in nodes) + 0.5), xticks=[], yticks=[]
-    )
+            between = middles[start.y] + heights[start.y] / 2
+            along = (between - middles[start.y]) / (middles[end.y] - middles[start.y])
+            x = start.x + along * (end.x - start.x)
+            ax.text(x + 0.015, between, label, size="small", color=GREY, va="center")
+    ax.set(xlim=(0, 1), ylim=(0, heights.sum()), xticks=[], yticks=[])
     ax.spines[:].set_visible(False)
     caption(
         ax,
         "Green: implemented; amber: partial. "
         "Edges: solid if confirmed, dashed if partial, dotted if absent.",
+        margin=0,
     )
     return plain(ax)
 
 
 def size(report: Report) -> tuple[float, float]:
-    rows = Counter(node.y for node in _nodes(report))
-    return max(1.8 * max(rows.values(), default=0), 7), 0.5 + 0.9 * max(len(rows), 1)
+    return COLUMN, 0.5 + 0.105 * max(float(_row_heights(_nodes(report)).sum()), _GAP)
+
+
+def _row_heights(nodes: list[_Node]) -> Float[np.ndarray, "row"]:
+    heights = np.zeros(len({node.y for node in nodes}))
+    for node in nodes:
+        heights[node.y] = max(heights[node.y], len(node.lines) + _GAP)
+    return heights
 
 
 def _nodes(report: Report) -> list[_Node]:
@@ -113,11 +134,11 @@ def _nodes(report: Report) -> list[_Node]:
     y = 0
     for level in sorted(set(height.values())):
         keys = [key for key in together if height[key] == level]
-        # A crowded layer takes several rows, so that the figure stays as wide as a page.
+        # A crowded layer takes several rows, so that the figure stays as wide as a column.
         across = ceil(len(keys) / ceil(len(keys) / _MOST_ACROSS))
         for row in (keys[k : k + across] for k in range(0, len(keys), across)):
             nodes += [
-                _Node(tuple(together[key]), *key, x - (len(row) - 1) / 2, y)
+                _Node(tuple(together[key]), *key, (x + 0.5) / len(row), y, len(row))
                 for x, key in enumerate(row)
             ]
             y += 1

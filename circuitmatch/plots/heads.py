@@ -7,13 +7,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuitmatch.errors import InputError
-from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say
+from circuitmatch.plots.style import (
+    COLOURS,
+    COLUMN,
+    GREY,
+    legend,
+    new_axes,
+    plain,
+    room,
+    say,
+    title,
+)
 from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.records.report import Report
 
 
 def size(report: Report) -> tuple[float, float]:
-    return 8.5, 1.3 + 0.5 * max(len(report.heads), 1)
+    return COLUMN, 1.1 + 0.42 * max(len(report.heads), 1)
 
 
 def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
@@ -23,30 +33,21 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
         return say(ax, "No head was described")
     rows, kept = np.arange(len(heads)), [x.kept for x in heads]
     errors = np.abs(np.array([x.interval for x in heads]).T - kept)
-    ax.barh(rows - 0.18, kept, 0.36, xerr=errors, color=COLOURS[0], label="with its operation")
-    ax.barh(rows + 0.18, [x.control for x in heads], 0.36, color="#bbbbbb", label="with its mean")
+    ax.barh(rows, kept, 0.25, xerr=errors, color=COLOURS[0], label="with its operation")
+    ax.barh(rows + 0.25, [x.control for x in heads], 0.25, color="#bbbbbb", label="with its mean")
     restored = [max(x.restored, 0) for x in heads]
-    ax.plot(
-        restored,
-        rows - 0.18,
-        "D",
-        ms=5,
-        color=COLOURS[4],
-        label="share of its effect",
-        zorder=3,
-        clip_on=False,
-    )
-    labels = (
-        f"reads {x.reads}" if x.carries == NOT_DESCRIBED != x.reads else x.operation for x in heads
-    )
-    texts = (
-        textwrap.wrap(f"{x.site}: {y}", 48, max_lines=2) for x, y in zip(heads, labels, strict=True)
-    )
-    ax.set_yticks(rows, ["\n".join(x) for x in texts], fontsize=8)
-    ax.set(xlim=(0, 1.02), ylim=(len(heads) - 0.5, -0.5))
-    ax.set_xlabel(f"Whole sequences that keep their answers (of {heads[0].sequences})")
+    ax.plot(restored, rows, "D", color=COLOURS[4], label="share of its effect", clip_on=False)
+    letters = int(19 * (room(ax)[0] - 0.5))
+    for row, head in zip(rows, heads, strict=True):
+        is_partly_described = head.carries == NOT_DESCRIBED != head.reads
+        words = f"reads {head.reads}" if is_partly_described else head.operation
+        shortened = textwrap.shorten(words, letters, placeholder=" …")
+        ax.text(0.01, row - 0.17, shortened, size="small", va="bottom", in_layout=False)
+    ax.set_yticks(rows, [x.site for x in heads])
+    ax.set(xlim=(0, 1.02), ylim=(len(heads) - 0.5, -0.6))
+    ax.set_xlabel(f"Sequences that keep their answers (of {heads[0].sequences})")
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
+    legend(ax, 2)
     return plain(ax)
 
 
@@ -58,10 +59,10 @@ def plot_attention(
     if str(head) not in pictures:
         listed = ", ".join(pictures) or "none"
         raise InputError(f"the report has no picture of {head}; those that it has: {listed}")
-    ax, picture = ax or new_axes((4.6, 4.6)), pictures[str(head)]
+    ax, picture = ax or new_axes((COLUMN, COLUMN)), pictures[str(head)]
     rows, n = picture.prescribed if prescribed else picture.attention, len(picture.tokens)
     if rows is None:
-        return say(ax, "No step or operation prescribes a pattern")
+        return say(ax, "No step or operation\nprescribes a pattern")
     table = np.full((n, n), np.nan)
     for k, row in enumerate(rows):
         table[k, : len(row)] = row
@@ -70,10 +71,10 @@ def plot_attention(
     pad = _write_tokens(ax, [x[:10] for x in picture.tokens])
     ax.set_facecolor("#ececec")
     ax.spines[:].set_visible(False)
-    ax.set_xlabel("Key (darker is more, by the square root)", color=GREY, size=8, labelpad=pad)
-    ax.set_ylabel("Query", color=GREY, size=8, labelpad=pad)
+    ax.set_xlabel("Key (darker is more, by the square root)", color=GREY, labelpad=pad)
+    ax.set_ylabel("Query", color=GREY, labelpad=pad)
     source = f"What {picture.step} prescribes" if picture.step else "Its operation's pattern"
-    ax.set_title(source if prescribed else f"Attention of {head}", loc="left", size=10)
+    title(ax, source if prescribed else f"Attention of {head}", 0)
     return plain(ax)
 
 
@@ -82,7 +83,7 @@ def _write_tokens(ax: Axes, tokens: list[str]) -> float:
 
     Ticks would take several times as long to draw, and a report has such a figure for each head.
     """
-    size = min(8, 190 / len(tokens))
+    size = min(7, 160 / len(tokens))
     ax.set(xticks=[], yticks=[])
     below, beside = ax.get_xaxis_transform(), ax.get_yaxis_transform()
     for place, token in enumerate(tokens):
@@ -93,12 +94,12 @@ def _write_tokens(ax: Axes, tokens: list[str]) -> float:
     return 8 + 0.7 * size * max(map(len, tokens))
 
 
-def side_by_side(report: Report, head: str) -> Figure:
-    """Draw a head's attention beside its prescribed pattern.
+def with_pattern(report: Report, head: str) -> Figure:
+    """Draw a head's attention beside its prescribed pattern, each as wide as a column.
 
     Its layout is fixed, since measuring so many labels would be most of the cost.
     """
-    figure = Figure((8.6, 4.3))
-    for left, prescribed in ((0.09, False), (0.58, True)):
-        plot_attention(report, head, figure.add_axes((left, 0.17, 0.38, 0.76)), prescribed)
+    figure = Figure((2 * COLUMN, COLUMN))
+    for left, prescribed in ((0.11, False), (0.61, True)):
+        plot_attention(report, head, figure.add_axes((left, 0.21, 0.35, 0.7)), prescribed)
     return figure

@@ -5,13 +5,24 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, say, tidy
+from circuitmatch.plots.style import (
+    COLOURS,
+    COLUMN,
+    GREY,
+    MARKERS,
+    legend,
+    new_axes,
+    plain,
+    say,
+    tidy,
+    title,
+    wrapped,
+)
 from circuitmatch.records.base import Interval
 from circuitmatch.records.report import Report
 from circuitmatch.records.scores import ScoreRecord
-from circuitmatch.sites import joined
 
-SIZE = (8.0, 3.8)
+SIZE = (COLUMN, 3.0)
 _MOST_SERIES = 8
 
 
@@ -24,19 +35,19 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
     series: dict[str, dict[int, ScoreRecord]] = {}
     for place, record in enumerate(bins):
         for score in record.scores:
-            label = f"{joined(score.steps, by=', ')} at {joined(score.sites, 2)}"
+            label = wrapped(", ".join(score.steps), COLUMN / 2)
             # A legend leaves out a label that starts with an underscore.
             series.setdefault(f" {label}" if label[0] == "_" else label, {})[place] = score
 
-    title = "Does the match hold at every length?"
+    question = "Does the match hold at every length?"
     if len(series) > _MOST_SERIES:
-        title += f" (the {_MOST_SERIES} lowest of {len(series)})"
+        question += f" (the {_MOST_SERIES} lowest of {len(series)})"
         lowest = sorted(series, key=lambda label: min(x.score for x in series[label].values()))
         series = {label: series[label] for label in lowest[:_MOST_SERIES]}
 
     def draw(x: np.ndarray, y: list[float], intervals: list[Interval], **style: object) -> None:
         errors = np.abs(np.array(intervals).T - y)
-        ax.errorbar(x, y, errors, lw=1.3, markersize=5, **style)  # type: ignore[arg-type]
+        ax.errorbar(x, y, errors, **style)  # type: ignore[arg-type]
 
     answers = [record.behaviour for record in bins]
     agreement, intervals = [x.agreement for x in answers], [x.interval for x in answers]
@@ -55,10 +66,10 @@ def plot_lengths(report: Report, ax: Axes | None = None) -> Axes:
         ax.plot(x, [s.control for s in found], color=colour, marker="x", ls=":", lw=1, alpha=0.6)
     ax.plot([], [], color=GREY, marker="x", ls=":", label="shuffled weights")
     tidy(ax)
-    ticks = [f"{x.lengths[0]}–{x.lengths[1]}\n{x.behaviour.sequences:,} inputs" for x in bins]
-    ax.set_xticks(range(len(bins)), ticks)
+    ticks = [f"{x.lengths[0]}–{x.lengths[1]}\nn = {x.behaviour.sequences:,}" for x in bins]
+    ax.set_xticks(range(len(bins)), ticks, size="small")
     ax.set_xlim(-0.4, len(bins) - 0.6)
     ax.set(xlabel=report.inputs.unit.capitalize(), ylabel="Agreement, or IIA")
-    ax.set_title(title, loc="left")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    title(ax, question)
+    legend(ax, 3)
     return plain(ax)

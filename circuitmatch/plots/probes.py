@@ -3,11 +3,12 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.plots.style import COLOURS, GREY, new_axes, plain, say, tidy
+from circuitmatch.plots.style import COLOURS, COLUMN, GREY, new_axes, plain, room, say, tidy, title
 from circuitmatch.records.report import Report
 from circuitmatch.sites import Site
 
-_MAX_SITES = 16
+_A_LABEL = 0.11
+"""The inches that each site takes."""
 
 
 def plot_probes(
@@ -17,12 +18,13 @@ def plot_probes(
 
     Below 0 is drawn at 0.
     """
-    ax = ax or new_axes((6, 3.2))
+    ax = ax or new_axes((COLUMN, 2.2))
     own = [x for x in report.probes if x.step == step]
     records = [x for x in own if x.encoding == (encoding or own[0].encoding)]
     if not records:
         return say(ax, f"No probe of {step}")
-    if len(records) > _MAX_SITES:
+    most = int((room(ax)[0] - 0.4) / _A_LABEL)
+    if len(records) > most:
         # With many sites, the residual stream shows where the step appears.
         records = [x for x in records if Site.parse(x.site).kind in ("embed", "post")]
     places = np.arange(len(records))
@@ -30,22 +32,20 @@ def plot_probes(
         values = np.array([getattr(x, field) for x in records], dtype=float)
         ax.plot(places, values.clip(min=0), **style)
     tidy(ax)
-    every = 1 + len(records) // (_MAX_SITES + 1)
-    ax.set_xticks(
-        places[::every], [x.site for x in records[::every]], rotation=60, ha="right", size=8
-    )
+    every = 1 + len(records) // (most + 1)
+    ax.set_xticks(places[::every], [x.site for x in records[::every]], rotation=90, size="small")
     first = records[0]
-    ax.set_title(f"{step}, {first.encoding} ({first.rows:,} positions)", loc="left", size=10)
+    title(ax, f"{step}, {first.encoding} (n = {first.rows:,})", 0.35)
     ax.set_ylabel(first.metric.replace("R2", "R²"))
     if len(ax.figure.axes) == 1:
-        ax.legend(fontsize=7, frameon=False)
+        ax.legend(fontsize="small", frameon=False)
     return plain(ax)
 
 
 _STYLES: dict[str, dict] = {
     "baseline": {"label": "token and position alone", "color": "black", "ls": ":", "lw": 1},
     "control": {"label": "shuffled weights", "color": GREY, "marker": "x", "ls": "--", "lw": 1},
-    "score": {"label": "model", "color": COLOURS[0], "marker": "o", "lw": 1.5},
+    "score": {"label": "model", "color": COLOURS[0], "marker": "o"},
     "transfer": {"label": "model, longer inputs", "color": COLOURS[1], "marker": "^", "ls": ""}
     | {"markerfacecolor": "none"},
 }

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.plots.style import COLOURS, GREY, MARKERS, new_axes, plain, tidy
+from circuitmatch.plots.diagnosis import label_ranges
+from circuitmatch.plots.style import COLOURS, COLUMN, GREY, MARKERS, legend, new_axes, plain, tidy
 from circuitmatch.records.mending import AS_IT_IS, BASELINE, Mending, RemedyRecord
 
-SIZE = (8.6, 3.8)
+SIZE = (COLUMN, 3.4)
 _SPREAD = 0.22
 """Points are set apart by this much in all, so that equal ones can be seen."""
 
@@ -33,23 +34,17 @@ def plot_remedies(record: Mending, ax: Axes | None = None) -> Axes:
             exact,
             np.abs(np.array([x.interval for x in remedy.by_length]).T - exact),
             label=_label(remedy, is_chosen),
-            lw=2.4 if is_chosen else 1.2,
+            lw=2 if is_chosen else 1,
             ls=":" if remedy.change else "-",
             elinewidth=0.7,
-            markersize=4,
             zorder=3 + is_chosen,
             **style,
         )
     tidy(ax)
-    ax.axvspan(-0.4, 0.4, color="#f2f2f2", zorder=0)
-    ticks = [
-        "–".join(map(str, dict.fromkeys(x.lengths))) + f"\n{x.sequences:,} inputs" for x in ranges
-    ]
-    ax.set_xticks(places, [f"training: {ticks[0]}", *ticks[1:]])
-    ax.set(xlim=(-0.4, len(places) - 0.6), xlabel=record.unit.capitalize())
+    label_ranges(ax, ranges, record.unit)
     ax.set_ylabel("Whole sequences right")
     ax.set_title("Each remedy, on the test split", loc="left")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    legend(ax, 3)
     return plain(ax)
 
 

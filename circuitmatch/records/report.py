@@ -12,6 +12,7 @@ from circuitmatch.records.diagnostics import (
     ProbeRecord,
     Worked,
 )
+from circuitmatch.records.examples import Example, ReadingRecord
 from circuitmatch.records.heads import AttentionPicture, HeadRecord
 from circuitmatch.records.hypothesis import HypothesisRecord
 from circuitmatch.records.scores import ScoreRecord, SubspaceRecord, WritingRecord
@@ -70,6 +71,11 @@ class StepRecord(Record):
     """Each site's share of the step. They sum to 1, and any other head or MLP has none."""
     shapley_margin: dict[str, float] = {}
     """Half the width of each share's 95% interval."""
+    within: str = ""
+    """For a count that has no name, the step that it is written in."""
+
+    def shares_test_with(self, other: "StepRecord") -> bool:
+        return other.name in self.indistinguishable_from and other.verdict == self.verdict
 
 
 class LengthRecord(Record):
@@ -144,6 +150,8 @@ class Report(Record):
     attention: list[AttentionRecord] = []
     subspaces: list[SubspaceRecord] = []
     worked: list[Worked] = []
+    examples: list[Example] = []
+    readings: list[ReadingRecord] = []
     counterexamples: Counterexamples | None = None
     by_length: list[LengthRecord] = []
     scores: list[ScoreRecord]
@@ -156,3 +164,25 @@ class Report(Record):
     settings: dict[str, Any]
     versions: dict[str, str]
     command: str | None = None
+
+    @property
+    def variables(self) -> list[list[StepRecord]]:
+        """The steps in the program's order, joined where they share one test and its outcome.
+
+        A count that has no name comes before its step, and only if it was tested.
+        """
+        found: list[list[StepRecord]] = []
+        for step in self.steps:
+            for own in (*self.parts_of(step), step):
+                group = next((x for x in found if x[0].shares_test_with(own)), None)
+                if group is None:
+                    found.append([own])
+                else:
+                    group.append(own)
+        return found
+
+    def parts_of(self, step: StepRecord) -> list[StepRecord]:
+        """Return the counts inside a step that were tested. The last has those of the output."""
+        names, last = {x.name for x in self.steps}, self.steps[-1].name
+        tested = (x for x in self.parts if x.score is not None or x.verdict != "untestable")
+        return [x for x in tested if (x.within if x.within in names else last) == step.name]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.data.files import check_format, read_text
 from circuitmatch.errors import InputError, brief
 from circuitmatch.records.base import FORMAT
@@ -41,6 +42,7 @@ def migrated(stored: Stored) -> Stored:
         report["hypothesis"] = {x["name"]: x["sites"] for x in report["steps"]}
         report.setdefault("method", _WHOLE_SEQUENCES)
     report.setdefault("method", _RANDOM_SUBSETS)
+    report["parts"] = [{"within": whole_of(x["name"])} | x for x in report.get("parts", [])]
     if report.get("diagnosis"):
         report["diagnosis"] = _diagnosis(report["diagnosis"])
     return report

@@ -4,24 +4,24 @@ from circuitmatch.experiment.criteria import ALIKE, KEEPS
 from circuitmatch.records.behaviour import Mismatch
 from circuitmatch.records.heads import NOT_DESCRIBED, HeadRecord
 from circuitmatch.records.report import Report
-from circuitmatch.report.lengths import fault, reach, span
+from circuitmatch.report.lengths import fault, reach
+from circuitmatch.report.text import claim
 from circuitmatch.sites import joined
 
 INDICES = 'In an operation, Q[a], Q[b] and Q[s] range over the tokens; Q["a"] is the token a.'
 _SHOWN = 5
 _RUNS = {
-    "implements": "Yes, on inputs of {}.",
+    "implements": "Yes.",
     "partly": "In part.",
-    "differs": "No: it gives the same answers in another way.",
-    "disagrees": "No: it gives other answers.",
+    "differs": "No.",
+    "disagrees": "No.",
     "inconclusive": "We could not tell.",
 }
 
 
 def answers(report: Report) -> list[tuple[str, str]]:
     """Return the three questions that a report opens with, each with its answer."""
-    used = report.inputs
-    runs = _RUNS[report.verdict].format(span(used.unit, used.lengths))
+    runs = f"{_RUNS[report.verdict]} {claim(report)}"
     heads = sorted(report.heads, key=lambda x: (x.reads == NOT_DESCRIBED, x.control >= KEEPS.level))
     if instead := [brief(x) for x in heads if report.verdict != "implements"]:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."

@@ -2,13 +2,12 @@
 
 from itertools import pairwise
 
-from circuitmatch.crasp.rewrite import whole_of
 from circuitmatch.experiment.criteria import HOLDS
 from circuitmatch.records.base import Lengths
 from circuitmatch.records.diagnosis import Accuracy, Blame, Cause, Diagnosis, RepairKind
 from circuitmatch.records.report import Report
 from circuitmatch.report import text
-from circuitmatch.sites import joined
+from circuitmatch.sites import counted, joined
 
 REPAIRS: dict[RepairKind, str] = {
     "attention": "its attention made ideal",
@@ -69,7 +68,7 @@ def fault(report: Report) -> str:
         return "No longer inputs were tested."
     if found.outcome != "fails":
         return "No step is blamed, since no failure that is due to length was shown."
-    said = [_blame(found, x) for x in found.blamed] or [_no_blame(found)]
+    said = [_blame(report, found, x) for x in found.blamed] or [_no_blame(found)]
     said += map(_cause, found.causes)
     if not found.confirmed_causes:
         said.append("We could not tell why.")
@@ -93,8 +92,8 @@ def _no_blame(found: Diagnosis) -> str:
     return f"We could not tell which step: {why}."
 
 
-def _blame(found: Diagnosis, blame: Blame) -> str:
-    said, repair = f"{blame.step} at {joined(blame.sites)}", blame.repair
+def _blame(report: Report, found: Diagnosis, blame: Blame) -> str:
+    said, repair = f"{blame.step} at {counted(blame.sites, 3)}", blame.repair
     if blame.unrepaired:
         earlier = joined(blame.unrepaired, 4, ", ")
         said += f", or else {earlier}, which it reads and which could not be repaired"
@@ -110,7 +109,7 @@ def _blame(found: Diagnosis, blame: Blame) -> str:
         f"{repair.before:.2f} to {repair.exact_match:.2f} ({repair.sequences} inputs; "
         f"{repair.control:.2f} with a scrambled repair)."
     )
-    if twins := [x for x in blame.tested_with if whole_of(x) == x]:
+    if twins := [x.name for x in report.steps if x.name in blame.tested_with]:
         said += f" The same sites hold {joined(twins, 4, ', ')}, which may be at fault instead."
     return said
 

@@ -10,6 +10,7 @@ from circuitmatch.experiment.criteria import MENDED
 from circuitmatch.records.diagnosis import Accuracy
 from circuitmatch.records.mending import BASELINE, Mending, RemedyRecord
 from circuitmatch.report import text
+from circuitmatch.report.latex import PaperTable
 from circuitmatch.report.lengths import span
 
 _COLOURS = {"mended": "green", "not needed": "green", "improved": "yellow"}
@@ -96,6 +97,25 @@ def table(record: Mending) -> pd.DataFrame:
             row | {"sequences": last.sequences, "change": x.change, "description": x.description}
         )
     return pd.DataFrame(rows).astype({"highest_position": "Int64"})
+
+
+def paper_table(record: Mending) -> PaperTable:
+    ranges, rows = record.remedies[0].by_length, []
+    for x in record.remedies:
+        name = x.name + (" (a change of code)" if x.change else "")
+        name += " (taken)" if x.name == record.chosen else ""
+        seen = [f"{x.steps:,}", str(x.longest_input)] if x.steps else ["–", "–"]
+        *shorter, last = x.by_length
+        figures = [text.number(y.exact_match) for y in shorter]
+        rows.append([name, *seen, *figures, text.with_interval(last.exact_match, last.interval)])
+    sizes = ", ".join(f"{x.sequences:,}" for x in ranges)
+    return PaperTable(
+        f"The share of whole sequences that are right under each remedy, by {record.unit}, on "
+        f"{sizes} held-out inputs. The first range is that of training. "
+        "Brackets are 95% intervals.",
+        ["Remedy", "Training steps", "Longest input seen", *map(label, ranges)],
+        rows,
+    )
 
 
 def terminal(record: Mending, fault: str) -> Group:

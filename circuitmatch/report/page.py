@@ -1,12 +1,14 @@
-"""`report.html`: one file, with no script and nothing to fetch."""
+"""`report.html`: one file, with nothing to fetch."""
 
 from base64 import b64encode
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from circuitmatch.plots import shares
 from circuitmatch.records.report import Report
-from circuitmatch.report import explaining, lengths, text
+from circuitmatch.report import explaining, lengths, text, viewer
+from circuitmatch.sites import counted
 
 _MOST_ROWS = 600
 
@@ -32,6 +34,6 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"text": text, "explaining": explaining, "lengths": lengths}
-    environment.globals["most"] = _MOST_ROWS
-    environment.filters |= {"number": text.number, "span": text.span}
+    environment.globals |= {"shares": shares, "viewer": viewer, "most": _MOST_ROWS}
+    environment.filters |= {"number": text.number, "span": text.span, "sites": counted}
     return environment

@@ -1,7 +1,6 @@
-"""A report's tables, and any table as CSV and LaTeX, in which names and tokens stay text."""
+"""A report's tables, and any table as CSV, in which names and tokens stay text."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,27 +13,10 @@ from circuitmatch.sites import Site, names, site_set
 
 _JOINS = {"sites": " + ", "steps": ", ", "tested_with": ", ", "context": ", "}
 _JOINS |= {"together_with": ", "}
-_PAGE_ROWS = 40
-_LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-}
-_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030c\u0327", "`'^~\"vc", strict=True))
-_GREEK = re.findall(
-    r"\w+",
-    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
-    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
-)
 
 
 def tables(report: Report) -> dict[str, pd.DataFrame]:
-    """Return the tables by file name, with the columns that a paper would print."""
+    """Return the tables by file name, with a column for each figure."""
     scored = ["score", "low", "high", "chance", "control", "pairs"]
     kept = ["kept", "low", "high", "control", "sequences"]
     probed = [
@@ -139,38 +121,3 @@ def to_csv(table: pd.DataFrame) -> bytes:
         return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) else value
 
     return table.map(inert).to_csv(index=False, lineterminator="\n").encode()
-
-
-def _for_pdflatex(character: str) -> str:
-    """Return aSCII that needs no package: an accent, a Greek letter, or else the code point."""
-    letter, *marks = list(unicodedata.normalize("NFKD", character))
-    if character.isascii():
-        return character if character.isprintable() else " "
-    if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(letter, "")):
-        name = greek[2].lower().replace("lamda", "lambda")
-        name = name.title() if greek[1] == "CAPITAL" else name
-        if name in _GREEK and not marks:
-            return rf"\ensuremath{{\{name}}}"
-    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return rf"\{_ACCENTS[marks[0]]}{{{letter}}}"
-    return rf"{{[}}U+{ord(character):04X}{{]}}"
-
-
-def to_latex(table: pd.DataFrame) -> bytes:
-    """Write a `tabular` for the booktabs package, or a `longtable` if it would not fit a page."""
-
-    def cell(value: Any) -> str:
-        if pd.isna(value):
-            return "--"
-        text = f"{value:.2f}" if isinstance(value, float) else str(value)
-        return "".join(
-            _LATEX.get(c) or _for_pdflatex(c) for c in unicodedata.normalize("NFC", text)
-        )
-
-    kinds = "".join("r" if pd.api.types.is_numeric_dtype(x) else "l" for x in table.dtypes)
-    cells = [list(table.columns), *table.to_numpy(dtype=object).tolist()]
-    head, *rows = (" & ".join(map(cell, x)) + r" \\" for x in cells)
-    is_long = len(rows) > _PAGE_ROWS
-    kind, rule = ("longtable", r"\midrule\endhead") if is_long else ("tabular", r"\midrule")
-    lines = [rf"\begin{{{kind}}}{{{kinds}}}", r"\toprule", head, rule, *rows]
-    return "\n".join([*lines, r"\bottomrule", rf"\end{{{kind}}}", ""]).encode()

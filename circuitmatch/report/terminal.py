@@ -1,20 +1,21 @@
-"""The summary in a terminal."""
+"""The summary in a terminal. All is `Text`, so that no name is read as markup."""
+
+from collections.abc import Iterator
 
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from circuitmatch.records.behaviour import Mismatch
 from circuitmatch.records.comparison import Comparison
 from circuitmatch.records.diagnostics import EdgeRecord
-from circuitmatch.records.report import Report
+from circuitmatch.records.naming import spelled_out
+from circuitmatch.records.report import Report, StepRecord
 from circuitmatch.report import explaining, text
 
-_LONG_NAME = 14
 _LONG_INPUT = 400
-_MOST_HEADS = 6
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(("implements", "implemented"), "green"),
     **dict.fromkeys(("partly", "partial"), "yellow"),
     **dict.fromkeys(("differs", "disagrees", "not-found"), "red"),
@@ -22,49 +23,87 @@ _COLOURS = {
 }
 
 
-def summary(report: Report) -> Group:
-    """Return the report for a terminal. All is `Text`, so that no name is read as markup."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    is_long = any(len(step.name) > _LONG_NAME for step in report.steps)
-    folded = ("Step", "Sites") if is_long else ("Sites",)
-    for title in ("Step", "Verdict", "Sites", "IIA", "95%", "Chance", "Control", "Pairs"):
-        table.add_column(title, overflow="fold", no_wrap=title not in folded)
-    remarks = Table.grid(padding=(0, 2))
-    for step in (*report.steps, *report.parts):
-        table.add_row(
-            Text(step.name, "bold"),
-            Text(step.verdict, _COLOURS[step.verdict]),
-            Text(text.where(step) + text.company(step)),
-            Text(text.number(step.score)),
-            Text(text.span(step.interval)),
-            Text(text.number(step.chance)),
-            Text(text.number(step.control)),
-            Text(str(step.pairs or "–")),
+def summary(report: Report, detail: bool = False) -> Group:
+    """Return the verdict, the three answers and the program; with `detail`, the evidence too."""
+    report = spelled_out(report, report.parts)
+    parts: list[RenderableType] = [
+        Text(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}"),
+        *(Text.assemble((f"{x} ", "bold"), y) for x, y in explaining.answers(report)),
+        *(Text(f"Note: {note}", "yellow") for note in report.notes),
+    ]
+    if report.verdict == "disagrees" or detail:
+        real, _ = explaining.counterexamples(report)
+        parts += [Text(f"Differs on: {_clipped(x)}") for x in real[:1]]
+    parts += [Text(), _program(report), *map(Text, _key(report)), Text()]
+    if detail:
+        parts += _evidence(report)
+    elif report.verdict != "disagrees":
+        parts += _shortfalls(report)
+    return Group(*parts)
+
+
+def _program(report: Report) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    table.add_column("Step", overflow="fold")
+    for title in ("Verdict", "IIA"):
+        table.add_column(title, no_wrap=True)
+    table.add_column("Where", overflow="fold", max_width=24)
+    for step in report.steps:
+        table.add_row(Text(step.definition), *_outcome(step))
+        for part in report.parts_of(step):
+            table.add_row(Text(f"  its count {part.name}"), *_outcome(part))
+    return table
+
+
+def _outcome(step: StepRecord) -> list[Text]:
+    verdict = Text(step.verdict, COLOURS[step.verdict])
+    return [verdict, Text(text.number(step.score)), Text(text.where(step))]
+
+
+def _key(report: Report) -> Iterator[str]:
+    """Yield what the scores are, with their sample size and their controls."""
+    scored = [x for x in (*report.steps, *report.parts) if x.score is not None]
+    if scored:
+        low, high = min(x.pairs for x in scored), max(x.pairs for x in scored)
+        yield (
+            "IIA: how often model and program agree when the step comes from another input "
+            f"({low if low == high else f'{low} to {high}'} pairs; at most "
+            f"{max(x.chance or 0 for x in scored):.2f} by chance, and "
+            f"{max(x.control or 0 for x in scored):.2f} with shuffled weights)."
         )
-        remarks.add_row(Text(step.name, "bold"), Text(text.remarks(step)))
-    facts = [text.answers(report), text.faithfulness(report), text.completeness(report)]
+    for steps in (x for x in report.variables if len(x) > 1 and x[0].tested_with):
+        yield f"No intervention separates {text.names(steps)}, so they were tested as one."
+
+
+def _shortfalls(report: Report) -> Iterator[Text]:
+    """Yield each reason why a step is not implemented, once."""
+    reasons: dict[str, list[StepRecord]] = {}
+    for step in (x for own in report.variables for x in own if x.verdict != "implemented"):
+        instead = f" In its place, {step.instead}." if step.instead else ""
+        reasons.setdefault(step.reason + instead, []).append(step)
+    for reason, steps in reasons.items():
+        yield Text.assemble((f"{text.names(steps)}: ", "bold"), reason)
+
+
+def _evidence(report: Report) -> Iterator[Text]:
+    yield from (Text(report.summary), Text())
+    for steps in report.variables:
+        step, said = steps[0], text.remarks(steps[0])
+        if step.score is not None:
+            said = (
+                f"IIA {text.with_interval(step.score, step.interval)} at "
+                f"{' + '.join(step.tested_at)}; chance {text.number(step.chance)}, shuffled "
+                f"weights {text.number(step.control)}; {step.pairs:,} pairs. {said}"
+            )
+        yield Text.assemble((f"{text.names(steps)}: ", "bold"), said)
+    if report.heads:
+        yield from map(Text, ["", *map(explaining.head, report.heads), explaining.INDICES])
+    facts = ["", text.answers(report), text.faithfulness(report), text.completeness(report)]
     facts += [_edge(x) for x in report.wiring if x.verdict != "internal"]
-    real, made_up = explaining.counterexamples(report)
-    facts += [f"Differs on: {_clipped(x)}" for x in real[:1]]
+    _, made_up = explaining.counterexamples(report)
     facts += [f"Differs on a made-up input: {_clipped(x)}" for x in made_up[:1]]
     facts += filter(None, [explaining.every_string(report)])
-    answers = [Text.assemble((f"{x} ", "bold"), y) for x, y in explaining.answers(report)[1:]]
-    describe = explaining.head if len(report.heads) <= _MOST_HEADS else explaining.brief
-    heads = [Text(describe(x)) for x in report.heads]
-    if heads:
-        heads += [Text(explaining.INDICES), Text()]
-    verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
-    return Group(
-        verdict,
-        Text(report.summary),
-        *(Text(f"Note: {note}", "yellow") for note in report.notes),
-        *answers[: 2 if report.diagnosis else 1],
-        table,
-        remarks,
-        Text(),
-        *heads,
-        *map(Text, [*facts, text.inputs(report)]),
-    )
+    yield from map(Text, [*facts, text.inputs(report)])
 
 
 def _edge(edge: EdgeRecord) -> str:
@@ -84,7 +123,7 @@ def ranking(comparison: Comparison, notes: list[str]) -> Group:
     table = Table("", "Program", "Verdict", "Score", "Answers", box=box.SIMPLE_HEAD, pad_edge=False)
     examples = []
     for x in comparison.ranking:
-        verdict = Text(x.verdict, _COLOURS[x.verdict])
+        verdict = Text(x.verdict, COLOURS[x.verdict])
         table.add_row(str(x.rank), Text(x.program), verdict, f"{x.score:.2f}", f"{x.agreement:.3f}")
         examples += [f"{x.program} differs on {text.mismatch(y)}" for y in x.counterexamples[:1]]
     if examples:

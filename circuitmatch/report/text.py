@@ -1,10 +1,13 @@
 """Wording that the terminal and the page share."""
 
+import re
+from collections.abc import Sequence
+
 from circuitmatch.experiment.criteria import PASSES
 from circuitmatch.records.base import Interval
 from circuitmatch.records.behaviour import Mismatch
 from circuitmatch.records.report import Report, StepRecord
-from circuitmatch.sites import joined
+from circuitmatch.sites import counted, joined
 
 
 def number(value: float | None) -> str:
@@ -15,21 +18,39 @@ def span(interval: Interval | None) -> str:
     return "" if interval is None else f"[{interval[0]:.2f}, {interval[1]:.2f}]"
 
 
-def where(step: StepRecord, most: int = 8) -> str:
+def with_interval(value: float | None, interval: Interval | None) -> str:
+    return f"{number(value)} {span(interval)}".strip()
+
+
+def where(step: StepRecord, most: int = 3) -> str:
+    """Say where a step is, or where it came closest. Past `most` sites, they are counted."""
     sites = step.sites or step.tested_at
-    listed = joined(sites, most)
+    if not sites:
+        return "–"
+    listed = counted(sites, most)
     if step.ranks:
-        listed += f" ({sum(step.ranks.values()):,} learned directions)"
+        listed += f" ({sum(step.ranks.values()):,} directions)"
     elif step.in_subspace:
         listed += " (a subspace)"
     if step.context:
         listed += f", given {' and '.join(step.context)}"
-    return listed if step.sites else f"(closest: {listed})" if sites else "–"
+    return listed if step.sites else f"closest: {listed}"
 
 
 def company(step: StepRecord) -> str:
     """Name the other steps that a step's score is for, if it is that of a variable of several."""
-    return f", with {joined(step.tested_with, 2, ', ')}" if step.tested_with else ""
+    return f", with {', '.join(step.tested_with)}" if step.tested_with else ""
+
+
+def names(steps: Sequence[StepRecord]) -> str:
+    return ", ".join(x.name for x in steps)
+
+
+def claim(report: Report) -> str:
+    """Return the summary's first sentence, which gives the ground of the verdict."""
+    if report.verdict == "disagrees":
+        return report.summary
+    return re.split(r"(?<=[a-z)%]\.) (?=[A-Z])", report.summary)[0]
 
 
 def source(report: Report) -> list[tuple[str, StepRecord | None]]:
@@ -41,7 +62,8 @@ def source(report: Report) -> list[tuple[str, StepRecord | None]]:
 
 def featured(report: Report) -> str:
     """Return the step whose intervention is shown at first."""
-    return max(report.steps, key=lambda x: (x.is_evidence, x.score is not None)).name
+    steps = [x for own in report.variables for x in own]
+    return max(steps, key=lambda x: (x.is_evidence, x.score is not None)).name
 
 
 def _shares(step: StepRecord) -> str:
@@ -60,6 +82,8 @@ def _shares(step: StepRecord) -> str:
 
 def remarks(step: StepRecord) -> str:
     parts = [step.reason]
+    if step.instead:
+        parts.append(f"In its place, {step.instead}.")
     if step.tested_with:
         parts.append(f"It is one variable with {', '.join(step.tested_with)}.")
     if others := [x for x in step.indistinguishable_from if x not in step.tested_with]:

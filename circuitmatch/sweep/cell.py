@@ -10,25 +10,21 @@ from typing import Any
 import pandas as pd
 
 from circuitmatch import tasks, theory
-from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.data.names import readable
 from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
-from circuitmatch.experiment.binding import bind
-from circuitmatch.experiment.longer import like_the_others, read_longer
 from circuitmatch.experiment.sizes import can_survey
-from circuitmatch.experiment.splits import split_inputs
 from circuitmatch.heads.api import describe_heads
-from circuitmatch.models import load_model
+from circuitmatch.models import Model, load_model
 from circuitmatch.models.checkpoint import Checkpoint
-from circuitmatch.progress import silent
 from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.result import Alignment
 from circuitmatch.stages import full_report
 from circuitmatch.sweep.grid import FORMAT, Cell
 from circuitmatch.tasks.registry import is_known
+from circuitmatch.tracking.following import Follower
 from circuitmatch.training import train
 from circuitmatch.training.recipe import FITS
 
@@ -59,9 +55,15 @@ def run_cell(cell: Cell, folder: Path, device: str) -> None:
     try:
         # Its files may be edited while it runs, and the key must be of what was read.
         _ = cell.key
-        for path in models_of(cell, folder, device):
-            rows.append({})
-            _measure(cell, path, folder, device, rows[-1])
+        follower = None
+        for path in reversed([*models_of(cell, folder, device)]):
+            rows.insert(0, {})
+            model = load_model(path, device, module=cell.module)
+            task = _measure(cell, model, rows[0])
+            if follower := follower or _follower(cell, task):
+                _analyse(follower, model, _report_path(Path(path), folder), rows[0])
+            elif cell.settings and task and can_survey(model):
+                rows[0] |= _described(cell, model, task)
     except Exception as error:  # One cell's fault must not stop the others.
         if not isinstance(error, CircuitMatchError):
             write_atomically({folder / "traceback.txt": readable(traceback.format_exc()).encode()})
@@ -103,8 +105,8 @@ def models_of(cell: Cell, folder: Path, device: str) -> Iterator[str]:
     yield from (str(x) for x in (*sorted(folder.glob("step*.pt")), final) if x.name != last)
 
 
-def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None:
-    model = load_model(path, device)
+def _measure(cell: Cell, model: Model, row: Row) -> tasks.Task | None:
+    """Add what needs no program to the row, and return the model's task."""
     if trained := model.training:
         row |= {
             "step": trained["steps_taken"],
@@ -123,24 +125,36 @@ def _measure(cell: Cell, path: str, folder: Path, device: str, row: Row) -> None
         batch = task.sample(_INVARIANCE_SEQUENCES, model.train_lengths)
         shift = theory.translation_invariance(model, batch.with_vocab(model.vocab or task.vocab))
         row |= {"task": task.name} | {f"shift_{k}": x for k, x in asdict(shift).items()}
+    return task
+
+
+def _follower(cell: Cell, task: tasks.Task | None) -> Follower | None:
+    """Return what analyses the cell's models, unless there is no program or no analysis."""
     program = load_program(cell.program) if cell.program else task and task.program
-    given = None if cell.inputs else cell.task
-    if cell.settings and task and not program and can_survey(model):
-        where, own = _trained_at(task), cell.settings
-        row |= _heads(
-            describe_heads(model, task=given, inputs=cell.inputs, where=where, settings=own)
-        )
     if not cell.settings or not program:
-        return
-    longer = read_longer(model, program, given, cell.longer, cell.settings)
-    splits = split_inputs(bind(model, program, given, cell.inputs, cell.settings), cell.settings)
-    longer = like_the_others(longer, splits)
-    report, _ = full_report(Analysis(splits, silent), longer, with_heads=True, with_diagnosis=True)
-    stem = Path(path).stem if Path(path).parent == folder else "model"
-    target = folder / ("" if stem == "model" else stem) / "report.json"
+        return None
+    given = None if cell.inputs else cell.task
+    return Follower(program, given, cell.inputs, cell.longer, cell.settings)
+
+
+def _described(cell: Cell, model: Model, task: tasks.Task) -> Row:
+    given, where = None if cell.inputs else cell.task, _trained_at(task)
+    return _heads(
+        describe_heads(model, task=given, inputs=cell.inputs, where=where, settings=cell.settings)
+    )
+
+
+def _report_path(model: Path, folder: Path) -> Path:
+    is_snapshot = model.parent == folder and model.stem != "model"
+    return (folder / model.stem if is_snapshot else folder) / "report.json"
+
+
+def _analyse(follower: Follower, model: Model, target: Path, row: Row) -> None:
+    analysis = follower.analyse(model)
+    report, _ = full_report(analysis, follower.given_longer, with_heads=True, with_diagnosis=True)
     write_atomically({target: report.model_dump_json(indent=1).encode()})
     row |= {
-        "program": Path(program.name).name,
+        "program": Path(follower.program.name).name,
         "verdict": report.verdict,
         "agreement": report.behaviour.agreement,
         "scored_positions": report.behaviour.positions,

@@ -34,6 +34,7 @@ class _Subject(BaseModel):
 
     task: str | None = None
     model: str | None = None
+    module: str | None = None
     program: str | None = None
     inputs: str | None = None
     longer: str | None = None
@@ -56,11 +57,14 @@ class Cell:
     inputs: str | None
     settings: Settings | None
     longer: str | None = None
+    module: str | None = None
+    """`FILE.py:NAME`, which builds the model that the checkpoint has the weights of."""
 
     @cached_property
     def key(self) -> str:
         """Changes with anything that the results depend on, the files' contents included."""
-        paths = [Path(x) for x in (self.model, self.program, self.inputs, self.longer) if x]
+        code = (self.module or "").rpartition(":")[0]
+        paths = [Path(x) for x in (self.model, self.program, self.inputs, self.longer, code) if x]
         files = [
             f for x in paths for f in (sorted(x.iterdir()) if x.is_dir() else [x]) if f.is_file()
         ]
@@ -134,14 +138,15 @@ def _combinations(table: dict[str, Any], folder: Path, where: str) -> Iterator[d
 def _cell(
     trains: bool, values: dict[str, Any], folder: Path, settings: Settings | None, where: str
 ) -> Cell:
-    own = [x for x in _Subject.model_fields if x != ("model" if trains else "snapshot_every")]
+    others = ("model", "module") if trains else ("snapshot_every",)
+    own = [x for x in _Subject.model_fields if x not in others]
     _check_keys(values, own + [x.name for x in fields(Recipe) if trains], where)
     subject = _typed(_Subject, {k: x for k, x in values.items() if k in own}, where)
     if not (subject.task if trains else subject.model):
         raise InputError(f"{where} needs a {'task' if trains else 'model'}")
     task = tasks.get(subject.task) if subject.task else None
-    paths = subject.program, subject.inputs, subject.longer
-    program, inputs, longer = (str((folder / x).absolute()) if x else None for x in paths)
+    paths = subject.program, subject.inputs, subject.longer, subject.module
+    program, inputs, longer, module = (str((folder / x).absolute()) if x else None for x in paths)
     if program:
         load_program(program)
     recipe, model = None, subject.model
@@ -156,7 +161,7 @@ def _cell(
     else:
         assert model
         title = Path(model).stem
-        identity.append(model)
+        identity += filter(None, [model, subject.module])
         is_local = (folder / Path(model).parts[0]).exists()
         model = str((folder / model).absolute()) if is_local else model
     name = re.sub(r"[^\w.-]", "_", title)[:60] + "-" + _digest(identity)
@@ -171,6 +176,7 @@ def _cell(
         inputs,
         settings,
         longer,
+        module,
     )
 
 

@@ -91,6 +91,16 @@ class Candidates:
             options = self._in_contexts(steps, contexts, partial(self._whole_or_part, held))
             yield from (replace(x, upstream=upstream) for x in options)
 
+    def like(self, earlier: Variable) -> Options:
+        """Yield a neighbouring checkpoint's sites, with any probe's subspace fitted again."""
+        location = earlier.location
+        if not self._experiment.can_test(earlier):
+            yield earlier.in_whole_sites()
+        elif location.subspace:
+            yield from self._parts(location.sites, earlier.steps, location.context)
+        else:
+            yield self._trimmed(earlier) if self.passes(earlier) else earlier
+
     @property
     def _can_sweep(self) -> bool:
         experiment = self._experiment

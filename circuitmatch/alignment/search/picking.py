@@ -49,6 +49,15 @@ def or_learned(
     for option in filter(candidates.is_specific, learned):
         if found := next(filter(will_do, [*candidates.whole_of(option), option]), None):
             return found
-        scores = candidates.race.fine(filter(None, (best, option)))
-        best = max(scores, key=lambda x: (candidates.passes(x), scores[x]))
+        best = better_of(candidates, best, option)
     return best
+
+
+def better_of(
+    candidates: Candidates, one: Variable | None, other: Variable | None
+) -> Variable | None:
+    """Return the one that passes, or else that with the higher IIA. The first wins a tie."""
+    if one is None or other is None:
+        return one or other
+    scores = candidates.race.fine([one, other])
+    return max(scores, key=lambda x: (candidates.passes(x), scores[x]))

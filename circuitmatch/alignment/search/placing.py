@@ -7,7 +7,7 @@ from itertools import chain
 
 from circuitmatch.alignment.completeness import completeness
 from circuitmatch.alignment.search.candidates import Candidates
-from circuitmatch.alignment.search.picking import best_of, or_learned, will_pass
+from circuitmatch.alignment.search.picking import best_of, better_of, or_learned, will_pass
 from circuitmatch.alignment.search.racing import Race
 from circuitmatch.alignment.search.spread import Spread
 from circuitmatch.alignment.variables import given_context, idle, separated, vacuous, variables
@@ -57,15 +57,24 @@ class Plan:
         return low < PASSES.level + CLOSE_CALL and high > PASSES.level - CLOSE_CALL
 
 
-def plan(selection: Selection, claimed: Claimed | None, progress: Progress) -> Plan:
-    """Search for a hypothesis, or complete the one that is claimed, and size its tests."""
+def plan(
+    selection: Selection,
+    claimed: Claimed | None,
+    progress: Progress,
+    start: Hypothesis | None = None,
+) -> Plan:
+    """Search for a hypothesis, or complete the one that is claimed, and size its tests.
+
+    A search may `start` from the hypothesis of a neighbouring checkpoint.
+    """
     used = [x for x in variables(selection.sample) if not vacuous(selection.sample, x)]
     experiment = Experiment.of_usual_size(selection, lambda x: map(x.counterfactuals, used))
     spread = Spread(experiment)
     if isinstance(claimed, Hypothesis):
         hypothesis = separated(claimed, selection.sample)
     else:
-        hypothesis = _Placer(experiment, spread, claimed, progress).hypothesis()
+        start = start if claimed is None else None
+        hypothesis = _Placer(experiment, spread, claimed, progress, start).hypothesis()
     fitted = spread.with_controls(hypothesis.variables, progress)
     hypothesis = replace(hypothesis, variables=tuple(fitted))
     testable = filter(experiment.can_test, hypothesis.variables)
@@ -77,6 +86,9 @@ class _Placer:
 
     With `given`, only those steps are placed, and only at those sites: what is left to choose is
     the context, and a subspace where the sites hold other things too.
+
+    With a `start`, each variable is first tried where that has it. Other places are searched only
+    if that does not pass, and the model gives the program's answers.
     """
 
     def __init__(
@@ -85,17 +97,20 @@ class _Placer:
         spread: Spread,
         given: Mapping[str, Sites] | None,
         progress: Progress,
+        start: Hypothesis | None,
     ) -> None:
         self._experiment, self._spread = experiment, spread
         self._given, self._progress = given, progress
         self._groups = [x for x in variables(experiment.sample) if not idle(experiment, x)]
         self._all_testable = True
+        self._start, split = start, experiment.split
+        self._may_search = start is None or split.reaches(split.scorer.agreement, AGREES)
 
     def hypothesis(self) -> Hypothesis:
         found, groups = self._placed(None), self._groups
         if self._given is None:
             located = {name for x in found if found[x] for name in x.steps}
-            if located == {name for x in groups for name in x}:
+            if self._may_search and located == {name for x in groups for name in x}:
                 found = self._sturdier(found)
         else:
             groups = [x for x in groups if _claimed(x, self._given)]
@@ -134,26 +149,51 @@ class _Placer:
             self._all_testable &= enough is not None
             own = enough or experiment
             candidates = searches.setdefault(own, Candidates(Race(own), found, varying))
-            best = best_of(candidates, self._options(candidates, steps, joined))
             claim = _claimed(steps, self._given) if self._given else None
-            will_do = partial(_will_do, candidates, needed)
-            if enough and (claim or self._given is None) and not (best and will_do(best)):
-                among, inputs = claim[0] if claim else (), candidates.inputs(steps)
-                learned = self._spread.options(joined, inputs, among, needed or ())
-                # Sites of one layer that pass narrowly may pass clearly in a part of themselves.
-                if best and not among and _is_in_one_layer(best) and candidates.passes(best):
-                    within = self._spread.options(joined, (), best.location.sites, needed or ())
-                    learned = chain(within, learned)
-                best = or_learned(candidates, best, learned, will_do)
+            best = self._carried(candidates, steps, done) if enough else None
+            if self._may_search and not (best and _will_do(candidates, needed, best)):
+                new = self._searched(candidates, steps, joined, needed, enough is not None)
+                best = better_of(candidates, new, best)
             if best:
                 found[best] = candidates.passes(best)
             elif claim and not enough:
                 found[Variable(steps, Location(claim[0]))] = False
         found = self._in_harmony(found)
         # A head that the model needs may be that of a step which cannot be tested.
-        return (
-            _completed(experiment, found) if self._given is None and self._all_testable else found
-        )
+        if self._given is None and self._all_testable and self._may_search:
+            return _completed(experiment, found)
+        return found
+
+    def _carried(self, candidates: Candidates, steps: Steps, done: set[str]) -> Variable | None:
+        """Return the variable where the neighbouring checkpoint has it, fitted to this one."""
+        earlier = self._start.of(steps[0]) if self._start else None
+        if earlier is None or not done.isdisjoint(earlier.steps):
+            return None
+        if earlier.location.directions:
+            return self._spread.carried(earlier)
+        return best_of(candidates, candidates.like(earlier))
+
+    def _searched(
+        self,
+        candidates: Candidates,
+        steps: Steps,
+        joined: Steps,
+        needed: Sites | None,
+        can_learn: bool,
+    ) -> Variable | None:
+        """Return the best of whole sites, or learned directions if those will not do."""
+        best = best_of(candidates, self._options(candidates, steps, joined))
+        claim = _claimed(steps, self._given) if self._given else None
+        will_do = partial(_will_do, candidates, needed)
+        if not can_learn or (self._given is not None and not claim) or (best and will_do(best)):
+            return best
+        among, inputs = claim[0] if claim else (), candidates.inputs(steps)
+        learned = self._spread.options(joined, inputs, among, needed or ())
+        # Sites of one layer that pass narrowly may pass clearly in a part of themselves.
+        if best and not among and _is_in_one_layer(best) and candidates.passes(best):
+            within = self._spread.options(joined, (), best.location.sites, needed or ())
+            learned = chain(within, learned)
+        return or_learned(candidates, best, learned, will_do)
 
     def _options(self, candidates: Candidates, steps: Steps, joined: Steps) -> Iterator[Variable]:
         tries = [(joined, CONTEXTS)]

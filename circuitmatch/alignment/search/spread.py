@@ -11,6 +11,7 @@ from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.rewrite import body_of
 from circuitmatch.experiment.counterfactuals import Counterfactuals
 from circuitmatch.experiment.criteria import (
+    CLEAR_PASS,
     LEAST_SHARE,
     MARGIN,
     PASSES,
@@ -42,6 +43,8 @@ class _Fitting:
 
     sites: Sites
     is_turned: bool
+    start: Directions | None = None
+    """What it began with, if that was learned in a neighbouring checkpoint."""
 
 
 class Spread:
@@ -52,6 +55,7 @@ class Spread:
         self._counted = structure.counted(self._program, experiment.sample.readout)
         self._rough: dict[Variable, Variable] = {}
         self._fittings: dict[Directions | None, _Fitting] = {}
+        self._carried: dict[Location, Location] = {}
         self.rounds = 0
         """The rounds of fitting so far, by which a caller can count its work."""
 
@@ -79,6 +83,23 @@ class Spread:
             if not sites[0].is_read and (not found or self._iia(found) < PASSES.floor):
                 return
 
+    def carried(self, earlier: Variable) -> Variable:
+        """Return directions that were learned in a neighbouring checkpoint, turned if need be.
+
+        Steps that shared them there go on sharing them.
+        """
+        old = earlier.location
+        if old not in self._carried:
+            found = earlier.along(old.bases)
+            is_turned = self._can_test(found) and WORTH_TURNING[0] <= self._iia(found) < CLEAR_PASS
+            if is_turned:
+                learner = self._learner(found, self._experiment.larger.data(found))
+                found = found.along(learner.turned([old.bases])[0])
+            fitting = _Fitting(old.sites, is_turned, old.directions)
+            self._fittings[found.location.directions] = fitting
+            self._carried[old] = found.location
+        return Variable(earlier.steps, self._carried[old])
+
     def together(self, variables: Sequence[Variable]) -> dict[Variable, Variable]:
         """Return the learned ones with their directions turned, so that each can be set without
         disturbing the others. Steps that share a location go on sharing it."""
@@ -103,7 +124,7 @@ class Spread:
                 sharing.setdefault(own, []).append(variable)
         new: dict[Variable, Variable] = {}
         for own, group in track(list(sharing.items()), "Fitting controls and rivals", progress):
-            control = self._refitted(group[0], self._experiment.larger.data(group[0]), True)
+            control = self._control(group[0])
             others = dict(x for variable in group for x in self._rivals(variable))
             fitted = Directions(own.bases, control, others)
             new |= {x: replace(x, location=replace(x.location, subspace=fitted)) for x in group}
@@ -183,6 +204,17 @@ class Spread:
         for rival in rivals.variants(self._experiment.larger.data(variable)) if closest else ():
             if rival.words in closest:
                 yield rival.words, self._refitted(variable, rival.data)
+
+    def _control(self, variable: Variable) -> Bases:
+        """Return the control's directions. They are carried over if the variable's were."""
+        data = self._experiment.larger.data(variable)
+        fitting = self._fittings.get(variable.location.directions)
+        if not fitting or not fitting.start or fitting.start.control is None:
+            return self._refitted(variable, data, control=True)
+        in_control = variable.along(fitting.start.control)
+        if not fitting.is_turned or self._is_lost(in_control):
+            return fitting.start.control
+        return self._learner(in_control, data, True).turned([in_control.location.bases])[0]
 
     def _refitted(self, variable: Variable, data: Counterfactuals, control: bool = False) -> Bases:
         """Return what the variable's own fitting gives for other data, or for the control."""

@@ -1,0 +1,1 @@
+"""Following a program's steps through the checkpoints of one training run."""

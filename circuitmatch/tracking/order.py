@@ -1,0 +1,51 @@
+"""The order of checkpoints in training, as their names give it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKM](?![a-zA-Z]))?")
+_UNITS = {"k": 1e3, "K": 1e3, "M": 1e6}
+_CLOCK = re.compile(r"(?:step|iter|epoch)[a-z]*[\W_]*\d.*", re.IGNORECASE)
+_FIRST = re.compile("init|start|untrained", re.IGNORECASE)
+
+
+def natural_order(names: Sequence[str]) -> list[int]:
+    """Return the names' indices by the numbers in them, so that `step20` comes before `step100`.
+
+    A name with no number, such as `final`, comes last, unless it is like `init`. If fewer than two
+    have a number, the order is kept.
+    """
+    own = _own_parts(names)
+    times = [_numbers(x) for x in own]
+    numbered = [k for k, x in enumerate(times) if x]
+    if len(numbered) < 2:
+        return list(range(len(names)))
+    first = [k for k, x in enumerate(own) if k not in numbered and _FIRST.search(x)]
+    last = [k for k in range(len(names)) if k not in numbered and k not in first]
+    return [*first, *sorted(numbered, key=times.__getitem__), *last]
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Return the names without the folders and the extension that they all share."""
+    own = _own_parts(names)
+    return own if len(set(own)) == len(set(names)) and all(own) else list(names)
+
+
+def _own_parts(names: Sequence[str]) -> list[str]:
+    paths = [PurePath(x) for x in names]
+    if len({x.suffix for x in paths}) == 1 and paths[0].suffix[1:].isalpha():
+        paths = [x.with_suffix("") for x in paths]
+    parts = [list(x.parts) for x in paths]
+    for end in (0, -1):
+        while all(len(x) > 1 for x in parts) and len({x[end] for x in parts}) == 1:
+            for x in parts:
+                x.pop(end)
+    return ["/".join(x) for x in parts]
+
+
+def _numbers(name: str) -> list[float]:
+    # A name may have a loss before its step.
+    if clock := _CLOCK.search(name):
+        name = clock[0]
+    return [float(digits) * _UNITS.get(unit, 1) for digits, unit in _NUMBER.findall(name)]

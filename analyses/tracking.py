@@ -15,8 +15,8 @@ from analyses.ordinary_tasks import TASKS
 from analyses.running import RESULTS, Row, run_all
 
 TABLE = RESULTS / "tracking.csv"
-SEEDS = 70_016, 70_021, 70_022, 70_024, 70_026
-"""The first models of the report half of the benchmark that have at most 18 heads and 3 layers."""
+SEEDS = 70_016, 70_021, 70_022, 70_026
+"""The first models of the report half of the benchmark that have twelve heads."""
 CHECKPOINTS = 10
 
 

@@ -31,10 +31,11 @@ from circuitmatch.sites import Site
 from circuitmatch.versions import versions
 
 
-class Analysis:
-    """It searches, tests and decides on construction. With a `claim`, no other sites are tried.
+class StepTests:
+    """It places the steps and tests each of them, on construction.
 
-    Without one, the search may `start` from the hypothesis of a neighbouring checkpoint.
+    With a `claim`, no other sites are tried. Without one, the search may `start` from the
+    hypothesis of a neighbouring checkpoint.
     """
 
     def __init__(
@@ -51,25 +52,55 @@ class Analysis:
         self._is_saved = isinstance(claimed, Hypothesis)
         self.selection = splits.selection
         self.selection.scorer.record()
-        chosen = plan(self.selection, claimed, progress, start)
-        self.hypothesis, self.rounds = chosen.hypothesis, chosen.rounds
+        self._plan = plan(self.selection, claimed, progress, start)
+        self.hypothesis, self.rounds = self._plan.hypothesis, self._plan.rounds
         self.selection.release()
         # The model first meets the test split here, when the hypothesis is frozen.
         splits.test.scorer.record()
         self.test = test = Experiment(splits.test)
         test.split.source_kinds.update(self.selection.source_kinds)
         self.behaviour = behaviour(splits.test)
-        tally, near_misses = self._near_miss()
-        self.findings, self._edits = validate_variables(test, chosen, near_misses, progress)
+        self._tally, near_misses = self._near_miss()
+        self.findings, self._edits = validate_variables(test, self._plan, near_misses, progress)
+
+    def _near_miss(self) -> tuple[Tally | None, list[Contest]]:
+        """Record a near miss. Return its tally on real inputs, and its contest on edited ones.
+
+        It is no part of the hypothesis, and may show in a single input. So if the selection split
+        proposes none the test split may, and it is always judged on the split that did not.
+        """
+        selection, test = self.splits.selection, self.splits.test
+        for proposing, judging in ((selection, test), (test, selection)):
+            if proposal := near_miss.propose(self.splits.bound.program, proposing):
+                self.behaviour.near_miss, tally = near_miss.measure(proposal, judging)
+                if tally.winner is not None:
+                    return tally, []
+                return tally, [near_miss.on_edited_inputs(proposal.variant, judging, tally)]
+        return None, []
+
+
+class Analysis(StepTests):
+    """It also tests the hypothesis as a whole, and decides."""
+
+    def __init__(
+        self,
+        splits: Splits,
+        progress: Progress,
+        claim: Claim | None = None,
+        start: Hypothesis | None = None,
+    ) -> None:
+        super().__init__(splits, progress, claim, start)
+        test = self.test
         self.credited = [*dict.fromkeys(x.credited for x in self.findings.values() if x.credited)]
         self._faithfulness, self.others = None, None
         if self.credited:
-            self._faithfulness = faithfulness(sized_for(test, chosen, self.credited), self.credited)
+            sized = sized_for(test, self._plan, self.credited)
+            self._faithfulness = faithfulness(sized, self.credited)
         if self.credited or verdict.only_token(self.findings):
             # A step that is too rare to test keeps the heads that it was given.
             rare = (x.place for x in self.findings.values() if x.place and x.outcome == "rare")
             self.others = completeness(test, [*self.credited, *dict.fromkeys(rare)])
-        if not (decided := verdict.decide_on_answers(splits.test, self.behaviour, tally)):
+        if not (decided := verdict.decide_on_answers(splits.test, self.behaviour, self._tally)):
             self.findings = with_accounts(splits, self.findings)
             decided = verdict.decide(self.findings, self._edits, self._faithfulness, self.others)
         self.verdict, self._row = decided
@@ -129,21 +160,6 @@ class Analysis:
             if variable.location.directions:
                 learned[variable.location] = found[variable]
         return found
-
-    def _near_miss(self) -> tuple[Tally | None, list[Contest]]:
-        """Record a near miss. Return its tally on real inputs, and its contest on edited ones.
-
-        It is no part of the hypothesis, and may show in a single input. So if the selection split
-        proposes none the test split may, and it is always judged on the split that did not.
-        """
-        selection, test = self.splits.selection, self.splits.test
-        for proposing, judging in ((selection, test), (test, selection)):
-            if proposal := near_miss.propose(self.splits.bound.program, proposing):
-                self.behaviour.near_miss, tally = near_miss.measure(proposal, judging)
-                if tally.winner is not None:
-                    return tally, []
-                return tally, [near_miss.on_edited_inputs(proposal.variant, judging, tally)]
-        return None, []
 
     def _limits(self) -> list[str]:
         bound, sample, found = self.splits.bound, self.splits.test.sample, []

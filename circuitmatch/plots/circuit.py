@@ -88,7 +88,8 @@ def plot_circuit(report: Report, ax: Axes | None = None) -> Axes:
             mutation_scale=8,
             ls=line,
             color=colour,
-            zorder=2,
+            # After the boxes, whose outlines are known only once they are drawn.
+            zorder=4,
             lw=1 if len(edges) <= _LABELLED_EDGES else 0.5,
         )
         ax.add_patch(arrow)

@@ -50,7 +50,7 @@ def plot_diagnosis(report: Report, ax: Axes | None = None) -> Axes:
         draw(last.by_length, 0.04, color=COLOURS[2], marker="s", label=label)
     tidy(ax)
     label_ranges(ax, found.by_length, found.unit)
-    ax.set_ylabel("Agreement with the program")
+    ax.set_ylabel("Share that is right")
     ax.set_title("How far does it generalize?", loc="left")
     legend(ax, 3)
     return plain(ax)

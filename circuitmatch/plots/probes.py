@@ -3,7 +3,17 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from circuitmatch.plots.style import COLOURS, COLUMN, GREY, new_axes, plain, room, say, tidy, title
+from circuitmatch.plots.style import (
+    COLOURS,
+    COLUMN,
+    GREY,
+    new_axes,
+    plain,
+    room,
+    say,
+    tidy,
+    wrapped,
+)
 from circuitmatch.records.report import Report
 from circuitmatch.sites import Site
 
@@ -35,7 +45,8 @@ def plot_probes(
     every = 1 + len(records) // (most + 1)
     ax.set_xticks(places[::every], [x.site for x in records[::every]], rotation=90, size="small")
     first = records[0]
-    title(ax, f"{step}, {first.encoding} (n = {first.rows:,})", 0.35)
+    name = wrapped(step, room(ax)[0] - 0.5)
+    ax.set_title(f"{name}\n{first.encoding}; n = {first.rows:,}", loc="left", size="small")
     ax.set_ylabel(first.metric.replace("R2", "R²"))
     if len(ax.figure.axes) == 1:
         ax.legend(fontsize="small", frameon=False)

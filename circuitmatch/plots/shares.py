@@ -21,6 +21,19 @@ _NUMBERED = 0.21
 _AXIS = 0.35
 
 
+def alike(report: Report) -> list[list[StepRecord]]:
+    """Return the steps that were tested, joined where they would have the same grid."""
+    found: list[list[StepRecord]] = []
+    for steps in (x for x in report.variables if x[0].verdict != "untestable"):
+        own = steps[0].verdict, steps[0].shapley
+        if same := next((x for x in found if (x[0].verdict, x[0].shapley) == own), None):
+            same += steps
+        else:
+            found.append(steps)
+    # A count needs no mention beside the step that it is written in.
+    return [[x for x in steps if x.within not in {y.name for y in steps}] for steps in found]
+
+
 def grid(report: Report, step: StepRecord) -> Grid:
     found = np.full((report.model.layers, report.model.heads + 1), np.nan)
     for name, share in step.shapley.items():
@@ -57,7 +70,7 @@ def plot_shares(report: Report, step: str, ax: Axes | None = None) -> Axes:
 
 def panels(report: Report) -> Figure:
     """Draw a grid for each variable that has shares, of which there must be one."""
-    variables = [x for x in report.variables if x[0].shapley]
+    variables = [x for x in alike(report) if x[0].shapley]
     fits_twice = _AXIS + _NUMBERED * (report.model.heads + 1) <= COLUMN / 2
     columns = 2 if len(variables) > 1 and (fits_twice or len(variables) > 3) else 1
     rows = -(-len(variables) // columns)

@@ -1,5 +1,7 @@
 """A few inputs in full, for the page's viewer."""
 
+from typing import Literal
+
 from circuitmatch.records.base import Record
 
 
@@ -8,8 +10,10 @@ class ReadingRecord(Record):
 
     step: str
     encoding: str
+    metric: Literal["R2", "accuracy"]
+    """Accuracy is for a family of which one member holds at a time."""
     fit: float
-    """R², at the positions that need the step."""
+    """At the positions that need the step."""
     control: float
     """The same, in the model with its weights shuffled."""
     positions: int

@@ -12,7 +12,6 @@ class CheckpointRecord(Record):
     label: str
     """Its name, without what it shares with the others."""
     sha256: str
-    verdict: Verdict
     short: Accuracy
     """On the test split."""
     long: Accuracy | None
@@ -34,6 +33,8 @@ class Forming(Record):
 class Tracking(Record):
     format: int = FORMAT
     summary: str
+    verdict: Verdict
+    """Of the last checkpoint."""
     notes: list[str]
     checkpoints: list[CheckpointRecord]
     """In the order of training."""

@@ -1,5 +1,6 @@
 """The sentences, the tables and the files of a track."""
 
+import textwrap
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -72,7 +73,7 @@ def table(record: Tracking) -> pd.DataFrame:
             low, high = x.interval or (None, None)
             row = {"model": point.model, "step": x.name, "score": x.score, "verdict": x.verdict}
             row |= {"low": low, "high": high, "chance": x.chance, "control": x.control}
-            row |= {"pairs": x.pairs, "sites": " + ".join(x.sites), "model_verdict": point.verdict}
+            row |= {"pairs": x.pairs, "sites": " + ".join(x.sites)}
             row |= {"accuracy": point.short.exact_match}
             rows.append(row | {"longer_accuracy": point.long.exact_match if point.long else None})
     figures = ["score", "low", "high", "chance", "control", "longer_accuracy"]
@@ -112,23 +113,18 @@ def terminal(record: Tracking, detail: bool) -> Group:
     record = for_readers(record)
     plain = paper_table(record, has_intervals=detail)
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for k, header in enumerate(plain.headers):
-        width = 12 if header.startswith("Right at") else None
-        side = {"justify": "right" if k else "left", "max_width": width}
-        grid.add_column(Text(header), overflow="fold", **side)  # type: ignore[arg-type]
+    grid.add_column(plain.headers[0], no_wrap=True)
+    for header in plain.headers[1:]:
+        grid.add_column(Text(textwrap.fill(header, 12)), justify="right", overflow="fold")
     for row in plain.rows:
         grid.add_row(*(Text(x, "green" if x.startswith(_MARK) else "") for x in row))
-    last = record.checkpoints[-1]
-    places = [record.series(x.steps[0])[-1] for x in record.forming]
-    located = (f"{x.name} at {text.where(x)}" for x in places if x.sites)
-    verdict = Text(last.verdict, COLOURS[last.verdict])
-    return Group(
-        Text(record.summary, "bold"),
-        *(Text(f"Note: {note}", "yellow") for note in record.notes),
-        grid,
-        Text(plain.caption),
-        Text.assemble("The last checkpoint: ", verdict, *(f"; {x}" for x in located), "."),
-    )
+    lines = [Text(plain.caption)]
+    lines.append(Text.assemble("The last checkpoint: ", (record.verdict, COLOURS[record.verdict])))
+    for entry in record.forming:
+        where = text.where(record.series(entry.steps[0])[-1])
+        lines.append(Text(f"  {', '.join(entry.steps)}: {where}"))
+    notes = (Text(f"Note: {note}", "yellow") for note in record.notes)
+    return Group(Text(record.summary, "bold"), *notes, grid, *lines)
 
 
 def to_html(record: Tracking) -> str:

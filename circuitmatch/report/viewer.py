@@ -21,7 +21,8 @@ def _probe(report: Report, step: StepRecord) -> str:
     for x in (y for y in report.readings if y.step == step.name):
         held = ", held divided by the number of tokens" if x.encoding != "raw" else ""
         control = "below 0" if x.control < 0 else text.number(x.control)
-        return f"R² {text.number(x.fit)} (control {control}; n = {x.positions:,}){held}"
+        metric = x.metric.replace("R2", "R²")
+        return f"{metric} {text.number(x.fit)} (control {control}; n = {x.positions:,}){held}"
     if step.shapley:
         return "no site stores it: attention looks it up"
     return "it has no location of its own to read"

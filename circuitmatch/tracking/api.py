@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from pydantic import ValidationError
 
 from circuitmatch.alignment import provenance, sentences
-from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.analysis import StepTests
 from circuitmatch.alignment.claims import Claim
 from circuitmatch.alignment.steps import step_records
 from circuitmatch.arguments import checked
@@ -186,13 +186,14 @@ def follow(
     records = [_measured(name, labels[name], latest, longer)]
     for name in reversed(earlier):
         progress(_STAGE, len(records), len(checkpoints))
-        analysis = follower.analyse(load(checkpoints[name]))
-        records.insert(0, _measured(name, labels[name], analysis, longer))
+        tests = follower.test_steps(load(checkpoints[name]))
+        records.insert(0, _measured(name, labels[name], tests, longer))
     progress(_STAGE, len(records), len(checkpoints))
     formed, inputs = forming(records), splits.record
     inputs.sha256 = provenance.inputs_hash(splits.selection.sample.batch + splits.test.sample.batch)
     record = Tracking(
         summary="",
+        verdict=latest.verdict,
         notes=[readable(x) for x in notes],
         checkpoints=records,
         forming=formed,
@@ -207,20 +208,19 @@ def follow(
     return Tracked(record)
 
 
-def _measured(name: str, label: str, analysis: Analysis, longer: Longer | None) -> CheckpointRecord:
-    splits, test = analysis.splits, analysis.splits.test
-    steps, parts = step_records(splits.bound.program, test.sample, analysis.findings, [], {})
+def _measured(name: str, label: str, tests: StepTests, longer: Longer | None) -> CheckpointRecord:
+    splits, test = tests.splits, tests.splits.test
+    steps, parts = step_records(splits.bound.program, test.sample, tests.findings, [], {})
     short, long = plain_accuracy(test.model, [test.sample], splits.lengths, test.is_whole), None
     if longer:
         longest = max(longer.test)
         long = plain_accuracy(test.model, longer.parts(longest), longest, longer.is_whole)
-    analysis.test.release()
+    tests.test.release()
     splits.release()
     return CheckpointRecord(
         model=name,
         label=label,
         sha256=provenance.model_record(test.model).sha256,
-        verdict=analysis.verdict,
         short=short,
         long=long,
         steps=steps,

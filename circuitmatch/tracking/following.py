@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from circuitmatch.alignment.analysis import Analysis
+from circuitmatch.alignment.analysis import Analysis, StepTests
 from circuitmatch.alignment.claims import Claim
 from circuitmatch.crasp import Program
 from circuitmatch.data.inputs import Sequences
@@ -40,17 +40,25 @@ class Follower:
     _neighbour: Hypothesis | None = field(default=None, init=False)
 
     def analyse(self, model: Model, progress: Progress = silent) -> Analysis:
+        analysis = Analysis(self._splits_for(model), progress, self.claim, self._neighbour)
+        self._neighbour = analysis.hypothesis
+        return analysis
+
+    def test_steps(self, model: Model) -> StepTests:
+        """Leave out the tests of the whole hypothesis, and so the verdict on the program."""
+        tests = StepTests(self._splits_for(model), silent, self.claim, self._neighbour)
+        self._neighbour = tests.hypothesis
+        return tests
+
+    def _splits_for(self, model: Model) -> Splits:
         if self._splits is None or self._latest is None:
             longer = read_longer(model, self.program, self.task, self.longer, self.settings)
             bound = bind(model, self.program, self.task, self.inputs, self.settings)
-            splits = self._splits = split_inputs(bound, self.settings)
-            self._latest, self.given_longer = model, like_the_others(longer, splits)
-        else:
-            _check_alike(model, self._latest)
-            splits = self._splits.for_model(model)
-        analysis = Analysis(splits, progress, self.claim, self._neighbour)
-        self._neighbour = analysis.hypothesis
-        return analysis
+            self._splits, self._latest = split_inputs(bound, self.settings), model
+            self.given_longer = like_the_others(longer, self._splits)
+            return self._splits
+        _check_alike(model, self._latest)
+        return self._splits.for_model(model)
 
 
 def _check_alike(model: Model, latest: Model) -> None:

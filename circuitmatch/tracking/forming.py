@@ -8,11 +8,15 @@ from circuitmatch.records.tracking import CheckpointRecord, Forming
 
 
 def forming(checkpoints: Sequence[CheckpointRecord]) -> list[Forming]:
-    """Return an entry for each set of steps that are tested as one throughout."""
+    """Return an entry for each set of steps that are tested as one throughout.
+
+    A step answers for the counts inside it, so those have entries only if it was never tested.
+    """
     labels = [x.label for x in checkpoints]
+    tested = {step.name for x in checkpoints for step in x.steps if not _is_untested(step)}
     found: list[Forming] = []
     for series in zip(*([*x.parts, *x.steps] for x in checkpoints), strict=True):
-        if all(x.score is None and x.verdict == "untestable" for x in series):
+        if all(map(_is_untested, series)) or series[0].within in tested:
             continue
         if twin := next((x for x in found if _are_one(x.steps[0], series)), None):
             twin.steps.append(series[0].name)
@@ -47,10 +51,13 @@ def last_to_form(found: Sequence[Forming], labels: Sequence[str]) -> list[str]:
     return []
 
 
+def _is_untested(step: StepRecord) -> bool:
+    return step.score is None and step.verdict == "untestable"
+
+
 def _are_one(other: str, series: Sequence[StepRecord]) -> bool:
-    return all(other in x.indistinguishable_from for x in series if x.score is not None) and any(
-        x.score is not None for x in series
-    )
+    scored = [x for x in series if x.score is not None]
+    return bool(scored) and all(other in x.indistinguishable_from for x in scored)
 
 
 def _clearly_misses(step: StepRecord) -> bool:

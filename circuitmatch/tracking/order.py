@@ -27,21 +27,23 @@ def natural_order(names: Sequence[str]) -> list[int]:
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Return the names without the folders and the extension that they all share."""
-    own = _own_parts(names)
-    return own if len(set(own)) == len(set(names)) and all(own) else list(names)
+    """Return the names without the folders, first words and extension that they all share."""
+    labels = [x or PurePath(name).name for x, name in zip(_own_parts(names), names, strict=True)]
+    return labels if len(set(labels)) == len(names) else list(names)
 
 
 def _own_parts(names: Sequence[str]) -> list[str]:
+    """Return what is left of each name without the words that all start with, such as `gpt2`, and
+    without a file name or an extension that all end with."""
     paths = [PurePath(x) for x in names]
-    if len({x.suffix for x in paths}) == 1 and paths[0].suffix[1:].isalpha():
+    if len(paths) > 1 and len({x.name for x in paths}) == 1:
+        paths = [x.parent for x in paths]
+    elif len({x.suffix for x in paths}) == 1 and paths[0].suffix[1:].isalpha():
         paths = [x.with_suffix("") for x in paths]
-    parts = [list(x.parts) for x in paths]
-    for end in (0, -1):
-        while all(len(x) > 1 for x in parts) and len({x[end] for x in parts}) == 1:
-            for x in parts:
-                x.pop(end)
-    return ["/".join(x) for x in parts]
+    words = [re.split("(?<=[/_-])", x.as_posix()) for x in paths]
+    while len(words) > 1 and all(words) and len({x[0].rstrip("/_-") for x in words}) == 1:
+        words = [x[1:] for x in words]
+    return ["".join(x) for x in words]
 
 
 def _numbers(name: str) -> list[float]:

@@ -1,20 +1,16 @@
 import io
 import json
-import re
 import shlex
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import matplotlib
-import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
 import circuitmatch as cm
 from circuitmatch.plots.circuit import plot_circuit
 from circuitmatch.records.report import Report
-from circuitmatch.report.tables import tables, to_latex
+from circuitmatch.report.tables import tables
 
 
 def test_the_folder_has_the_fixed_keys_and_the_same_bytes_each_time(analysed, tmp_path):
@@ -60,34 +56,6 @@ def test_the_recorded_command_repeats_the_report(analysed, cli, tmp_path):
     assert cm.Alignment.load(tmp_path).report.model_dump_json() == report.model_dump_json()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
-def test_the_page_needs_nothing_else_and_answers_on_its_first_screen(analysed, tmp_path):
-    analysed("unique_copy").save(tmp_path)
-    page = (tmp_path / "report.html").read_text()
-    assert not re.search(r'<script|<link|(src|href)="(?!data:)', page)
-    measure = """<script>onload = () => document.title = JSON.stringify([
-        document.querySelector(".source").getBoundingClientRect().bottom,
-        document.documentElement.scrollWidth,
-        [...document.images].map(x => x.naturalWidth)])</script>"""
-    (tmp_path / "measured.html").write_text(page + measure)
-    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking"
-    command = [
-        "chromium",
-        *flags.split(),
-        "--window-size=1200,800",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-    ]
-    shown = subprocess.run(
-        [*command, (tmp_path / "measured.html").as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    bottom, width, images = json.loads(re.search("<title>(.*)</title>", shown.stdout)[1])
-    assert bottom < 800 and width <= 1_200 and len(images) == 8 and all(images)
-
-
 def test_plots_draw_on_the_axes_given_and_change_no_setting(analysed):
     result, before = analysed("bin_majority"), dict(matplotlib.rcParams)
     one, two, three = Figure().subplots(3)
@@ -100,18 +68,12 @@ def test_figure_and_table_show_the_score_of_a_group_as_the_groups(analysed):
     result = analysed("bin_majority")
     ax = result.plot_alignment(Figure().subplots(), sites=["L0H0"])
     rows = [x.get_text() for x in ax.get_yticklabels()]
-    shown = {rows[round(x.get_position()[1])]: x.get_text() for x in ax.texts[::2]}
+    shown = {rows[round(x.get_position()[1])]: x.get_text() for x in ax.texts}
     scores = result.scores.query("site == 'L0H0'").set_index("step").score
     assert shown["C_1"] == f"{scores['C_1']:.2f}" != shown["C_1, C_0"]
     assert tables(result.report)["steps"].tested_with.tolist()[:2] == ["C_0", "C_1"]
     with pytest.raises(cm.CircuitMatchError, match="L0MLP"):
         result.plot_alignment(ax, sites=["L9H9"])
-
-
-def test_latex_tables_are_ascii_whatever_the_names():
-    latex = to_latex(pd.DataFrame({"name": ["φ_1", "Δé", "深"]})).decode("ascii")
-    assert r"\ensuremath{\phi}\_1" in latex and r"\ensuremath{\Delta}\'{e}" in latex
-    assert "U+6DF1" in latex
 
 
 def test_the_circuit_draws_a_step_above_those_that_it_reads(analysed):

@@ -29,24 +29,6 @@ _MOST_MEMBERS = 6
 _PAST_FAILURE = 8
 
 
-class _Probe:
-    """A linear probe from a variable's location to each of its steps."""
-
-    def __init__(self, selection: Split, model: Model, variable: Variable) -> None:
-        self.design = selection.design(variable.steps)
-        self._encoder = Encoder(Scorer(model, selection.sample), self.design, variable.location)
-
-    def read(self, sample: Sample, cells: Cells) -> dict[str, tuple[Matrix, str]]:
-        return self._encoder.read(sample, cells)
-
-    def fits(self, test: Sample, cells: Cells) -> Iterator[tuple[str, str, float]]:
-        """Yield each step with its encoding and its R² at these cells."""
-        for step, (read, encoding) in self.read(test, cells).items():
-            values = self.design.values_in(test.trace, [step], cells)
-            spread = np.square(values - values.mean(0)).sum()
-            yield step, encoding, float(1 - np.square(read - values).sum() / max(spread, 1e-9))
-
-
 def examples(
     splits: Splits, longer: Longer | None, shares: Mapping[Variable, Mapping[Site, float]]
 ) -> tuple[list[Example], list[ReadingRecord]]:
@@ -54,25 +36,48 @@ def examples(
 
     `shares` has every credited variable.
     """
-    test, probes, readings = splits.test, list[_Probe](), []
+    test, probes, readings = splits.test, list[Encoder](), []
     for variable in (x for x in shares if _is_stored(test.sample, x)):
         needed = Points.at(np.flatnonzero(test.sample.needs(variable.steps)))
         cells = thin(needed, test.sample.batch, SCORED_ROWS, test.settings.seed).cells
         if not len(cells) or not splits.selection.sample.needs(variable.steps).any():
             continue
-        probes.append(probe := _Probe(splits.selection, test.model, variable))
-        control = _Probe(splits.selection, test.control, variable).fits(test.sample, cells)
-        for (step, encoding, fit), other in zip(
-            probe.fits(test.sample, cells), control, strict=True
-        ):
-            readings.append(
-                ReadingRecord(
-                    step=step, encoding=encoding, fit=fit, control=other[2], positions=len(cells)
-                )
-            )
+        design = splits.selection.design(variable.steps)
+        probe, control = (
+            Encoder(Scorer(x, design.sample), design, variable.location)
+            for x in (test.model, test.control)
+        )
+        probes.append(probe)
+        readings += _trust(probe, control, test.sample, cells)
     heads = site_set(head for own in shares.values() for head in _main_heads(own))
     chosen = _chosen(test, longer)
     return [_example(title, x, test.model, probes, heads) for title, x in chosen], readings
+
+
+def _trust(probe: Encoder, control: Encoder, test: Sample, cells: Cells) -> Iterator[ReadingRecord]:
+    shuffled, design = control.read(test, cells), probe.design
+    for step, (read, encoding) in probe.read(test, cells).items():
+        values, view = design.values_in(test.trace, [step], cells), design.view(step)
+        is_one_hot = view is not None and view.is_one_hot
+        measure = _accuracy if is_one_hot else _r2
+        yield ReadingRecord(
+            step=step,
+            encoding=encoding,
+            metric="accuracy" if is_one_hot else "R2",
+            fit=measure(values, read),
+            control=measure(values, shuffled[step][0]),
+            positions=len(cells),
+        )
+
+
+def _accuracy(values: Matrix, read: Matrix) -> float:
+    """Where no member holds, the probe's choice counts as wrong."""
+    return float(np.take_along_axis(values, read.argmax(1, keepdims=True), 1).mean())
+
+
+def _r2(values: Matrix, read: Matrix) -> float:
+    spread = np.square(values - values.mean(0)).sum()
+    return float(1 - np.square(read - values).sum() / max(spread, 1e-9))
 
 
 def _is_stored(sample: Sample, variable: Variable) -> bool:
@@ -87,17 +92,15 @@ def _main_heads(shares: Mapping[Site, float]) -> list[Site]:
 
 
 def _chosen(test: Split, longer: Longer | None) -> Iterator[tuple[str, Sample]]:
-    """Yield two inputs that are picked by length alone, and any that go wrong soonest."""
+    """Yield two inputs that are picked by length alone, and then any that go wrong."""
     sample = test.sample
     yield "A typical input", _alone(typical(sample), 0)
     yield "The longest input of the verdict", _longest(sample)
-    if wrong := _first_to_fail(test.model, [sample]):
+    if wrong := _failing(test.model, [sample]):
         yield "An input on which they differ", wrong
     if longer:
-        samples = [x for span in longer.test for x in longer.parts(span)]
-        if wrong := _first_to_fail(test.model, longer.parts(max(longer.test))) or _first_to_fail(
-            test.model, samples
-        ):
+        samples = [x for span in reversed(longer.test) for x in longer.parts(span)]
+        if wrong := _failing(test.model, samples):
             yield "A longer input that fails", wrong
         else:
             yield "A longer input", _longest(samples[0])
@@ -107,8 +110,11 @@ def _longest(sample: Sample) -> Sample:
     return _alone(sample, sample.answering[np.argmax(sample.batch.lengths[sample.answering])])
 
 
-def _first_to_fail(model: Model, samples: Sequence[Sample]) -> Sample | None:
-    """Return the failing input whose first error has the median place, cut soon after that."""
+def _failing(model: Model, samples: Sequence[Sample]) -> Sample | None:
+    """Return an input of the first sample that has errors, cut soon after its first.
+
+    It is the one at which that comes neither early nor late, but at the median place.
+    """
     for sample in samples:
         wrong = sample.answered[~Scorer(model, sample).right]
         sequences, first = np.unique(sample.batch.sequence[wrong], return_index=True)
@@ -125,7 +131,7 @@ def _alone(sample: Sample, sequence: int, most: int | None = None) -> Sample:
 
 
 def _example(
-    title: str, sample: Sample, model: Model, probes: Sequence[_Probe], heads: Sites
+    title: str, sample: Sample, model: Model, probes: Sequence[Encoder], heads: Sites
 ) -> Example:
     size, describe = len(sample.batch.symbols), sample.readout.describe
     rows, given = range(len(sample.answered)), Scorer(model, sample).predictions

@@ -124,7 +124,7 @@ class Spread:
                 sharing.setdefault(own, []).append(variable)
         new: dict[Variable, Variable] = {}
         for own, group in track(list(sharing.items()), "Fitting controls and rivals", progress):
-            control = self._control(group[0])
+            control = self._refitted(group[0], self._experiment.larger.data(group[0]))
             others = dict(x for variable in group for x in self._rivals(variable))
             fitted = Directions(own.bases, control, others)
             new |= {x: replace(x, location=replace(x.location, subspace=fitted)) for x in group}
@@ -203,33 +203,30 @@ class Spread:
         closest = sorted(short, key=followed.__getitem__)[:_MOST_RIVALS]
         for rival in rivals.variants(self._experiment.larger.data(variable)) if closest else ():
             if rival.words in closest:
-                yield rival.words, self._refitted(variable, rival.data)
+                yield rival.words, self._refitted(variable, rival.data, rival.words)
 
-    def _control(self, variable: Variable) -> Bases:
-        """Return the control's directions. They are carried over if the variable's were."""
-        data = self._experiment.larger.data(variable)
-        fitting = self._fittings.get(variable.location.directions)
-        if not fitting or not fitting.start or fitting.start.control is None:
-            return self._refitted(variable, data, control=True)
-        in_control = variable.along(fitting.start.control)
-        if not fitting.is_turned or self._is_lost(in_control):
-            return fitting.start.control
-        return self._learner(in_control, data, True).turned([in_control.location.bases])[0]
+    def _refitted(self, variable: Variable, data: Counterfactuals, rival: str = "") -> Bases:
+        """Return what the variable's own fitting gives for a rival's data, or else for the control.
 
-    def _refitted(self, variable: Variable, data: Counterfactuals, control: bool = False) -> Bases:
-        """Return what the variable's own fitting gives for other data, or for the control."""
-        location = variable.location
+        If its directions were carried over from a neighbouring checkpoint, so are theirs.
+        """
+        location, control = variable.location, not rival
         fitting = self._fittings.get(location.directions, _Fitting(location.sites, True))
-        learner = self._learner(variable.at(fitting.sites), data, control)
-        bases = learner.sparse(self._is_wide(variable.steps))
-        if not fitting.is_turned or (control and self._is_lost(variable.along(bases))):
+        bases, learner = None, None
+        if start := fitting.start:
+            bases = start.rivals.get(rival) if rival else start.control
+        if bases is None:
+            learner = self._learner(variable.at(fitting.sites), data, control)
+            bases = learner.sparse(self._is_wide(variable.steps))
+        fitted = variable.along(bases)
+        if not (fitting.is_turned and fitted.location.sites) or (control and self._is_lost(fitted)):
             return bases
+        if learner is None:
+            return self._learner(fitted, data, control).turned([fitted.location.bases])[0]
         return learner.turned([bases])[0]
 
     def _is_lost(self, in_control: Variable) -> bool:
         """Return whether the control is so far from a pass that no step there would be refined."""
-        if not in_control.location.sites:
-            return True
         experiment = self._sized(in_control)
         (outcome,) = experiment.outcomes([in_control], control=True)
         return iia(experiment.data(in_control), outcome.answers) < MARGIN

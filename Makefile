@@ -32,6 +32,7 @@ examples: $(READY)
 	$(BIN)/circuitmatch train bin_majority --out examples/bin_majority.pt
 	$(BIN)/circuitmatch train aastar --steps 4000 --eval-every 4000 --out examples/aastar.pt
 	$(BIN)/circuitmatch train d2 --max-length 20 --steps 600 --lr 0.01 --batch-size 32 --seed 1 --out examples/d2.pt
+	$(BIN)/python examples/brackets/net.py
 
 figures: $(READY)
 	$(BIN)/python -m analyses.figures
@@ -40,6 +41,8 @@ figures: $(READY)
 results: $(READY)
 	$(BIN)/python -m analyses.study
 	$(BIN)/python -m analyses.inference
+	$(BIN)/python -m analyses.tutorial
+	$(BIN)/python -m analyses.tracking
 	$(BIN)/python -m analyses.planted --methods baselines --half calibration
 	$(BIN)/python -m analyses.planted --half report --coverage
 	$(BIN)/python -m analyses.trained --methods baselines --half calibration

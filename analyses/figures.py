@@ -7,7 +7,7 @@ from pathlib import Path
 
 import matplotlib
 
-from analyses import language_figures, method_figures, study_figures
+from analyses import language_figures, method_figures, study_figures, tutorial
 from analyses.drawing import STYLE
 
 FIGURES = Path(__file__).parent.parent / "figures"
@@ -23,8 +23,9 @@ DRAWINGS = {
     "9_guidance": method_figures.guided,
     "10_mending": method_figures.mended,
     "11_languages": language_figures.generalizing,
-    "tutorial": method_figures.tutorial,
-    "tutorial_mended": method_figures.tutorial_mended,
+    "tutorial_shares": tutorial.shares,
+    "tutorial_mended": tutorial.mended,
+    "tutorial_track": tutorial.tracked,
 }
 
 if __name__ == "__main__":

@@ -14,9 +14,7 @@ from analyses.length_cases import FRESH
 from analyses.running import RESULTS
 from circuitmatch.experiment.criteria import MENDED
 from circuitmatch.experiment.estimate import share_of
-from circuitmatch.plots.remedies import plot_remedies
 from circuitmatch.plots.style import COLOURS, MARKERS, tidy
-from circuitmatch.records.mending import Mending
 from circuitmatch.sites import Site
 
 _POSITIONS = {"alibi": "ALiBi", "learned": "Learned positions", "none": "None", "rotary": "Rotary"}
@@ -29,10 +27,10 @@ def _report(name: str) -> cm.Alignment:
 def mechanisms() -> Figure:
     figure = headed(
         "Each step of the program is found at a few sites of a trained model",
-        6.0,
-        "A cell has the interchange intervention accuracy of a step at a site, and under it those "
-        "of chance and of shuffled weights. Outlined sites are credited; a dotted outline is a "
-        "subspace. L1H0.kv is the keys and values of head 0 in layer 1.",
+        5.0,
+        "A cell has the interchange intervention accuracy of a step at a site; the control has "
+        "shuffled weights. Outlined sites are credited; a dotted outline is a subspace. L1H0.kv is "
+        "the keys and values of head 0 in layer 1.",
     )
     names = "unique_copy", "majority", "aastar"
     for ax, name in zip(figure.subplots(3, height_ratios=[5, 3, 3]), names, strict=True):
@@ -45,23 +43,10 @@ def mechanisms() -> Figure:
         ]
         shown.sort(key=lambda x: (Site.parse(x.sites[-1]).depth, len(x.sites), x.sites))
         result.plot_alignment(ax, [*dict.fromkeys("+".join(x.sites) for x in shown)])
-        bases = [x.pairs for x in shown]
-        title = f"{name}: {result.verdict} ({min(bases)} to {max(bases)} base sequences a cell)"
-        ax.set(title=title, xlabel="")
-    return figure
-
-
-def tutorial() -> Figure:
-    figure = headed("With DEPTH repaired, the bracket model is right on longer inputs again", 2.8)
-    _report("d2").plot_diagnosis(ax := figure.subplots())
-    ax.set_title("")
-    return figure
-
-
-def tutorial_mended() -> Figure:
-    figure = headed("Training on strings of up to 40 symbols mends the bracket model at 60", 3.0)
-    record = Mending.model_validate_json((RESULTS / "repair_d2.json").read_text())
-    plot_remedies(record, figure.subplots()).set_title("", loc="left")
+        bases, control = [x.pairs for x in shown], max(x.control for x in shown)
+        sizes = f"{min(bases)} to {max(bases)} pairs; control at most {control:.2f}"
+        ax.set_title(f"{name}: {result.verdict} ({sizes})", loc="left")
+        ax.set_xlabel("")
     return figure
 
 

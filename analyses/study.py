@@ -89,12 +89,10 @@ def reading(task: str) -> list[Row]:
 def examples() -> None:
     """Whole reports of the models that the figures take apart."""
     shipped = Path("examples")
-    models = {x: cm.load_model(shipped / f"{x}.pt") for x in ("aastar", "d2", "unique_copy")}
+    models = {x: cm.load_model(shipped / f"{x}.pt") for x in ("aastar", "unique_copy")}
     for name, model in (models | {"majority": first_seed("majority")}).items():
         report = cm.analyze(model, shipped / f"{name}.crasp").report
         (RESULTS / f"report_{name}.json").write_text(report.model_dump_json() + "\n")
-    mended = cm.repair(models["d2"], shipped / "d2.crasp").record
-    (RESULTS / "repair_d2.json").write_text(mended.model_dump_json() + "\n")
 
 
 def forming(table: pd.DataFrame) -> pd.DataFrame:

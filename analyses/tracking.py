@@ -15,7 +15,7 @@ from analyses.ordinary_tasks import TASKS
 from analyses.running import RESULTS, Row, run_all
 
 TABLE = RESULTS / "tracking.csv"
-SEEDS = 70_016, 70_021, 70_022, 70_026
+SEEDS = 70_016, 70_021, 70_022
 """The first models of the report half of the benchmark that have twelve heads."""
 CHECKPOINTS = 10
 

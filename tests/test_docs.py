@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from glob import glob
 from importlib import import_module
 from pathlib import Path
 
@@ -23,7 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 # Smaller than the docs' own settings, which the rest of each command keeps.
 QUICK = {"train": "--steps 40", "sweep": "--cell 0"}
 QUICK |= dict.fromkeys(
-    ("analyze", "compare", "discover", "repair"), "--brief --pairs 32 --sequences 100"
+    ("analyze", "compare", "discover", "repair", "track"), "--brief --pairs 32 --sequences 100"
 )
 QUICK["discover"] += " --budget 2"
 
@@ -66,8 +67,11 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, cli, tmp_path, monkeypat
         elif kind == "toml":
             Path("grid.toml").write_text(code)
             assert cli("sweep", "grid.toml", "--out", "out", "--list")[0] == 0
+        for folder in re.findall(r"^cd (.*)", code, re.M) if kind == "sh" else []:
+            monkeypatch.chdir(folder)
+            monkeypatch.syspath_prepend(Path.cwd())
         for line in re.findall(r"^circuitmatch (.*)", code, re.M) if kind == "sh" else []:
-            words = shlex.split(line, comments=True)
+            words = [y for x in shlex.split(line, comments=True) for y in glob(x) or [x]]
             status, _, error = cli(*words, *QUICK.get(words[0], "").split())
             assert status == 0, error
     for link, part in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):

@@ -94,9 +94,8 @@ def examples(
     source = next((x for x in _EXAMPLES if (x / "unique_copy.pt").is_file()), None)
     if source is None:
         raise InputError("this installation has no examples; install circuitmatch again")
-    files = {
-        folder / x.relative_to(source): x.read_bytes() for x in source.rglob("*") if x.is_file()
-    }
+    paths = (x for x in source.rglob("*") if x.is_file() and x.suffix != ".pyc")
+    files = {folder / x.relative_to(source): x.read_bytes() for x in paths}
     write_keeping(files)
     model, program = (shell_word(str(folder / f"unique_copy.{x}")) for x in ("pt", "crasp"))
     typer.echo(f"Copied {len(files)} files to {folder}. For the demo, run:")

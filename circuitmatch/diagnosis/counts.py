@@ -18,6 +18,7 @@ from circuitmatch.diagnosis.suspects import Evidence, Suspect, difference, exact
 from circuitmatch.diagnosis.trials import Half
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR, STILL_HELD
 from circuitmatch.experiment.encoder import Encoder
+from circuitmatch.experiment.estimate import share
 from circuitmatch.experiment.pumping import Pump
 
 _BORROWED = 0.25
@@ -183,5 +184,9 @@ class Clipped(Suspect):
             f"with its true value set in the same way, {control.mean():.2f} "
             f"({len(clipped)} inputs)."
         )
+        # A cut may also change the program's answers into the model's errors, which mends none.
+        were_wrong = ~long.right(self.repairs)
+        mended = share((given.answers == sample.wanted) & were_wrong, sample.sequence, were_wrong)
         checks = [(half.won_back(difference(clipped, control)), ACCOUNTS_FOR)]
+        checks.append((mended, ACCOUNTS_FOR))
         return Evidence(half.won_back(difference(clipped, long.exact())), figures, text, checks)

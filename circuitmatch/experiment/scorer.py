@@ -215,7 +215,7 @@ class Scorer:
 
     def _choices(self) -> Shaped[np.ndarray, "answered *logit"]:
         for whole, cells in self.sample.wholes():
-            kept = _KEPT.get(whole, {}).get(self.model)
+            kept = self._kept_for(whole)
             if kept and kept.choices is not None:
                 return kept.choices[np.searchsorted(whole.answered, cells[self._at])]
         runner = Runner(self.model, self.sample.batch, self._at)
@@ -231,9 +231,12 @@ class Scorer:
         held = [kept.parts for kept, _ in self._wholes()]
         return tuple(x for x in parts if not any(x in own for own in held))
 
+    def _kept_for(self, sample: Sample) -> _Kept | None:
+        return _KEPT[sample].get(self.model) if sample in _KEPT else None
+
     def _wholes(self) -> Iterator[tuple[_Kept, Cells]]:
         for whole, cells in self.sample.wholes():
-            if kept := _KEPT.get(whole, {}).get(self.model):
+            if kept := self._kept_for(whole):
                 yield kept, cells
 
 

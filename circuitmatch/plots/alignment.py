@@ -163,6 +163,6 @@ def _table(report: Report, sites: Sequence[str] | None, most: int) -> _Table:
         columns.insert(0, _OWN)
         for step in tested:
             for row in (x for x in rows if _is_of(step, x)):
-                if record := cells.get((row, tuple(step.tested_at))):
-                    cells[row, _OWN] = record
+                if own := cells.get((row, tuple(step.tested_at))):
+                    cells[row, _OWN] = own
     return _Table(rows, columns, cells, len(best))

@@ -169,7 +169,7 @@ class Report(Record):
     def variables(self) -> list[list[StepRecord]]:
         """The steps in the program's order, joined where they share one test and its outcome.
 
-        A count that has no name comes before its step, and only if it was tested.
+        A count that has no name comes before its step, if it has a test of its own.
         """
         found: list[list[StepRecord]] = []
         for step in self.steps:
@@ -182,7 +182,11 @@ class Report(Record):
         return found
 
     def parts_of(self, step: StepRecord) -> list[StepRecord]:
-        """Return the counts inside a step that were tested. The last has those of the output."""
+        """Return the counts inside a step that were tested apart from it.
+
+        The last step also has those of the `predict` lines.
+        """
         names, last = {x.name for x in self.steps}, self.steps[-1].name
         tested = (x for x in self.parts if x.score is not None or x.verdict != "untestable")
-        return [x for x in tested if (x.within if x.within in names else last) == step.name]
+        own = (x for x in tested if (x.within if x.within in names else last) == step.name)
+        return [x for x in own if not step.shares_test_with(x)]

@@ -23,7 +23,13 @@ def answers(report: Report) -> list[tuple[str, str]]:
     """Return the three questions that a report opens with, each with its answer."""
     runs = f"{_RUNS[report.verdict]} {claim(report)}"
     heads = sorted(report.heads, key=lambda x: (x.reads == NOT_DESCRIBED, x.control >= KEEPS.level))
-    if instead := [brief(x) for x in heads if report.verdict != "implements"]:
+    alike: dict[str, list[HeadRecord]] = {}
+    for x in heads if report.verdict != "implements" else ():
+        alike.setdefault(_doing(x), []).append(x)
+    instead = [
+        f"{', '.join(x.site for x in own)} {_doing(own[0], len(own) > 1)}" for own in alike.values()
+    ]
+    if instead:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [
         ("Does it run the program?", runs),
@@ -33,11 +39,16 @@ def answers(report: Report) -> list[tuple[str, str]]:
 
 
 def brief(head: HeadRecord) -> str:
+    return f"{head.site} {_doing(head)}"
+
+
+def _doing(head: HeadRecord, are_several: bool = False) -> str:
     if head.reads == NOT_DESCRIBED:
-        return f"{head.site} is not described"
+        return f"{'are' if are_several else 'is'} not described"
+    ending = "" if are_several else "s"
     if head.carries == NOT_DESCRIBED:
-        return f"{head.site} reads {head.reads}"
-    return f"{head.site} computes {head.operation}"
+        return f"read{ending} {head.reads}"
+    return f"compute{ending} {head.operation}"
 
 
 def head(x: HeadRecord) -> str:

@@ -15,6 +15,8 @@ from circuitmatch.records.report import Report, StepRecord
 from circuitmatch.report import explaining, text
 
 _LONG_INPUT = 400
+_WHERE = 26
+"""The most letters in a line of that column."""
 COLOURS = {
     **dict.fromkeys(("implements", "implemented"), "green"),
     **dict.fromkeys(("partly", "partial"), "yellow"),
@@ -47,17 +49,16 @@ def _program(report: Report) -> Table:
     table.add_column("Step", overflow="fold")
     for title in ("Verdict", "IIA"):
         table.add_column(title, no_wrap=True)
-    table.add_column("Where", overflow="fold", max_width=24)
-    for step in report.steps:
-        table.add_row(Text(step.definition), *_outcome(step))
-        for part in report.parts_of(step):
-            table.add_row(Text(f"  its count {part.name}"), *_outcome(part))
+    table.add_column("Where", overflow="fold", max_width=_WHERE)
+    above = None
+    for step in (x for own in report.steps for x in (own, *report.parts_of(own))):
+        line = f"  its count {step.name}" if step.within else step.definition
+        where, verdict = text.where(step), Text(step.verdict, COLOURS[step.verdict])
+        if above and above.shares_test_with(step) and len(where) > _WHERE:
+            where = "as above"
+        table.add_row(Text(line), verdict, Text(text.number(step.score)), Text(where))
+        above = step
     return table
-
-
-def _outcome(step: StepRecord) -> list[Text]:
-    verdict = Text(step.verdict, COLOURS[step.verdict])
-    return [verdict, Text(text.number(step.score)), Text(text.where(step))]
 
 
 def _key(report: Report) -> Iterator[str]:

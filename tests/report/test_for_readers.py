@@ -122,7 +122,7 @@ def test_latex_is_ascii_whatever_the_names():
 @pytest.mark.parametrize("columns", ["onecolumn", "twocolumn"])
 def test_the_tables_compile_and_fit_the_page(columns, tmp_path):
     tables = {"odd": PaperTable("100% {", ["a_b", "φ"], [['*[x] \\input{y} ^~&#$"', "1"]] * 2)}
-    for name in ("d2", "unique_copy"):
+    for name in ("brackets", "unique_copy"):
         report = cm.Alignment.load(ROOT / f"analyses/results/report_{name}.json").report
         tables |= {f"{name}-{x}": y for x, y in paper_tables(report).items()}
     texts = [to_latex(x, name).decode("ascii") for name, x in tables.items()]

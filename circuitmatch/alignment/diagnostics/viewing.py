@@ -36,7 +36,7 @@ def examples(
 
     `shares` has every credited variable.
     """
-    test, probes, readings = splits.test, list[Encoder](), []
+    test, probes, readings = splits.test, list[Encoder](), list[ReadingRecord]()
     for variable in (x for x in shares if _is_stored(test.sample, x)):
         needed = Points.at(np.flatnonzero(test.sample.needs(variable.steps)))
         cells = thin(needed, test.sample.batch, SCORED_ROWS, test.settings.seed).cells

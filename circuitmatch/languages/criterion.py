@@ -26,7 +26,7 @@ Move = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Separation:
     """The smallest machine that counts can follow, or what stopped the search for one."""
 
     machine: Machine | None
@@ -46,7 +46,7 @@ def is_counting(automaton: Automaton) -> bool:
     return True
 
 
-def smallest_machine(automaton: Automaton) -> Finding:
+def smallest_machine(automaton: Automaton) -> Separation:
     """Try no positions, then a window or a period, and then both."""
     tried: dict[int, int] = {}
     pairs: list[tuple[int, int]] = []
@@ -62,11 +62,11 @@ def smallest_machine(automaton: Automaton) -> Finding:
         except TooLarge:
             continue
         if not confused:
-            return Finding(machine, tried, pairs)
+            return Separation(machine, tried, pairs)
         tried[period] = window
         # A pair that one machine tells apart is a poor witness, so those that all confuse lead.
         pairs = [x for x in pairs if x in confused] or sorted(confused)
-    return Finding(None, tried, pairs)
+    return Separation(None, tried, pairs)
 
 
 def _machine(automaton: Automaton, period: int, window: int) -> Machine:

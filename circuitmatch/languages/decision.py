@@ -11,7 +11,7 @@ from circuitmatch.arguments import MAX_SEED, check_range, checked
 from circuitmatch.crasp import Program
 from circuitmatch.crasp.fragment import fragment, fragment_name
 from circuitmatch.errors import InputError, suggest
-from circuitmatch.languages.criterion import MAX_WINDOW, Finding, is_counting, smallest_machine
+from circuitmatch.languages.criterion import MAX_WINDOW, Separation, is_counting, smallest_machine
 from circuitmatch.languages.language import Language, read_language
 from circuitmatch.languages.programs import PREDICTIONS, write_program
 from circuitmatch.languages.witnesses import Witness
@@ -33,7 +33,7 @@ class Decision:
     """`plain`, `periodic`, `local` or `periodic, local`; None if no program was found."""
     program: Program | None
     """It is also None if there is a fragment, but the program is too large to write."""
-    _finding: Finding = field(compare=False)
+    _finding: Separation = field(compare=False)
     _witness: Witness | None = field(compare=False)
 
     @checked

@@ -12,7 +12,7 @@ MAX_NODES = 20_000
 TRUE, FALSE = 0, 1
 
 
-class Node(NamedTuple):
+class Gate(NamedTuple):
     """A value at each position from 1 on. Its inputs are the numbers of earlier nodes.
 
     | kind | is |
@@ -43,7 +43,7 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Linear:
+class WeightedSum:
     """A constant, with weights of nodes at this position and of their counts before it.
 
     Counts stay open until a test reads them, so that `C_a - C_b` is one total. That often has few
@@ -55,7 +55,7 @@ class Linear:
     before: dict[int, int] = field(default_factory=dict)
 
     @classmethod
-    def sum(cls, terms: Iterable[tuple[int, "Linear"]]) -> "Linear":
+    def sum(cls, terms: Iterable[tuple[int, "WeightedSum"]]) -> "WeightedSum":
         constant, now, before = 0, Counter[int](), Counter[int]()
         for weight, term in terms:
             constant += weight * term.constant
@@ -65,17 +65,17 @@ class Linear:
         own, earlier = ({k: x for k, x in y.items() if x and k != FALSE} for y in (now, before))
         return cls(constant, own, earlier)
 
-    def __sub__(self, other: "Linear") -> "Linear":
-        return Linear.sum([(1, self), (-1, other)])
+    def __sub__(self, other: "WeightedSum") -> "WeightedSum":
+        return WeightedSum.sum([(1, self), (-1, other)])
 
 
-class Circuit:
+class StepCircuit:
     def __init__(self) -> None:
-        self.nodes = [Node("constant", (), True), Node("constant", (), False)]
-        self._numbers: dict[Node, int] = {}
+        self.nodes = [Gate("constant", (), True), Gate("constant", (), False)]
+        self._numbers: dict[Gate, int] = {}
 
     def add(self, kind: str, inputs: tuple[int, ...] = (), value: Any = None) -> int:
-        node = Node(kind, inputs, value)
+        node = Gate(kind, inputs, value)
         if node not in self._numbers:
             if len(self.nodes) >= MAX_NODES:
                 raise InputError(
@@ -93,7 +93,7 @@ class Circuit:
 
     def all_of(self, operands: Iterable[int]) -> int:
         kept = set(operands) - {TRUE}
-        if FALSE in kept or any(self._numbers.get(Node("not", (x,))) in kept for x in kept):
+        if FALSE in kept or any(self._numbers.get(Gate("not", (x,))) in kept for x in kept):
             return FALSE
         return self.add("and", tuple(sorted(kept))) if len(kept) > 1 else min(kept, default=TRUE)
 
@@ -106,26 +106,28 @@ class Circuit:
     def previous(self, x: int) -> int:
         return FALSE if x == FALSE else self.add("previous", (x,))
 
-    def at_least(self, x: Linear, least: int) -> int:
-        x -= Linear(least)
+    def at_least(self, x: WeightedSum, least: int) -> int:
+        x -= WeightedSum(least)
         if not x.now and not x.before:
             return TRUE if x.constant >= 0 else FALSE
         weights = x.before or x.now
         if weights[min(weights)] < 0:
             # One form for a test and its opposite.
-            return self.negation(self.at_least(Linear() - x, 1))
+            return self.negation(self.at_least(WeightedSum() - x, 1))
         return self.add("nonnegative", (self._sum(x),))
 
-    def equal(self, x: Linear, value: int) -> int:
+    def equal(self, x: WeightedSum, value: int) -> int:
         return self.all_of([self.at_least(x, value), self.negation(self.at_least(x, value + 1))])
 
-    def choice(self, test: int, then: Linear, otherwise: Linear) -> Linear:
+    def choice(self, test: int, then: WeightedSum, otherwise: WeightedSum) -> WeightedSum:
         gap = then - otherwise
         if test in (TRUE, FALSE):
             return then if test == TRUE else otherwise
         if not gap.now and not gap.before:
-            return Linear.sum([(1, otherwise), (gap.constant, Linear(now={test: 1}))])
-        return Linear(now={self.add("choose", (test, self._sum(then), self._sum(otherwise))): 1})
+            return WeightedSum.sum([(1, otherwise), (gap.constant, WeightedSum(now={test: 1}))])
+        return WeightedSum(
+            now={self.add("choose", (test, self._sum(then), self._sum(otherwise))): 1}
+        )
 
     def feeding(self, outputs: Iterable[int]) -> list[int]:
         """Return these nodes and all that they depend on, in order."""
@@ -135,11 +137,11 @@ class Circuit:
                 live.update(self.nodes[number].inputs)
         return sorted(live)
 
-    def _sum(self, x: Linear) -> int:
+    def _sum(self, x: WeightedSum) -> int:
         weights = dict(x.now)
         if x.before:
             factor = math.gcd(*x.before.values()) * (1 if x.before[min(x.before)] > 0 else -1)
-            each = Linear(now={node: weight // factor for node, weight in x.before.items()})
+            each = WeightedSum(now={node: weight // factor for node, weight in x.before.items()})
             weights[self.add("total", (self._sum(each),))] = factor
         inputs = tuple(sorted(weights))
         return self.add("sum", inputs, (tuple(weights[k] for k in inputs), x.constant))

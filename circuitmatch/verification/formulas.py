@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import z3
 
-from circuitmatch.verification.circuit import Node
+from circuitmatch.verification.circuit import Gate
 from circuitmatch.verification.question import BARRED, Question
 
 Control = tuple[int, int]
@@ -48,7 +48,7 @@ class Formulas:
         results = [*updates, terms[question.differs]]
         self._step = z3.Function("step", *(x.sort() for x in results), false.sort())(*results)
 
-    def step(self, test: Callable[[Node], Any], memory: list[Any]) -> tuple[list[Any], Any]:
+    def step(self, test: Callable[[Gate], Any], memory: list[Any]) -> tuple[list[Any], Any]:
         """Return the next memory, and whether the answers differ.
 
         `test` gives the value of each node that reads the token, the phase or the state.
@@ -74,7 +74,7 @@ class Formulas:
         return found
 
     def _transition(self, token: int, target: Control) -> Transition:
-        def test(node: Node) -> Any:
+        def test(node: Gate) -> Any:
             if node.kind == "phase":
                 holds = target[1] % node.value[0] == node.value[1]
             elif node.kind == "token":
@@ -85,7 +85,7 @@ class Formulas:
 
         return Transition(target, *self.step(test, self.memory))
 
-    def _term(self, node: Node, inputs: list[Any]) -> Any:
+    def _term(self, node: Gate, inputs: list[Any]) -> Any:
         match node.kind:
             case "constant":
                 return z3.BoolVal(node.value, self.context)

@@ -7,7 +7,7 @@ from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
 from circuitmatch.errors import InputError
-from circuitmatch.verification.circuit import FALSE, TRUE, Circuit, Linear
+from circuitmatch.verification.circuit import FALSE, TRUE, StepCircuit, WeightedSum
 
 MAX_WORK = 400_000
 
@@ -16,10 +16,10 @@ Bindings = Mapping[str, str]
 
 
 class GroundProgram:
-    def __init__(self, circuit: Circuit, program: Program, readout: Readout) -> None:
+    def __init__(self, circuit: StepCircuit, program: Program, readout: Readout) -> None:
         self._circuit, self._readout, self._work = circuit, readout, 0
         self._tests: dict[tuple[str, ...], int] = {}
-        self._integers: dict[tuple[str, ...], Linear] = {}
+        self._integers: dict[tuple[str, ...], WeightedSum] = {}
         live = readout.steps.union(readout.where.steps if readout.where else ())
         live = live.union(*(program.ancestors[name] for name in live))
         for step in (x for x in program.steps if x.name in live):
@@ -42,7 +42,7 @@ class GroundProgram:
         found = {name: circuit.any_of(nodes) for name, nodes in ways.items()}
         if readout.mode != "token":
             return found
-        predicted = Linear.sum((1, Linear(now={node: 1})) for node in found.values())
+        predicted = WeightedSum.sum((1, WeightedSum(now={node: 1})) for node in found.values())
         is_single = circuit.equal(predicted, 1)
         return {name: circuit.all_of([node, is_single]) for name, node in found.items()}
 
@@ -62,7 +62,7 @@ class GroundProgram:
                 first, second = (
                     self._readout.vocab.symbols[_token(x, bound)] for x in (left, right)
                 )
-                return self._compared(op, Linear(first - second))
+                return self._compared(op, WeightedSum(first - second))
             case s.Compare(op, left, right):
                 return self._compared(op, self._integer(left, bound) - self._integer(right, bound))
             case s.Not(body):
@@ -75,47 +75,49 @@ class GroundProgram:
                 return circuit.all_of(nodes) if op == "all" else circuit.any_of(nodes)
         raise TypeError(f"{expr} is not a Boolean")
 
-    def _integer(self, expr: s.Expr, bound: Bindings) -> Linear:
+    def _integer(self, expr: s.Expr, bound: Bindings) -> WeightedSum:
         circuit = self._circuit
         self._spend(1)
         match expr:
             case s.Number(value):
-                return Linear(value)
+                return WeightedSum(value)
             case s.Ref(name, member):
-                found = self._integers.get((name, *(_token(x, bound) for x in member)), Linear())
+                found = self._integers.get(
+                    (name, *(_token(x, bound) for x in member)), WeightedSum()
+                )
                 self._spend((len(found.now) + len(found.before)) // 8)
                 return found
             case s.Scale(body, factor):
-                return Linear.sum([(factor, self._integer(body, bound))])
+                return WeightedSum.sum([(factor, self._integer(body, bound))])
             case s.Count(body, near, far):
                 return self._count(self.test(body, bound), near, far)
             case s.Quantifier(body, "sum", index):
                 members = self._bindings(index)
-                return Linear.sum((1, self._integer(body, {**bound, **x})) for x in members)
+                return WeightedSum.sum((1, self._integer(body, {**bound, **x})) for x in members)
             case s.Conditional(test, then, otherwise):
                 values = self._integer(then, bound), self._integer(otherwise, bound)
                 return circuit.choice(self.test(test, bound), *values)
             case s.Arithmetic(op, left, right):
                 first, second = self._integer(left, bound), self._integer(right, bound)
                 if op in ("+", "-"):
-                    return Linear.sum([(1, first), (1 if op == "+" else -1, second)])
+                    return WeightedSum.sum([(1, first), (1 if op == "+" else -1, second)])
                 is_first = self._compared(">=" if op == "max" else "<=", first - second)
                 return circuit.choice(is_first, first, second)
         raise TypeError(f"{expr} is not an integer")
 
-    def _count(self, body: int, near: int, far: int | None) -> Linear:
+    def _count(self, body: int, near: int, far: int | None) -> WeightedSum:
         if body == FALSE:
-            return Linear()
+            return WeightedSum()
         back = [body]
         for _ in range(near if far is None else far):
             back.append(self._circuit.previous(back[-1]))
         self._spend(len(back))
         if far is not None:
-            return Linear.sum((1, Linear(now={x: 1})) for x in back[near:])
-        left_out = ((-1, Linear(now={x: 1})) for x in back[:near])
-        return Linear.sum([(1, Linear(0, {body: 1}, {body: 1})), *left_out])
+            return WeightedSum.sum((1, WeightedSum(now={x: 1})) for x in back[near:])
+        left_out = ((-1, WeightedSum(now={x: 1})) for x in back[:near])
+        return WeightedSum.sum([(1, WeightedSum(0, {body: 1}, {body: 1})), *left_out])
 
-    def _compared(self, op: str, gap: Linear) -> int:
+    def _compared(self, op: str, gap: WeightedSum) -> int:
         """Return the node for `gap op 0`."""
         circuit = self._circuit
         if op in ("==", "!="):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
-from circuitmatch.verification.circuit import Circuit
+from circuitmatch.verification.circuit import StepCircuit
 
 BARRED = -1
 LONGEST = 10_000
@@ -16,7 +16,7 @@ LONGEST = 10_000
 
 @dataclass(frozen=True)
 class Question:
-    circuit: Circuit
+    circuit: StepCircuit
     differs: int
     """The node that is true where the two answers differ."""
     tokens: tuple[str, ...]

@@ -14,7 +14,7 @@ from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, is_special
 from circuitmatch.errors import InputError
 from circuitmatch.languages.automaton import Automaton
 from circuitmatch.languages.programs import outputs_of
-from circuitmatch.verification.circuit import FALSE, TRUE, Circuit
+from circuitmatch.verification.circuit import FALSE, TRUE, StepCircuit
 from circuitmatch.verification.grounding import GroundProgram
 from circuitmatch.verification.question import BARRED, LONGEST, Question
 
@@ -35,7 +35,7 @@ class Matchup:
 
 
 class ProgramSide:
-    def __init__(self, circuit: Circuit, program: Program, readout: Readout) -> None:
+    def __init__(self, circuit: StepCircuit, program: Program, readout: Readout) -> None:
         program.check_bounds(LONGEST, len(readout.vocab))
         self._program, self.readout = program, readout
         self.ground = GroundProgram(circuit, program, readout)
@@ -65,7 +65,7 @@ def answer_text(readout: Readout, columns: list[int]) -> str:
 
 def against_language(program: Program, automaton: Automaton, only_prefixes: bool) -> Matchup:
     """With `only_prefixes`, next tokens are compared only while the string can become a member."""
-    circuit, (predict, readout) = Circuit(), _reading(program, automaton)
+    circuit, (predict, readout) = StepCircuit(), _reading(program, automaton)
     side, wanted = ProgramSide(circuit, program, readout), outputs_of(automaton, predict)
     # A program that is read at <sep> or <eos> gets that token after the string. The automaton's
     # states then have a copy, from which nothing follows.
@@ -107,7 +107,7 @@ def against_program(first: Program, second: Program, is_reference: bool = False)
     If the second `is_reference`, compare on inputs with at most one `<sep>`, where both are scored
     and the second has an answer.
     """
-    circuit = Circuit()
+    circuit = StepCircuit()
     own, other = sides = [ProgramSide(circuit, x, Readout.of(x)) for x in (first, second)]
     if own.readout.mode != other.readout.mode:
         raise InputError(
@@ -169,12 +169,12 @@ def _reading(program: Program, automaton: Automaton) -> tuple[str, Readout]:
     return "accept", Readout.of(replace(program, scoring=s.Scoring("label", where)))
 
 
-def _unlike(circuit: Circuit, own: dict[str, int], other: dict[str, int]) -> int:
+def _unlike(circuit: StepCircuit, own: dict[str, int], other: dict[str, int]) -> int:
     names = sorted({*own, *other})
     return circuit.any_of([circuit.unlike(own.get(x, FALSE), other.get(x, FALSE)) for x in names])
 
 
-def _tested(circuit: Circuit, outputs: list[int]) -> set[str]:
+def _tested(circuit: StepCircuit, outputs: list[int]) -> set[str]:
     nodes = (circuit.nodes[x] for x in circuit.feeding(outputs))
     return {x.value for x in nodes if x.kind == "token"}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from circuitmatch.verification.circuit import Node
+from circuitmatch.verification.circuit import Gate
 from circuitmatch.verification.question import LONGEST, Question
 
 Rows = Int[np.ndarray, "n column"]
@@ -41,7 +41,7 @@ class Stepper:
         return np.minimum(after, self._caps), np.broadcast_to(values[question.differs], len(rows))
 
     def _value(
-        self, node: Node, inputs: list[Any], after: Rows, tokens: Int[np.ndarray, "n"]
+        self, node: Gate, inputs: list[Any], after: Rows, tokens: Int[np.ndarray, "n"]
     ) -> Any:
         match node.kind:
             case "constant":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import z3
 
-from circuitmatch.verification.circuit import Node
+from circuitmatch.verification.circuit import Gate
 from circuitmatch.verification.formulas import Formulas
 from circuitmatch.verification.question import BARRED, Question
 
@@ -46,7 +46,7 @@ def unrolled(
     return covered, None
 
 
-def _test(question: Question, position: int, token: Any, state: Any, node: Node) -> Any:
+def _test(question: Question, position: int, token: Any, state: Any, node: Gate) -> Any:
     if node.kind == "phase":
         return z3.BoolVal(position % node.value[0] == node.value[1], token.ctx)
     if node.kind == "token":

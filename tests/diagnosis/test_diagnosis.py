@@ -230,3 +230,12 @@ def test_a_sweep_has_the_diagnosis_in_its_table(cli, tmp_path):
     (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
     assert row["at_length"] == "fails" and "LEAD L0MLP" in row["blamed"]
     assert row["blamed_share"] > 0.4 and row["causes"] == "untrained positions"
+
+
+def test_cutting_a_count_is_no_cause_if_it_only_changes_the_answers_to_the_models(examples):
+    """With the closing brackets cut at 16, the program says "open" for ever, as this model does."""
+    folder = examples / "brackets"
+    model = cm.load_model(folder / "step1600.pt", "cpu", module=f"{folder / 'net.py'}:Net")
+    given = {x: folder / f"{x}.txt" for x in ("inputs", "longer")}
+    result = cm.analyze(model, folder / "depth.crasp", settings=cm.Settings(brief=True), **given)
+    assert [x.kind for x in result.report.diagnosis.confirmed_causes] == ["untrained positions"]

@@ -57,7 +57,7 @@ def exact(model, program, batch):
 
 
 @pytest.mark.usefixtures("unrendered")
-def test_the_tutorials_model_is_mended_and_its_file_is_left(cli, tmp_path):
+def test_the_bracket_model_is_mended_and_its_file_is_left(cli, tmp_path):
     stored = D2[0].read_bytes()
     status, shown, _ = cli("repair", *D2, "--out", tmp_path, *FLAGS)
     assert status == 0 and "Outcome: mended" in shown and "DEPTH at L0H0" in shown

@@ -137,10 +137,11 @@ def test_cells_that_differ_only_in_longer_or_label_are_both_kept(grid):
 def quick(grid, monkeypatch):
     """Writes a grid whose cells only record the seed of their analysis."""
 
-    def measure(cell, path, folder, device, row):
+    def measure(cell, model, row):
         row["seed"] = cell.settings.seed
 
     monkeypatch.setattr("circuitmatch.sweep.cell._measure", measure)
+    monkeypatch.setattr("circuitmatch.sweep.cell.load_model", lambda *_, **__: None)
     return lambda models, seed=0: grid(f"[analyze]\nseed={seed}\n[[checkpoints]]\nmodel={models}")
 
 

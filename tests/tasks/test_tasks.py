@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 from collections import Counter
 
@@ -39,8 +38,8 @@ def short_inputs(task):
     for n in range(1, {1: 24, 2: 10}.get(len(letters), 6)):
         for word in map(list, itertools.product(letters, repeat=n)):
             if task.score == "set":
-                with contextlib.suppress(KeyError):
-                    task.targets(tokens := ["<bos>", *word, "<eos>"])
+                # Nothing may follow a string that has left the language.
+                if task.targets(tokens := ["<bos>", *word, "<eos>"])[-2]:
                     yield tokens
             elif task.name == "induction":
                 yield from [["<bos>", *word, *word]] * (len(set(word)) == n)

@@ -86,11 +86,12 @@ def test_the_checkpoint_is_an_ordinary_gpt2(tmp_path):
     batch = INPUTS.take(np.arange(4)).with_offsets(np.array([0, 2, 6, 14]))
     with torch.no_grad():
         logits = run.guide.network.run(batch, {}).logits
-        torch.testing.assert_close(plain_logits(run.finished(), batch), logits, atol=1e-3, rtol=0)
+        torch.testing.assert_close(plain_logits(run.finished(), batch), logits, atol=1e-2, rtol=0)
     run.checkpoint(3).save(tmp_path / "m.pt")
     model = cm.load_model(tmp_path / "m.pt", "cpu")
     loaded = model.run(batch, np.ones(len(logits), bool)).logits
-    torch.testing.assert_close(loaded, logits, atol=1e-3, rtol=0)
+    # The large constant in the stream costs a digit of single precision.
+    torch.testing.assert_close(loaded, logits, atol=1e-2, rtol=0)
 
 
 @pytest.mark.slow

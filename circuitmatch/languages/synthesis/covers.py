@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from circuitmatch.languages.machine import Machine, TooLarge
-from circuitmatch.languages.synthesis.ranges import CaseSet, Known, Ranges, Span, members, packed
+from circuitmatch.languages.synthesis.ranges import (
+    CaseSet,
+    CountRanges,
+    Known,
+    ValueRange,
+    members,
+    packed,
+)
 from circuitmatch.languages.synthesis.sketch import (
     CURRENT,
     Check,
@@ -29,7 +36,7 @@ class Stock:
     """`confused[case]` are the cases that no check in stock tells from that one."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.ranges = machine, Ranges(machine)
+        self.machine, self.ranges = machine, CountRanges(machine)
         self.sums: dict[int, WeightedSum] = {}
         self.checks: list[Check] = []
         self.confused = [self.ranges.every] * self.ranges.size
@@ -76,7 +83,7 @@ class Stock:
     def separates(self, true: CaseSet, false: CaseSet) -> bool:
         return not any(self.confused[case] & false for case in members(true))
 
-    def split(self, confused: list[CaseSet], span: Span) -> list[CaseSet]:
+    def split(self, confused: list[CaseSet], span: ValueRange) -> list[CaseSet]:
         """Return what is still confused once a measure with these values is at hand."""
         self.spend(len(confused))
         keys = list(zip(span.low.tolist(), span.high.tolist(), strict=True))

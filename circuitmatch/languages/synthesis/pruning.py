@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from circuitmatch.languages.synthesis.covers import Stock
-from circuitmatch.languages.synthesis.ranges import Known, Ranges
+from circuitmatch.languages.synthesis.ranges import CountRanges, Known
 from circuitmatch.languages.synthesis.sketch import Check, Cover, Measure, Sketch, WeightedSum
 
 _MAX_WORK = 1_500_000
@@ -11,7 +11,7 @@ _MAX_WORK = 1_500_000
 
 
 def pruned(stock: Stock, sketch: Sketch, goals: Sequence[Known]) -> Sketch:
-    replay, price = _Replay(Ranges(stock.machine), goals), stock.sketch_price(sketch)
+    replay, price = _Replay(CountRanges(stock.machine), goals), stock.sketch_price(sketch)
     assert replay.is_right(sketch)
     has_changed = True
     while has_changed:
@@ -36,7 +36,7 @@ def pruned(stock: Stock, sketch: Sketch, goals: Sequence[Known]) -> Sketch:
 
 
 class _Replay:
-    def __init__(self, ranges: Ranges, goals: Sequence[Known]) -> None:
+    def __init__(self, ranges: CountRanges, goals: Sequence[Known]) -> None:
         self._ranges, self._goals, self.work = ranges, goals, 0
         self._defined: list[tuple[int, WeightedSum]] = []
 

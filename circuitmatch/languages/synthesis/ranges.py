@@ -16,7 +16,7 @@ from circuitmatch.languages.synthesis.sketch import CURRENT, Check, Cover, Measu
 CaseSet = int
 
 
-class Span(NamedTuple):
+class ValueRange(NamedTuple):
     low: Float[np.ndarray, "case"]
     high: Float[np.ndarray, "case"]
 
@@ -39,12 +39,12 @@ def members(cases: CaseSet) -> Iterator[int]:
         cases ^= lowest
 
 
-class Ranges:
+class CountRanges:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.size = machine, len(machine.edges) + 1
         self.every: CaseSet = (1 << self.size) - 1
         self.sources = np.array([*(x.source for x in machine.edges), 0])
-        self.spans: dict[Measure, Span] = dict(self._given())
+        self.spans: dict[Measure, ValueRange] = dict(self._given())
         self._known: dict[Measure, dict[Check, Known]] = {}
         self._limits: dict[bytes, Float[np.ndarray, "state"]] = {}
 
@@ -57,7 +57,7 @@ class Ranges:
             self.spans[Measure(kind, number)] = span
             self._known.pop(Measure(kind, number), None)
 
-    def of_sum(self, total: WeightedSum) -> tuple[Span, Span]:
+    def of_sum(self, total: WeightedSum) -> tuple[ValueRange, ValueRange]:
         """Return a sum's values before the position, and with it."""
         low, high = np.zeros((2, self.size))
         for weight, body in total:
@@ -65,13 +65,13 @@ class Ranges:
             sure, possible = self.unpacked(known.true), ~self.unpacked(known.false)
             low += weight * (sure if weight > 0 else possible)
             high += weight * (possible if weight > 0 else sure)
-        return self.accumulated(Span(low, high))
+        return self.accumulated(ValueRange(low, high))
 
-    def accumulated(self, steps: Span) -> tuple[Span, Span]:
+    def accumulated(self, steps: ValueRange) -> tuple[ValueRange, ValueRange]:
         """Return the same, given what each case adds."""
         low, high = (np.append(x[:-1], 0) for x in steps)
-        before = Span(-self._greatest(-low)[self.sources], self._greatest(high)[self.sources])
-        return before, Span(before.low + low, before.high + high)
+        before = ValueRange(-self._greatest(-low)[self.sources], self._greatest(high)[self.sources])
+        return before, ValueRange(before.low + low, before.high + high)
 
     def check(self, check: Check) -> Known:
         known = self._known.setdefault(check.measure, {})
@@ -122,14 +122,14 @@ class Ranges:
         self._limits[key] = np.array(best)
         return self._limits[key]
 
-    def _given(self) -> Iterator[tuple[Measure, Span]]:
+    def _given(self) -> Iterator[tuple[Measure, ValueRange]]:
         """Yield the letters and the phases. A sink has forgotten all but the current letter."""
         machine = self.machine
         before = [machine.situations[x.source] for x in machine.edges]
 
-        def span(values: list[int | None], at_start: int) -> Span:
+        def span(values: list[int | None], at_start: int) -> ValueRange:
             exact = np.array([*values, at_start], float)
-            return Span(*(np.where(np.isnan(exact), x, exact) for x in (-np.inf, np.inf)))
+            return ValueRange(*(np.where(np.isnan(exact), x, exact) for x in (-np.inf, np.inf)))
 
         yield CURRENT, span([x.letter for x in machine.edges], NO_LETTER)
         for back in range(machine.window):

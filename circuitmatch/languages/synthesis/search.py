@@ -10,7 +10,7 @@ from circuitmatch.languages.machine import SMALL, Machine, TooLarge
 from circuitmatch.languages.synthesis.candidates import SumCandidates, Weights
 from circuitmatch.languages.synthesis.covers import Stock
 from circuitmatch.languages.synthesis.pruning import pruned
-from circuitmatch.languages.synthesis.ranges import CaseSet, Known, Span, packed
+from circuitmatch.languages.synthesis.ranges import CaseSet, Known, ValueRange, packed
 from circuitmatch.languages.synthesis.sketch import Cover, Measure, Sketch, WeightedSum
 
 _SPARE = 24
@@ -94,14 +94,16 @@ def _add_level(stock: Stock, candidates: SumCandidates) -> bool:
     return bool(sums)
 
 
-def _steps(weights: Weights) -> Span:
+def _steps(weights: Weights) -> ValueRange:
     """Return what each case may add, whichever bodies are chosen where the weights are open."""
     values = np.unique(weights[~np.isnan(weights)])
     low, high = values[values < 0].sum(), values[values > 0].sum()
-    return Span(*(np.where(np.isnan(weights), x, weights) for x in (low, high)))
+    return ValueRange(*(np.where(np.isnan(weights), x, weights) for x in (low, high)))
 
 
-def _split(stock: Stock, confused: list[CaseSet], spans: tuple[Span, Span]) -> list[CaseSet]:
+def _split(
+    stock: Stock, confused: list[CaseSet], spans: tuple[ValueRange, ValueRange]
+) -> list[CaseSet]:
     return stock.split(stock.split(confused, spans[0]), spans[1])
 
 

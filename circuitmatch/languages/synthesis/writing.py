@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circuitmatch.data.vocab import quote
-from circuitmatch.languages.synthesis.ranges import Ranges, members
+from circuitmatch.languages.synthesis.ranges import CountRanges, members
 from circuitmatch.languages.synthesis.search import Solution
 from circuitmatch.languages.synthesis.sketch import (
     CURRENT,
@@ -27,7 +27,7 @@ class Script:
 
     def __init__(self, solution: Solution) -> None:
         self._machine, self._sketch = solution.machine, solution.sketch
-        self._automaton, self._ranges = solution.machine.automaton, Ranges(solution.machine)
+        self._automaton, self._ranges = solution.machine.automaton, CountRanges(solution.machine)
         self.steps: list[tuple[str, str, str]] = []
         """A name, an expression and a comment."""
         self._named: dict[str, str] = {}

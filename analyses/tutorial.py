@@ -35,7 +35,7 @@ def mended() -> Figure:
 
 
 def tracked() -> Figure:
-    figure = headed("The bracket model's steps form early, and long inputs are never right", 2.4)
+    figure = headed("The bracket model's steps form early, and long inputs stay wrong", 2.4)
     cm.Tracked.load(TRACK).plot(figure.subplots()).set_title("", loc="left")
     return figure
 

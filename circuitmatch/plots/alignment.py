@@ -67,7 +67,7 @@ def plot_alignment(
     if columns[0] == _OWN:
         ax.axvline(0.5, color="white", lw=3)
     _outline(ax, report, table)
-    labels = [counted(x, 1) or "its location" for x in columns]
+    labels = [counted(x) or "its location" for x in columns]
     is_upright = width / len(columns) < 0.055 * max(map(len, labels))
     ax.set_xticks(range(len(columns)), labels, size="small", rotation=90 * is_upright)
     ax.set_yticks(range(len(rows)), [_name(x) for x in rows], size="small")

@@ -92,8 +92,8 @@ def names(sites: Iterable[Site]) -> list[str]:
 
 
 def joined(names: Sequence[str], most: int = 3, by: str = " + ") -> str:
-    """Join the first few names, and say how many more there are."""
-    if len(names) <= most:
+    """Join the first few names, and say how many more there are, if that is several."""
+    if len(names) <= most + 1:
         return by.join(names)
     return by.join([*names[:most], f"{len(names) - most} more"])
 

@@ -38,14 +38,14 @@ _REASONS = {
     "any model is given.",
     "inside": "Its inputs are found, but no site lies between them and the answer to hold it.",
     "term": "It is a term of {detail} with no name of its own, and attention computes that sum.",
-    "too early": "Only whether it is zero could be tested, and its sites come before the layer "
-    "by which what it counts can be ready.",
+    "too early": "The output asks only whether it is zero, and its closest sites lie too early to "
+    "have counted it. A high IIA there is that of some simpler test.",
     "not given": "The hypothesis gives it no sites.",
     "rare": "Setting it gives a new, defined output too seldom to score; give more pairs, or more "
     "varied inputs.",
     "uncertain": "Its IIA cannot be told from the pass mark, chance or the control; more pairs "
     "may help.",
-    "no site": "The model has no site for it between the steps before and after it.",
+    "no site": "The program's nested counts take {detail}, which leaves it no site.",
     "fails": "No location that was tried behaves like it.",
     "lost": "A rival accounts for the model better.",
     "not separable": "Its location passes, but a rival would too.",

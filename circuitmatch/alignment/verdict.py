@@ -55,7 +55,7 @@ class Finding:
     score: ScoreRecord | None = None
     contests: Sequence[Contest] = ()
     detail: str = ""
-    """The constant value, the spare sites, or the sum that it is a term of."""
+    """The constant value, the spare sites, the layers that it lacks, or the sum that it is in."""
     only_exists: bool = False
     """Whether it is a count that the output only asks for being zero."""
     is_evidence: bool = False

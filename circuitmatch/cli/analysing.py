@@ -158,6 +158,9 @@ def track(
     flags: Flags,
     program: ProgramPath,
     models: Annotated[list[str], typer.Argument(help="Checkpoints of one run, in any order.")],
+    keep_order: Annotated[
+        bool, typer.Option("--keep-order", help="Take MODELS in the order given.")
+    ] = False,
 ) -> None:
     """Test PROGRAM's steps in each of MODELS, and say when in training each step forms.
 
@@ -177,7 +180,8 @@ def track(
 
         given = flags.task, flags.inputs, flags.longer
         follower = Follower(parsed, *given, settings, flags.hypothesis)
-        result = follow(in_order(models, flags.device), flags.load, follower, progress)
+        checkpoints = in_order({x: x for x in models} if keep_order else models, flags.device)
+        result = follow(checkpoints, flags.load, follower, progress)
         _save(result, flags.out, progress)
     Console(highlight=False).print(terminal(result.record, flags.detail))
     typer.echo(f"Figure: {flags.out / 'track.png'}, beside track.pdf, .csv, .tex and .json.")

@@ -20,6 +20,7 @@ from circuitmatch.experiment.settings import Settings
 from circuitmatch.models import Model
 from circuitmatch.tasks import Task
 from circuitmatch.tasks.registry import are_one_task, is_known, task_name
+from circuitmatch.tasks.regular import check_drawable
 
 _LARGE_VOCABULARY = 1_024
 _CHECKED_SEQUENCES = 4
@@ -119,7 +120,10 @@ def _task(model: Model, program: Program, flag: str | Task | None, required: boo
             f"{'the task given is' if flag else 'the program names the task'} {name}, but "
             f"{model.name} was trained on {model.task}; use --inputs to run it on other sequences"
         )
-    return tasks.get(flag or model.task or name) if name else None
+    if not name:
+        return None
+    check_drawable(task := tasks.get(flag or model.task or name))
+    return task
 
 
 def _limited(bound: Binding) -> Binding:

@@ -141,7 +141,7 @@ class Workshop:
         length = min(self.source.max_length / self.source.trained * self.trained, self.reach)
         work = BATCH * multiplications(self.model, np.array([length])).sum()
         steps = int(np.clip(TUNING / work, _STEPS, _MOST_STEPS)) // LESSON * LESSON
-        text = f'The remedy "{last.name}", and then {steps:,} more steps on the hardest inputs.'
+        text = f'That is "{last.name}", followed by {steps:,} more steps on the hardest inputs.'
         remedy = replace(last, name=f"{last.name}, more steps", description=text)
         course = self._course(remedy.name, is_long=True, has_gaps=self._has_positions)
         return self._trained(remedy, replace(course, steps=steps))

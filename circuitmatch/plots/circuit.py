@@ -16,7 +16,7 @@ from circuitmatch.records.report import Report
 from circuitmatch.sites import Site, by_layer
 
 _MOST_ACROSS = 3
-_LETTERS = 60
+_LETTERS = 57
 """About as many fit across a column."""
 _GAP = 3.5
 """Between rows of boxes, in lines of text."""

@@ -41,6 +41,8 @@ def plot_heads(report: Report, ax: Axes | None = None) -> Axes:
     for row, head in zip(rows, heads, strict=True):
         is_partly_described = head.carries == NOT_DESCRIBED != head.reads
         words = f"reads {head.reads}" if is_partly_described else head.operation
+        if head.reads == NOT_DESCRIBED and head.closest:
+            words += f"; the bar is for {head.closest}"
         shortened = textwrap.shorten(words, letters, placeholder=" …")
         ax.text(0.01, row - 0.17, shortened, size="small", va="bottom", in_layout=False)
     ax.set_yticks(rows, [x.site for x in heads])

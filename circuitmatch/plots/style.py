@@ -18,7 +18,7 @@ Size = tuple[float, float]
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP"
 GREY = "#666666"
-COLUMN = 3.3
+COLUMN = 3.15
 """The inches of a column in a paper that has two. Figures are saved at this width."""
 POINTS = 7.5
 """The size of their type. Sizes in the plots are relative, so that on a user's axes they follow

@@ -47,6 +47,8 @@ def plot_tracking(record: Tracking, ax: Axes | None = None) -> Axes:
     for entry, shift, colour, marker in styles:
         steps, x = record.series(entry.steps[0]), places + shift
         scores = np.array([step.score for step in steps], float)
+        if np.isnan(scores).all():
+            continue
         when = "not formed" if entry.by is None else f"formed by {entry.by}"
         # A legend leaves out a label that starts with an underscore.
         label = wrapped(f"IIA of {', '.join(entry.steps)}: {when}", COLUMN)
@@ -56,7 +58,7 @@ def plot_tracking(record: Tracking, ax: Axes | None = None) -> Axes:
         ax.plot(x[are_formed], scores[are_formed], marker, color=colour)
         ax.plot(x, np.array([step.control for step in steps], float), ":", color=colour, lw=0.8)
     ax.plot([], [], ":", color=GREY, lw=0.8, label="IIA with shuffled weights")
-    ax.axhline(PASSES.level, color=GREY, lw=0.5, zorder=0)
+    ax.axhline(PASSES.level, color=GREY, lw=0.5, zorder=0, label="pass mark")
     tidy(ax)
     lines = _label_checkpoints(ax, [x.label for x in points])
     ax.set_ylabel("IIA, or sequences right")

@@ -29,7 +29,9 @@ def answers(report: Report) -> list[tuple[str, str]]:
     instead = [
         f"{', '.join(x.site for x in own)} {_doing(own[0], len(own) > 1)}" for own in alike.values()
     ]
-    if instead:
+    if instead and all(x.reads == NOT_DESCRIBED for x in heads):
+        runs += " No simple operation describes any of its heads."
+    elif instead:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [
         ("Does it run the program?", runs),

@@ -96,11 +96,15 @@ def _blame(report: Report, found: Diagnosis, blame: Blame) -> str:
     said, repair = f"{blame.step} at {counted(blame.sites, 3)}", blame.repair
     if blame.unrepaired:
         earlier = joined(blame.unrepaired, 4, ", ")
-        said += f", or else {earlier}, which it reads and which could not be repaired"
+        said = (
+            f"Not confirmed, since {earlier} could not be repaired and may be at fault instead: "
+            f"{said}"
+        )
     elif not blame.confirmed:
         said = f"Half of the inputs suggest {said}, and the rest do not confirm it"
     if blame.share is not None:
-        said += f": {blame.share:.2f} of the loss {text.span(blame.share_interval)}"
+        joint = ", with" if blame.unrepaired else ":"
+        said += f"{joint} {blame.share:.2f} of the loss {text.span(blame.share_interval)}"
     how = REPAIRS[repair.kinds[-1]]
     if blame.together_with:
         how += f", and {joined(blame.together_with, 4, ', ')} repaired too"
@@ -116,5 +120,5 @@ def _blame(report: Report, found: Diagnosis, blame: Blame) -> str:
 
 def _cause(cause: Cause) -> str:
     if cause.confirmed:
-        return cause.evidence
+        return f"Cause ({cause.kind}): {cause.evidence}"
     return f'Half of the inputs suggest the cause "{cause.kind}", and the rest do not confirm it.'

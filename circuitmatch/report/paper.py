@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from circuitmatch.experiment.criteria import PASSES
+from circuitmatch.records.heads import NOT_DESCRIBED
 from circuitmatch.records.report import Report
 from circuitmatch.report import text
 from circuitmatch.report.latex import PaperTable
@@ -38,9 +39,12 @@ def _steps(report: Report) -> PaperTable:
         verdict = x.verdict.replace("-", " ")
         rows.append([text.names(steps), verdict, text.where(x), *figures, _count(x.pairs)])
     program = PurePath(report.program.name).name or "the program"
+    despite = (x for x in report.variables if (x[0].score or 0) >= PASSES.level)
+    reasons = [f" {text.names(x)}: {x[0].reason}" for x in despite if x[0].verdict != "implemented"]
     return PaperTable(
         f"Where the model computes each step of {program} (verdict: {report.verdict}). {IIA} A "
-        f"step passes from {PASSES.level}. {_CONTROLS} Steps in one row are tested as one.",
+        f"step passes from {PASSES.level}. {_CONTROLS} Steps in one row are tested as one."
+        + "".join(reasons),
         ["Step", "Verdict", "Where", *_SCORE],
         rows,
         text_columns=(0, 1, 2),
@@ -135,9 +139,11 @@ def _heads(report: Report) -> PaperTable:
     for x in report.heads:
         in_crasp = {True: "yes", False: "no", None: "–"}[x.in_crasp]
         figures = [with_interval(x.kept, x.interval), number(x.control), _count(x.sequences)]
+        if x.reads == NOT_DESCRIBED:
+            figures[0] = "–"
         rows.append([x.site, x.operation, in_crasp, *figures])
     return PaperTable(
-        "What each needed head does. The figures are the shares of whole sequences that keep their "
+        "What the heads do. The figures are the shares of whole sequences that keep their "
         "answers when the head, with any that cover for it, is replaced by its operation or by its "
         f"mean. {_BRACKETS}",
         ["Head", "Operation", "In C-RASP", "With its operation [95%]", "With its mean", "Inputs"],

@@ -29,7 +29,8 @@ def where(step: StepRecord, most: int = 3) -> str:
         return "–"
     listed = counted(sites, most)
     if step.ranks:
-        listed += f" ({sum(step.ranks.values()):,} directions)"
+        size = sum(step.ranks.values())
+        listed += f" ({size:,} direction{'s' if size > 1 else ''})"
     elif step.in_subspace:
         listed += " (a subspace)"
     if step.context:

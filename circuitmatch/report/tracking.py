@@ -115,7 +115,12 @@ def terminal(record: Tracking, detail: bool) -> Group:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     grid.add_column(plain.headers[0], no_wrap=True)
     for header in plain.headers[1:]:
-        grid.add_column(Text(textwrap.fill(header, 12)), justify="right", overflow="fold")
+        grid.add_column(
+            Text(textwrap.fill(header, 12, break_long_words=False)),
+            justify="right",
+            overflow="fold",
+            min_width=5,
+        )
     for row in plain.rows:
         grid.add_row(*(Text(x, "green" if x.startswith(_MARK) else "") for x in row))
     lines = [Text(plain.caption)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from circuitmatch.crasp import Program
 from circuitmatch.crasp import syntax as s
-from circuitmatch.data.vocab import BOS, EOS, SEP, Vocab, is_special, quote
+from circuitmatch.data.vocab import BOS, EOS, PAD, SEP, Vocab, is_special, quote
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.languages.drawing import Walker
 from circuitmatch.languages.language import Language, read_language
@@ -132,6 +132,20 @@ def language_of(program: Program) -> Language | None:
         return Language.of_line(program.language, letters)
     except InputError as error:
         raise ProgramError(f"in the language line, {error}", name=program.name) from None
+
+
+def check_drawable(task: Task) -> None:
+    """Refuse to draw a token such as `[BOS]` as a letter of a language that does not name it."""
+    if not (task.near_misses and task.language):
+        return
+    letters = Vocab.of(task.alphabet)
+    for role in (BOS, SEP, EOS, PAD):
+        token = letters.named_like(role)
+        if token != role and token.strip("[]") not in task.language.text:
+            raise InputError(
+                f"the language line would draw {token} as a letter; write it as {role} in the "
+                "vocab line, which need only have the model's order, or give --inputs"
+            )
 
 
 def line_name(program: Program) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from pydantic import ValidationError
 
 from circuitmatch.alignment import provenance, sentences
-from circuitmatch.alignment.analysis import StepTests
+from circuitmatch.alignment.analysis import Analysis, StepTests
 from circuitmatch.alignment.claims import Claim
 from circuitmatch.alignment.steps import step_records
 from circuitmatch.arguments import checked
@@ -172,10 +173,10 @@ def follow(
     progress: Progress,
 ) -> Tracked:
     """Load and analyse the checkpoints one at a time, from the latest back."""
-    labels = dict(zip(checkpoints, short_names(list(checkpoints)), strict=True))
-    *earlier, name = checkpoints
-    progress(_STAGE, 0, len(checkpoints))
-    latest = follower.analyse(load(checkpoints[name]), progress)
+    names = list(checkpoints)
+    labels = dict(zip(names, short_names(names), strict=True))
+    progress(_STAGE, 0, len(names))
+    latest = follower.analyse(load(checkpoints[names[-1]]), progress)
     splits, model = latest.splits, latest.splits.bound.model
     longer, notes = drawn_longer(splits), [*model.notes, *splits.notes]
     if follower.given_longer:
@@ -183,17 +184,29 @@ def follow(
         notes += on_longer
     if splits.test.is_whole:
         notes.append(sentences.all_inputs(len(splits.test.sample.batch)))
-    records = [_measured(name, labels[name], latest, longer)]
-    for name in reversed(earlier):
-        progress(_STAGE, len(records), len(checkpoints))
+    verdict, found = latest.verdict, {names[-1]: latest.hypothesis}
+    measured = {names[-1]: _measured(names[-1], labels[names[-1]], latest, longer)}
+    for name in reversed(names[:-1]):
+        progress(_STAGE, len(found), len(names))
         tests = follower.test_steps(load(checkpoints[name]))
-        records.insert(0, _measured(name, labels[name], tests, longer))
-    progress(_STAGE, len(records), len(checkpoints))
+        found[name], measured[name] = tests.hypothesis, _measured(name, labels[name], tests, longer)
+    # A step that seems lost may only have been missed, so it is also sought where it was before.
+    for before, name in pairwise(names):
+        if {*found[name].missed} <= {*found[before].missed}:
+            continue
+        follower.neighbour, again = found[before], load(checkpoints[name])
+        tests = follower.analyse(again) if name == names[-1] else follower.test_steps(again)
+        if {*tests.hypothesis.missed} < {*found[name].missed}:
+            found[name] = tests.hypothesis
+            measured[name] = _measured(name, labels[name], tests, longer)
+            verdict = tests.verdict if isinstance(tests, Analysis) else verdict
+    progress(_STAGE, len(names), len(names))
+    records = [measured[name] for name in names]
     formed, inputs = forming(records), splits.record
     inputs.sha256 = provenance.inputs_hash(splits.selection.sample.batch + splits.test.sample.batch)
     record = Tracking(
         summary="",
-        verdict=latest.verdict,
+        verdict=verdict,
         notes=[readable(x) for x in notes],
         checkpoints=records,
         forming=formed,

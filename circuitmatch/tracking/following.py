@@ -37,17 +37,18 @@ class Follower:
     """The user's longer inputs, once they have been read."""
     _splits: Splits | None = field(default=None, init=False)
     _latest: Model | None = field(default=None, init=False)
-    _neighbour: Hypothesis | None = field(default=None, init=False)
+    neighbour: Hypothesis | None = field(default=None, init=False)
+    """What the next search starts from."""
 
     def analyse(self, model: Model, progress: Progress = silent) -> Analysis:
-        analysis = Analysis(self._splits_for(model), progress, self.claim, self._neighbour)
-        self._neighbour = analysis.hypothesis
+        analysis = Analysis(self._splits_for(model), progress, self.claim, self.neighbour)
+        self.neighbour = analysis.hypothesis
         return analysis
 
     def test_steps(self, model: Model) -> StepTests:
         """Leave out the tests of the whole hypothesis, and so the verdict on the program."""
-        tests = StepTests(self._splits_for(model), silent, self.claim, self._neighbour)
-        self._neighbour = tests.hypothesis
+        tests = StepTests(self._splits_for(model), silent, self.claim, self.neighbour)
+        self.neighbour = tests.hypothesis
         return tests
 
     def _splits_for(self, model: Model) -> Splits:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKM](?![a-zA-Z]))?")
 _UNITS = {"k": 1e3, "K": 1e3, "M": 1e6}
-_CLOCK = re.compile(r"(?:step|iter|epoch)[a-z]*[\W_]*\d.*", re.IGNORECASE)
+_CLOCK = re.compile(r"((step|iter|epoch)[a-z]*|(?<![a-z])(it|ep))[\W_]*\d.*", re.IGNORECASE)
 _FIRST = re.compile("init|start|untrained", re.IGNORECASE)
 
 
@@ -50,4 +50,8 @@ def _numbers(name: str) -> list[float]:
     # A name may have a loss before its step.
     if clock := _CLOCK.search(name):
         name = clock[0]
-    return [float(digits) * _UNITS.get(unit, 1) for digits, unit in _NUMBER.findall(name)]
+    found = _NUMBER.findall(name)
+    whole = [x for x in found if "." not in x[0] or x[1]]
+    return [
+        float(digits) * _UNITS.get(unit, 1) for digits, unit in (found if clock else whole or found)
+    ]

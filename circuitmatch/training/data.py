@@ -19,6 +19,7 @@ from circuitmatch.data.vocab import BOS, Vocab
 from circuitmatch.errors import InputError, Notice
 from circuitmatch.tasks import Task
 from circuitmatch.tasks.registry import task_name
+from circuitmatch.tasks.regular import check_drawable
 from circuitmatch.tasks.task import Defaults
 from circuitmatch.training.objective import Labelled
 from circuitmatch.training.recipe import Recipe
@@ -75,6 +76,8 @@ def training_data(
     vocab = source.vocab or declared or (task.vocab if task else None)
     if recipe.curriculum and (given or not task):
         raise InputError("a curriculum needs a task, which draws inputs of any length")
+    if task and not given:
+        check_drawable(task)
     inputs = _read(given, source, vocab) if given else None
     vocab = inputs.vocab if inputs else vocab or source.infer_vocab([[BOS]])
     program = source.with_vocab(vocab)

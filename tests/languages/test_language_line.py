@@ -68,3 +68,10 @@ def test_three_commands_give_a_model_that_generalizes(cli, tmp_path):
     assert cm.load_model(model).training["accuracy"]["451-500"] >= 0.99
     assert cli("analyze", model, program, "--brief", "--out", out)[0] == 0
     assert json.loads((out / "report.json").read_text())["verdict"] == "implements"
+
+
+def test_a_start_token_of_another_name_is_not_drawn_as_a_letter():
+    text = 'vocab [BOS] a b\nlanguage ".*a"\nM := Q[a]\nscore label where true'
+    model = cm.compile(cm.parse_program(text.replace("language", "//")), device="cpu")
+    with pytest.raises(cm.CircuitMatchError, match=r"draw \[BOS\] as a letter; write it as <bos>"):
+        cm.analyze(model, cm.parse_program(text))

@@ -95,6 +95,19 @@ def test_a_neighbours_sites_spare_the_search_unless_the_step_has_moved(monkeypat
     assert len(set(searched)) == 2
 
 
+def test_a_step_that_a_search_missed_is_sought_where_it_was_before(run, example, monkeypatch):
+    last, real = cm.load_model(run[-1], "cpu"), Candidates.anywhere
+
+    def blind(candidates, *rest):
+        is_last = candidates._experiment.model.network is last.network
+        return iter(()) if is_last else real(candidates, *rest)
+
+    monkeypatch.setattr(Candidates, "anywhere", blind)
+    monkeypatch.setattr("circuitmatch.alignment.search.spread.Spread.options", lambda *_: iter(()))
+    found = cm.track({"before": run[1], "last": last}, example("bin_majority"), settings=SMALL)
+    assert (found.table.verdict == "implemented").all() and found.record.verdict == "implements"
+
+
 @pytest.mark.slow
 def test_learned_directions_are_carried_over_with_their_control(monkeypatch):
     module, folder = models.both(), ORDINARY / "both"

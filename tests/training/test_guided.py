@@ -13,7 +13,6 @@ from circuitmatch.experiment.sources import Sampler
 from circuitmatch.sites import Site
 from circuitmatch.training import GUIDED, loop, train
 from circuitmatch.training.data import GivenStrings, training_data
-from circuitmatch.training.guided import lifting
 from circuitmatch.training.guided.layout import Layout
 from circuitmatch.training.guided.network import GuidedNetwork
 from circuitmatch.training.guided.run import GuidedRun
@@ -169,14 +168,33 @@ def test_each_step_goes_to_the_first_site_after_its_inputs(steps, truth):
 def test_lifting_keeps_the_answers(seed):
     written = random_program(seed)
     batch = strings(written.vocab, 40, seed)
-    assert np.array_equal(lifting.lifted(written).predict(batch), written.predict(batch))
+    assert np.array_equal(Layout(written, 30).program.predict(batch), written.predict(batch))
 
 
 @pytest.mark.parametrize("test", ["== 0", ">= 3", "!= 2", "> 8"])
 def test_lifting_keeps_a_test_of_the_earlier_positions(test):
     written = program(f"C := #[j < i] Q_a\nB := C {test}")
     batch = strings(written.vocab, 40, 0)
-    assert np.array_equal(lifting.lifted(written).predict(batch), written.predict(batch))
+    assert np.array_equal(Layout(written, 30).program.predict(batch), written.predict(batch))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "test", "heads"),
+    [
+        ("Q_b and D != 0", "== 0", 2),
+        ("not (Q_a or D == 1) or D > 3", ">= 1", 3),
+        ("not Q_b and D != 1 and D != 3", "< 1", 3),
+        ("Q_b and D != 0", "> 1", 1),
+        ("Q_b and D == 0", "> 0", 1),
+        ("Q_b or D != 0", "> 0", 1),
+    ],
+)
+def test_a_test_that_no_mlp_learns_gets_a_head_for_each_clause(wrong, test, heads):
+    depth = "D := (#[j <= i] Q_a) - (#[j <= i] Q_b)"
+    written = program(f"{depth}\nW := {wrong}\nE := #[j <= i] W\nB := E {test}")
+    layout, batch = Layout(written, 30), strings(written.vocab, 200, 0, 8)
+    assert layout.truth["W"] == ["L0MLP"] and len(layout.truth["E"]) == heads
+    assert np.array_equal(layout.program.predict(batch), written.predict(batch))
 
 
 def test_a_late_counter_weighs_all_tokens_alike_whatever_it_has_learnt():

@@ -89,7 +89,10 @@ def _test(
     if score and outcome != "passes" and counts_positions:
         outcome = "position"
     only_exists = outcome == "passes" and variables.only_exists(test.sample, steps[-1])
-    return Finding(outcome, variable, score, contests, spare, only_exists)
+    detail = spare
+    if outcome == "no site":
+        detail = f"{layers} layers, and the model has {test.model.cfg.n_layers}"
+    return Finding(outcome, variable, score, contests, detail, only_exists)
 
 
 def _terms_of_sums(program: Program, found: dict[Steps, Finding]) -> dict[Steps, Finding]:

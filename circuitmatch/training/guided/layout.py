@@ -8,11 +8,12 @@ from functools import cached_property
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
 from circuitmatch.crasp.readout import Readout
-from circuitmatch.crasp.rewrite import own_count
+from circuitmatch.crasp.rewrite import own_count, separate_counts
 from circuitmatch.data.vocab import BOS
 from circuitmatch.errors import InputError, ProgramError
 from circuitmatch.sites import Site, names, site_set
 from circuitmatch.training.guided import lifting
+from circuitmatch.training.guided.clauses import with_clauses
 
 Window = tuple[int, int | None]
 """The nearest and the farthest distance that a head attends to."""
@@ -69,7 +70,7 @@ class Layout:
     def __init__(self, written: Program, context: int, mode: str | None = None) -> None:
         assert written.vocab
         self._context = context
-        self.written, self.program = written, lifting.lifted(written)
+        self.written, self.program = written, lifting.lifted(with_clauses(separate_counts(written)))
         self.readout = Readout.of(self.program, default_mode=mode)
         self._tables = lifting.looked_up(self.program)
         self._live = structure.reaching_output(self.program, self.readout)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from circuitmatch.crasp import Program, structure
 from circuitmatch.crasp import syntax as s
-from circuitmatch.crasp.rewrite import OUTPUT, own_count, separate_counts, with_children
+from circuitmatch.crasp.rewrite import OUTPUT, own_count, with_children
 from circuitmatch.data.vocab import BOS
 
 MOST_MEMBERS = 64
@@ -17,8 +17,10 @@ MOST_MEMBERS = 64
 
 
 def lifted(program: Program) -> Program:
-    """Return the same answers, with each count a step whose body a head can read linearly."""
-    program = separate_counts(program)
+    """Return the same answers, with each count a step whose body a head can read linearly.
+
+    Every count must be a step of its own already.
+    """
     steps: list[s.Step] = []
     tables, has_bos = looked_up(program), BOS in (program.vocab or ())
 

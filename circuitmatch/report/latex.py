@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_LETTERS = 84
+_LETTERS = 92
 """About as many fit across the text of a page, in small type."""
 _BETWEEN = 2
 """The letters that the space between two columns takes."""

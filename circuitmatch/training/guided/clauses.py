@@ -6,7 +6,7 @@ cancel. So where it only matters whether such a test has ever held, each clause 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -147,5 +147,5 @@ def _split(program: Program, name: str, clauses: list[s.Expr]) -> Program:
     return replace(program, steps=tuple(steps()), outputs=outputs)
 
 
-def _joined(op: str, operands: list[s.Expr]) -> s.Expr:
+def _joined(op: str, operands: Sequence[s.Expr]) -> s.Expr:
     return operands[0] if len(operands) == 1 else s.Logic(op, tuple(operands))

@@ -18,6 +18,7 @@ from circuitmatch.plots.style import COLOURS, GREY, MARKERS, tidy
 PUBLISHED = ["bin_0_50", "bin_51_100", "bin_101_150"]
 LONGEST = ["longest_1", "longest_2", "longest_3"]
 POSITIONS = {"ape": "learned positions", "nope": "no positions"}
+RELATIVE = {"rope": ("rotary", COLOURS[2]), "alibi": ("ALiBi", COLOURS[3])}
 _TRAINED = "#eeeeee"
 
 
@@ -26,6 +27,17 @@ def _curves(ax: Axes, runs: pd.DataFrame, colour: str) -> None:
     for (_, fits), own in runs.groupby(["seed", "fits"]):
         ax.plot(own.length, own.accuracy, color=colour, alpha=0.75, ls="-" if fits else ":")
     _lengths(ax, int(runs.max_length.iloc[0]))
+
+
+def _relative(ax: Axes, curves: pd.DataFrame, has_counts: bool = False) -> None:
+    """A line for rotary positions and one for ALiBi: the mean of the seeds, dotted if none fits."""
+    for positions, (name, colour) in RELATIVE.items():
+        own = curves[curves.positions == positions]
+        fitting = own[own.fits]
+        if has_counts:
+            name += f" ({fitting.seed.nunique()} of {own.seed.nunique()} fit)"
+        mean = (fitting if len(fitting) else own).groupby("length").accuracy.mean()
+        ax.plot(mean, color=colour, ls="-" if len(fitting) else ":", lw=0.9, label=name)
 
 
 def _lengths(ax: Axes, longest: int) -> None:
@@ -47,9 +59,11 @@ def copying() -> Figure:
     runs, curves = study.runs().query("positions == 'ape'"), pd.read_csv(RESULTS / "curves.csv")
     patterns = json.loads((RESULTS / "copying.json").read_text())
     figure = headed(
-        "Copying generalizes if symbols are distinct, and not if they repeat",
-        4.3,
-        f"Learned positions; training lengths are shaded. Ours: a line a seed, on up to "
+        "With learned positions, copying generalizes if symbols are distinct, and not if they "
+        "repeat; with rotary ones or ALiBi, it never does",
+        4.6,
+        "Training lengths are shaded. Ours: a line a seed for learned positions, and the mean of "
+        "three for the others, dotted if none fits; on up to "
         f"{study.CURVE_SEQUENCES} sequences a length. Published: Huang et al., by the end of each "
         "range. Attention, at two lengths: the last layer of seed 0, as a mean over heads and "
         "inputs; darker is more, by the square root. A diagonal reads the symbol that is due.",
@@ -63,6 +77,9 @@ def copying() -> Figure:
         part.suptitle(title, x=0.01, ha="left", color=colour, size=8.5)
         ours, theirs, *pictures = part.subplots(1, 4, width_ratios=[1.15, 0.8, 1, 1])
         _curves(ours, curves[(curves.task == task) & (curves.positions == "ape")], colour)
+        ours.lines[0].set_label("learned")
+        _relative(ours, curves[curves.task == task])
+        ours.legend(loc="center right", fontsize=6, handlelength=1, borderaxespad=0)
         ours.set(title="Ours", xlabel="Length", ylabel="Sequences right")
         _published(theirs, runs[runs.task == task].iloc[0], colour)
         theirs.set(title="Published", xlabel="Length", yticklabels=[])
@@ -80,8 +97,8 @@ def periods() -> Figure:
     runs = study.runs().query("task == 'aastar'")
     curves = pd.read_csv(RESULTS / "curves.csv").query("task == 'aastar'")
     figure = headed(
-        "(aa)* can generalize with learned positions, and never does without",
-        3.3,
+        "(aa)* can generalize with learned positions, and never does with others or none",
+        3.7,
         "Training lengths are shaded. There is one string of each length, and a line is the share "
         "of the seeds that fit which get it right. The penalty is the paper's, on attention from "
         "position to position. The recipes differ in steps and learning rate too. Published: Huang "
@@ -99,6 +116,7 @@ def periods() -> Figure:
         name += f" ({own[own.fits].seed.nunique()} of {own.seed.nunique()} fit)"
         mean = own[own.fits].groupby("length").accuracy.mean()
         ours.plot(mean, color=COLOURS[positions == "nope"], ls=line, label=name)
+    _relative(ours, curves, has_counts=True)
     _lengths(ours, int(curves.max_length.iloc[0]))
     ours.set(title="Ours", xlabel="Length", ylabel="Sequences right")
     ours.legend(loc="lower left", bbox_to_anchor=(0, 1.1), borderaxespad=0)

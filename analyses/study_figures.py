@@ -60,7 +60,7 @@ def copying() -> Figure:
     patterns = json.loads((RESULTS / "copying.json").read_text())
     figure = headed(
         "With learned positions, copying generalizes if symbols are distinct, and not if they "
-        "repeat; with rotary ones or ALiBi, it never does",
+        "repeat; with rotary ones or ALiBi, none of ours does",
         4.6,
         "Training lengths are shaded. Ours: a line a seed for learned positions, and the mean of "
         "three for the others, dotted if none fits; on up to "

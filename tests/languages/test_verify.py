@@ -48,7 +48,9 @@ def test_a_program_and_its_mutant_differ_first_where_the_interpreter_says(seed, 
     swaps = {">=": ">", "<=": "<", " and ": " or ", "Q_a": "Q_b", "max": "min", " - ": " + "}
     text = first.source
     steps = text[: text.index("predict")]
-    at = rng.choice(list(re.finditer(r"(?<!j )(>=|<=)| and |Q_a|max|(?<!i) - ", steps)))
+    if not (places := list(re.finditer(r"(?<!j )(>=|<=)| and |Q_a|max|(?<!i) - ", steps))):
+        pytest.skip("this program has nothing to mutate")
+    at = rng.choice(places)
     second = cm.parse_program(text[: at.start()] + swaps[at[0]] + text[at.end() :])
     words = list(product(first.vocab.tokens[:-1], repeat=6))
     differs = (answers(first, words) != answers(second, words)).any((0, 2))

@@ -223,7 +223,7 @@ class Scoring:
     where: Expr | None = None
 
 
-_OPPOSITE = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "=="}
+OPPOSITE = {"<": ">=", ">=": "<", ">": "<=", "<=": ">", "==": "!=", "!=": "=="}
 
 
 def negate(expr: Expr) -> Expr:
@@ -234,7 +234,7 @@ def negate(expr: Expr) -> Expr:
         case Logic(op, operands):
             return Logic("or" if op == "and" else "and", tuple(map(negate, operands)))
         case Compare() | Order():
-            return replace(expr, op=_OPPOSITE[expr.op])
+            return replace(expr, op=OPPOSITE[expr.op])
         case Quantifier(body, op, index):
             return Quantifier(negate(body), "any" if op == "all" else "all", index)
     return Not(expr)

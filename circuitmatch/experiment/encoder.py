@@ -101,7 +101,7 @@ class Encoder:
             values = per_position(values, other.batch, cells)
         seen = self._tensor(design.encoded(design.features(design.steps), encoding))
         X = self._activations(Scorer(self._model, other), cells)
-        ours, theirs = (torch.cat([x, x.new_ones(len(x), 1)], 1) for x in (self._raw, X))
+        ours, theirs = _with_ones(self._raw), _with_ones(X)
         errors = theirs @ least_squares(ours, seen, 1e-5) - self._tensor(values)
         spreads = np.square(values - values.mean(0)).sum(1)
         return ratio(errors.square().sum(1).cpu().numpy(), other.sequence, spreads).complement()
@@ -109,24 +109,11 @@ class Encoder:
     def read(self, other: Sample, cells: Cells) -> dict[str, tuple[Matrix, str]]:
         """Return what a probe from our rows reads of each step at some cells of other inputs, in
         the step's own units, with the encoding that it was fitted to."""
-        design, found = self.design, {}
-        theirs = self._activations(Scorer(self._model, other), cells) @ self._written
-        ours, theirs = (torch.cat([x, x.new_ones(len(x), 1)], 1) for x in (self._seen, theirs))
-
-        def in_units(X: Rows, batch: Batch, at: Cells, maps: list[Tensor], encoding: str) -> Matrix:
-            read = self._by_token(X, batch.symbols[at], maps).cpu().numpy()
-            return read if encoding == "raw" else read * (batch.place[at, None] + 1)
-
-        for step in design.steps:
-            values, fits = design.values(step), []
-            for encoding in design.encodings:
-                y, chosen = self._tensor(design.encoded(values, encoding)), self._every_map()
-                maps = [least_squares(ours[x], y[x], 1e-6) for x in map(self._index, chosen)]
-                errors = in_units(ours, design.sample.batch, design.cells, maps, encoding) - values
-                fits.append((np.square(errors).sum(), maps, encoding))
-            _, maps, encoding = min(fits, key=lambda x: x[0])
-            found[step] = in_units(theirs, other.batch, cells, maps, encoding), encoding
-        return found
+        X = _with_ones(self._activations(Scorer(self._model, other), cells) @ self._written)
+        return {
+            step: (self._in_units(X, other.batch, cells, maps, encoding), encoding)
+            for step, (maps, encoding) in self._probes.items()
+        }
 
     def encode(self, values: Matrix, batch: Batch, cells: Cells) -> Rows:
         """Return what the sites would hold at these cells, if the steps had these values."""
@@ -196,6 +183,27 @@ class Encoder:
             fits.append((encoding, maps, float(errors.square().sum())))
         return min(fits, key=lambda x: x[2])
 
+    @cached_property
+    def _probes(self) -> dict[str, tuple[list[Tensor], str]]:
+        """Each step's maps for `read`, in its best encoding."""
+        design, X, found = self.design, _with_ones(self._seen), {}
+        for step in design.steps:
+            values, fits = design.values(step), []
+            for encoding in design.encodings:
+                y, chosen = self._tensor(design.encoded(values, encoding)), self._every_map()
+                maps = [least_squares(X[rows], y[rows], 1e-6) for rows in map(self._index, chosen)]
+                read = self._in_units(X, design.sample.batch, design.cells, maps, encoding)
+                fits.append((np.square(read - values).sum(), maps, encoding))
+            _, maps, encoding = min(fits, key=lambda x: x[0])
+            found[step] = maps, encoding
+        return found
+
+    def _in_units(
+        self, X: Rows, batch: Batch, cells: Cells, maps: list[Tensor], encoding: str
+    ) -> Matrix:
+        read = self._by_token(X, batch.symbols[cells], maps).cpu().numpy()
+        return read if encoding == "raw" else read * (batch.place[cells, None] + 1)
+
     def _regressors(self, values: Matrix, batch: Batch, cells: Cells, encoding: str) -> Rows:
         ones = np.ones((len(cells), 1))
         if encoding != "raw":
@@ -247,6 +255,10 @@ class Encoder:
 
     def _index(self, rows: RowNumbers) -> Int[Tensor, "n"]:
         return torch.from_numpy(rows).to(self._raw.device)
+
+
+def _with_ones(X: Rows) -> Rows:
+    return torch.cat([X, X.new_ones(len(X), 1)], 1)
 
 
 def _missed(errors: Rows, spread: Rows) -> float:

@@ -59,7 +59,7 @@ def plot_diagnosis(report: Report, ax: Axes | None = None) -> Axes:
 def label_ranges(ax: Axes, ranges: Sequence[Accuracy], unit: str) -> None:
     """Mark ranges of lengths along the axes. The first is that of training."""
     ax.axvspan(-0.4, 0.4, color="#f2f2f2", zorder=0)
-    ticks = [f"{_span(x)}\nn = {x.sequences:,}" for x in ranges]
+    ticks = [f"{length_label(x)}\nn = {x.sequences:,}" for x in ranges]
     ax.set_xticks(range(len(ranges)), ticks, size="small")
     ax.set(xlim=(-0.4, len(ranges) - 0.6), xlabel=f"{unit.capitalize()} (shaded: training)")
 
@@ -88,7 +88,7 @@ def plot_repairs(report: Report, ax: Axes | None = None) -> Axes:
     ax.set_yticks(places, ticks, size="small")
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(xlim=(0, 1.02), ylim=(len(repairs) - 0.5, -0.5), xlabel="Whole sequences right")
-    where = f"{found.unit}: {_span(repairs[0])}; n = {repairs[0].sequences}"
+    where = f"{found.unit}: {length_label(repairs[0])}; n = {repairs[0].sequences}"
     title(ax, f"Each step made ideal, alone ({where})", _LABELS)
     legend(ax, 2, columns=3)
     return plain(ax)
@@ -135,5 +135,5 @@ def _mark(blame: Blame | None) -> str:
     return "(blamed)" if blame.confirmed else "(not confirmed)"
 
 
-def _span(x: Accuracy) -> str:
+def length_label(x: Accuracy) -> str:
     return "–".join(map(str, dict.fromkeys(x.lengths)))

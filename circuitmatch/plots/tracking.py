@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from circuitmatch.experiment.criteria import PASSES
+from circuitmatch.plots.diagnosis import length_label
 from circuitmatch.plots.style import (
     COLOURS,
     COLUMN,
@@ -68,7 +69,7 @@ def plot_tracking(record: Tracking, ax: Axes | None = None) -> Axes:
 
 
 def _accuracy(ax: Axes, rows: Sequence[Accuracy], unit: str, **style: Any) -> None:
-    lengths = "–".join(map(str, dict.fromkeys(rows[0].lengths)))
+    lengths = length_label(rows[0])
     where = f"{lengths} tokens" if unit == "tokens" else f"lengths {lengths}"
     label = f"sequences right at {where} (n = {rows[0].sequences:,})"
     _band(ax, np.arange(len(rows)), [x.interval for x in rows], style["color"])

@@ -22,12 +22,12 @@ def with_interval(value: float | None, interval: Interval | None) -> str:
     return f"{number(value)} {span(interval)}".strip()
 
 
-def where(step: StepRecord, most: int = 3) -> str:
-    """Say where a step is, or where it came closest. Past `most` sites, they are counted."""
+def where(step: StepRecord) -> str:
+    """Say where a step is, or where it came closest. Past three sites, they are counted."""
     sites = step.sites or step.tested_at
     if not sites:
         return "–"
-    listed = counted(sites, most)
+    listed = counted(sites, 3)
     if step.ranks:
         size = sum(step.ranks.values())
         listed += f" ({size:,} direction{'s' if size > 1 else ''})"

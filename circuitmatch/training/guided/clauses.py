@@ -21,7 +21,6 @@ Clause = tuple[s.Expr, ...]
 
 _MOST_CLAUSES = 8
 _MOST_TRIED = 256
-_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
 class _TooManyError(Exception):
@@ -56,7 +55,7 @@ def _normal(program: Program, expr: s.Expr, is_negated: bool) -> s.Expr:
         case s.Ref(name, ()) if not structure.gathers(program.step(name)):
             return _normal(program, program.step(name).expr, is_negated)
         case s.Compare(op) if is_negated:
-            return replace(expr, op=_OPPOSITE[op])
+            return replace(expr, op=s.OPPOSITE[op])
     return s.Not(expr) if is_negated else expr
 
 

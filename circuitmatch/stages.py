@@ -78,8 +78,12 @@ def _add_heads(
     report.heads = [record for _, record in found]
     pieces = {x.head: () if record.reads == NOT_DESCRIBED else x.pieces for x, record in found}
     prescribed: dict[Site, Prescription] = {}
+    unplaced = _unplaced(analysis)
     for variable in repairer.variables:
         for head, own in repairer.prescribed(variable).items():
+            # Its pattern beside the head's would suggest that the step was found there.
+            if own.step in unplaced:
+                continue
             if head not in prescribed or own.overlap > prescribed[head].overlap:
                 prescribed[head] = own
     report.attention_pictures = pictures(analysis.splits.test, pieces, prescribed)

@@ -51,14 +51,23 @@ class _Lesson:
 
 
 class Learner:
-    """It fits projections under which `model` follows the data, at some of these `parts`."""
+    """It fits projections under which `model` follows the data, at some of these `parts`.
+
+    A fit that `is_carried` starts from a neighbouring checkpoint's, and gets a shorter round.
+    """
 
     def __init__(
-        self, model: Model, data: Counterfactuals, parts: Sites, rng: np.random.Generator
+        self,
+        model: Model,
+        data: Counterfactuals,
+        parts: Sites,
+        rng: np.random.Generator,
+        is_carried: bool = False,
     ) -> None:
         self._model, self._data, self._parts, self._rng = model, data, parts, rng
         lengths = data.base.batch.lengths
-        size, self._updates = learning_schedule(model, float(lengths.mean()))
+        size, updates = learning_schedule(model, float(lengths.mean()))
+        self._updates = updates // 2 if is_carried else updates
         are_set = np.concatenate([data.base.batch.sequence[x.targets] for x in data.interchanges])
         useful = np.intersect1d(data.sequence[data.valid], are_set)
         order = rng.permutation(useful)[: size * self._updates]

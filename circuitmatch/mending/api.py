@@ -194,6 +194,7 @@ def _measured(tried: Tried, shop: Workshop, splits: Splits, longer: Longer) -> R
         answers=[*remedy.answers],
         steps=remedy.steps,
         longest_input=shop.source.length_of(remedy.most_tokens) if remedy.steps else 0,
+        longest_tokens=remedy.most_tokens if remedy.steps else 0,
         highest_position=remedy.highest_position,
         selection=tried.score,
         is_harmless=tried.is_harmless,

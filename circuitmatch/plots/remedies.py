@@ -33,7 +33,7 @@ def plot_remedies(record: Mending, ax: Axes | None = None) -> Axes:
             places + _SPREAD * (k - (size - 1) / 2) / size,
             exact,
             np.abs(np.array([x.interval for x in remedy.by_length]).T - exact),
-            label=_label(remedy, is_chosen),
+            label=_label(record, remedy),
             lw=2 if is_chosen else 1,
             ls=":" if remedy.change else "-",
             elinewidth=0.7,
@@ -48,10 +48,12 @@ def plot_remedies(record: Mending, ax: Axes | None = None) -> Axes:
     return plain(ax)
 
 
-def _label(remedy: RemedyRecord, is_chosen: bool) -> str:
-    name = f"{remedy.name} (taken)" if is_chosen else remedy.name
+def _label(record: Mending, remedy: RemedyRecord) -> str:
+    name = f"{remedy.name} (taken)" if remedy.name == record.chosen else remedy.name
     if remedy.change:
         return f"{name}\na change of code"
     if not remedy.steps:
         return name
-    return f"{name}\nsaw length {remedy.longest_input}, position {remedy.highest_position}"
+    longest = record.longest_seen(remedy)
+    size = f"{longest} tokens" if record.unit == "tokens" else f"length {longest}"
+    return f"{name}\nsaw {size}, position {remedy.highest_position}"

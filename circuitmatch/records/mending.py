@@ -18,6 +18,8 @@ class RemedyRecord(Record):
     steps: int = 0
     longest_input: int = 0
     """That it was trained on, in the unit of `max_length`."""
+    longest_tokens: int = 0
+    """The same input's number of tokens."""
     highest_position: int | None = None
     """The highest position id that it was trained on."""
     selection: float
@@ -53,3 +55,7 @@ class Mending(Record):
     @property
     def taken(self) -> RemedyRecord | None:
         return next((x for x in self.remedies if x.name == self.chosen), None)
+
+    def longest_seen(self, remedy: RemedyRecord) -> int:
+        """Return the longest input that it was trained on, in the unit of the ranges."""
+        return remedy.longest_tokens if self.unit == "tokens" else remedy.longest_input

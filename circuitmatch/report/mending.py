@@ -37,7 +37,7 @@ def summary(record: Mending) -> str:
         f"to {_figure(taken.by_length[-1])}, and those at the training lengths from "
         f"{as_it_is.by_length[0].exact_match:.3f} to {taken.by_length[0].exact_match:.3f}.",
         taken.description,
-        _cost(taken),
+        _cost(record, taken),
     ]
     for plain in (x for x in record.remedies if x.name == BASELINE and x is not taken):
         said.append(f"Plain training gives {plain.by_length[-1].exact_match:.2f}.")
@@ -52,13 +52,15 @@ def _figure(x: Accuracy) -> str:
     return f"{x.exact_match:.2f} {text.span(x.interval)} ({x.sequences} inputs)"
 
 
-def _cost(remedy: RemedyRecord) -> str:
+def _cost(record: Mending, remedy: RemedyRecord) -> str:
     if remedy.change:
         return "The weights are as they were, so you must make that change yourself."
     if not remedy.steps:
         return "It took no training."
+    longest = record.longest_seen(remedy)
+    size = f"up to {longest} tokens" if record.unit == "tokens" else f"length up to {longest}"
     return (
-        f"It took {remedy.steps:,} steps, and saw inputs of length up to {remedy.longest_input} "
+        f"It took {remedy.steps:,} steps, and saw inputs of {size} "
         f"and position ids up to {remedy.highest_position}."
     )
 
@@ -104,7 +106,7 @@ def paper_table(record: Mending) -> PaperTable:
     for x in record.remedies:
         name = x.name + (" (a change of code)" if x.change else "")
         name += " (taken)" if x.name == record.chosen else ""
-        seen = [f"{x.steps:,}", str(x.longest_input)] if x.steps else ["–", "–"]
+        seen = [f"{x.steps:,}", str(record.longest_seen(x))] if x.steps else ["–", "–"]
         *shorter, last = x.by_length
         figures = [text.number(y.exact_match) for y in shorter]
         rows.append([name, *seen, *figures, text.with_interval(last.exact_match, last.interval)])
@@ -128,7 +130,7 @@ def terminal(record: Mending, fault: str) -> Group:
     for x in ranges:
         grid.add_column(f"{label(x)}\nn={x.sequences}", justify="right", no_wrap=True)
     for remedy in record.remedies:
-        seen = remedy.steps, remedy.longest_input, remedy.highest_position
+        seen = remedy.steps, record.longest_seen(remedy), remedy.highest_position
         grid.add_row(
             Text(remedy.name + (" (code)" if remedy.change else "")),
             *(str(x) if remedy.steps else "" for x in seen),

@@ -4,17 +4,20 @@ import json
 import traceback
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from circuitmatch import tasks, theory
+from circuitmatch.alignment.analysis import Analysis
 from circuitmatch.crasp import load_program
 from circuitmatch.data.files import check_format, write_atomically
 from circuitmatch.data.names import readable
 from circuitmatch.data.vocab import SEP
 from circuitmatch.errors import CircuitMatchError
+from circuitmatch.experiment.hypothesis import Hypothesis
 from circuitmatch.experiment.sizes import can_survey
 from circuitmatch.heads.api import describe_heads
 from circuitmatch.models import Model, load_model
@@ -55,21 +58,35 @@ def run_cell(cell: Cell, folder: Path, device: str) -> None:
     try:
         # Its files may be edited while it runs, and the key must be of what was read.
         _ = cell.key
-        follower = None
-        for path in reversed([*models_of(cell, folder, device)]):
-            rows.insert(0, {})
-            model = load_model(path, device, module=cell.module)
-            task = _measure(cell, model, rows[0])
-            if follower := follower or _follower(cell, task):
-                _analyse(follower, model, _report_path(Path(path), folder), rows[0])
-            elif cell.settings and task and can_survey(model):
-                rows[0] |= _described(cell, model, task)
+        _fill(rows, cell, folder, device)
     except Exception as error:  # One cell's fault must not stop the others.
         if not isinstance(error, CircuitMatchError):
             write_atomically({folder / "traceback.txt": readable(traceback.format_exc()).encode()})
         record(cell, folder, rows, str(error) or type(error).__name__)
     else:
         record(cell, folder, rows)
+
+
+def _fill(rows: list[Row], cell: Cell, folder: Path, device: str) -> None:
+    """Add a row for each of the cell's models, from the latest back."""
+    paths, load = [*models_of(cell, folder, device)], partial(load_model, module=cell.module)
+    follower, found = None, list[Hypothesis]()
+    for path in reversed(paths):
+        rows.insert(0, {})
+        model = load(path, device)
+        task = _measure(cell, model, rows[0])
+        if follower := follower or _follower(cell, task):
+            analysis = follower.analyse(model)
+            found.insert(0, analysis.hypothesis)
+            rows[0] |= _reported(analysis, follower, _report_path(Path(path), folder))
+        elif cell.settings and task and can_survey(model):
+            rows[0] |= _described(cell, model, task)
+    if follower is None:
+        return
+    for k, analysis in follower.second_looks(
+        found, lambda k: follower.analyse(load(paths[k], device))
+    ):
+        rows[k] |= _reported(analysis, follower, _report_path(Path(paths[k]), folder))
 
 
 def record(cell: Cell, folder: Path, rows: list[Row], error: str = "") -> None:
@@ -149,11 +166,11 @@ def _report_path(model: Path, folder: Path) -> Path:
     return (folder / model.stem if is_snapshot else folder) / "report.json"
 
 
-def _analyse(follower: Follower, model: Model, target: Path, row: Row) -> None:
-    analysis = follower.analyse(model)
+def _reported(analysis: Analysis, follower: Follower, target: Path) -> Row:
+    """Write the report, and return what the table shows of it."""
     report, _ = full_report(analysis, follower.given_longer, with_heads=True, with_diagnosis=True)
     write_atomically({target: report.model_dump_json(indent=1).encode()})
-    row |= {
+    row: Row = {
         "program": Path(follower.program.name).name,
         "verdict": report.verdict,
         "agreement": report.behaviour.agreement,
@@ -176,6 +193,7 @@ def _analyse(follower: Follower, model: Model, target: Path, row: Row) -> None:
             "confirmed": found.blamed[0].confirmed if found.blamed else None,
             "causes": "; ".join(x.kind for x in found.confirmed_causes),
         }
+    return row
 
 
 def _trained_at(task: tasks.Task) -> str | None:

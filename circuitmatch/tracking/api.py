@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -184,22 +183,22 @@ def follow(
         notes += on_longer
     if splits.test.is_whole:
         notes.append(sentences.all_inputs(len(splits.test.sample.batch)))
-    verdict, found = latest.verdict, {names[-1]: latest.hypothesis}
+    verdict, found = latest.verdict, [latest.hypothesis]
     measured = {names[-1]: _measured(names[-1], labels[names[-1]], latest, longer)}
     for name in reversed(names[:-1]):
         progress(_STAGE, len(found), len(names))
         tests = follower.test_steps(load(checkpoints[name]))
-        found[name], measured[name] = tests.hypothesis, _measured(name, labels[name], tests, longer)
-    # A step that seems lost may only have been missed, so it is also sought where it was before.
-    for before, name in pairwise(names):
-        if {*found[name].missed} <= {*found[before].missed}:
-            continue
-        follower.neighbour, again = found[before], load(checkpoints[name])
-        tests = follower.analyse(again) if name == names[-1] else follower.test_steps(again)
-        if {*tests.hypothesis.missed} < {*found[name].missed}:
-            found[name] = tests.hypothesis
-            measured[name] = _measured(name, labels[name], tests, longer)
-            verdict = tests.verdict if isinstance(tests, Analysis) else verdict
+        found.insert(0, tests.hypothesis)
+        measured[name] = _measured(name, labels[name], tests, longer)
+
+    def again(number: int) -> StepTests:
+        own = load(checkpoints[names[number]])
+        return follower.analyse(own) if number == len(names) - 1 else follower.test_steps(own)
+
+    for number, tests in follower.second_looks(found, again):
+        name = names[number]
+        measured[name] = _measured(name, labels[name], tests, longer)
+        verdict = tests.verdict if isinstance(tests, Analysis) else verdict
     progress(_STAGE, len(names), len(names))
     records = [measured[name] for name in names]
     formed, inputs = forming(records), splits.record

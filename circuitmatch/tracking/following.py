@@ -1,6 +1,8 @@
 """Analysing checkpoints one after another, on the same inputs."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from circuitmatch.alignment.analysis import Analysis, StepTests
 from circuitmatch.alignment.claims import Claim
@@ -15,6 +17,8 @@ from circuitmatch.experiment.splits import Splits, split_inputs
 from circuitmatch.models import Model
 from circuitmatch.progress import Progress, silent
 from circuitmatch.tasks import Task
+
+Tests = TypeVar("Tests", bound=StepTests)
 
 _SIZES = {"n_layers": "layers", "n_heads": "heads", "d_model": "dimensions", "d_vocab": "tokens"}
 _SIZES |= {"d_vocab_out": "logits"}
@@ -37,19 +41,37 @@ class Follower:
     """The user's longer inputs, once they have been read."""
     _splits: Splits | None = field(default=None, init=False)
     _latest: Model | None = field(default=None, init=False)
-    neighbour: Hypothesis | None = field(default=None, init=False)
+    _neighbour: Hypothesis | None = field(default=None, init=False)
     """What the next search starts from."""
 
     def analyse(self, model: Model, progress: Progress = silent) -> Analysis:
-        analysis = Analysis(self._splits_for(model), progress, self.claim, self.neighbour)
-        self.neighbour = analysis.hypothesis
+        analysis = Analysis(self._splits_for(model), progress, self.claim, self._neighbour)
+        self._neighbour = analysis.hypothesis
         return analysis
 
     def test_steps(self, model: Model) -> StepTests:
         """Leave out the tests of the whole hypothesis, and so the verdict on the program."""
-        tests = StepTests(self._splits_for(model), silent, self.claim, self.neighbour)
-        self.neighbour = tests.hypothesis
+        tests = StepTests(self._splits_for(model), silent, self.claim, self._neighbour)
+        self._neighbour = tests.hypothesis
         return tests
+
+    def second_looks(
+        self, found: Sequence[Hypothesis], test: Callable[[int], Tests]
+    ) -> Iterator[tuple[int, Tests]]:
+        """Seek each step that seems lost where it was before, since it may only have been missed.
+
+        `found` is in the order of training, and `test` analyses a checkpoint by its place in that.
+        Yield those in which this finds more, with their new tests.
+        """
+        earlier = None
+        for number, own in enumerate(found):
+            if earlier is not None and not {*own.missed} <= {*earlier.missed}:
+                self._neighbour = earlier
+                tests = test(number)
+                if {*tests.hypothesis.missed} < {*own.missed}:
+                    own = tests.hypothesis
+                    yield number, tests
+            earlier = own
 
     def _splits_for(self, model: Model) -> Splits:
         if self._splits is None or self._latest is None:

@@ -90,6 +90,10 @@ def test_a_users_module_comes_back_in_its_own_class(taught):
     # A range has about 33 test inputs, too few to be sure of the mark. Fresh ones decide below.
     assert result.outcome in ("mended", "improved") and result.change is None
     assert result.before.causes.kind[0] == "distances"
+    # The ranges count `<bos>`, so the input that is set beside them must too.
+    seen = result.record.longest_seen(result.record.taken)
+    assert seen == result.record.taken.longest_input + 1
+    assert f"saw inputs of up to {seen} tokens" in result.record.summary
     assert all(x.equal(before[name]) for name, x in module.state_dict().items())
     fresh = models.repeat()
     fresh.load_state_dict(result.module.state_dict())

@@ -108,6 +108,23 @@ def test_a_step_that_a_search_missed_is_sought_where_it_was_before(run, example,
     assert (found.table.verdict == "implemented").all() and found.record.verdict == "implements"
 
 
+def test_a_sweep_also_seeks_a_missed_step_where_it_was_before(run, tmp_path, monkeypatch):
+    real = Candidates.anywhere
+
+    def blind(candidates, *rest):
+        is_last = candidates._experiment.model.training["steps_taken"] == 300
+        return iter(()) if is_last else real(candidates, *rest)
+
+    monkeypatch.setattr(Candidates, "anywhere", blind)
+    monkeypatch.setattr("circuitmatch.alignment.search.spread.Spread.options", lambda *_: iter(()))
+    monkeypatch.setattr("circuitmatch.sweep.cell.models_of", lambda *_: map(str, run[1:]))
+    (tmp_path / "grid.toml").write_text(
+        "[analyze]\nbrief = true\npairs = 96\nsequences = 400\n[[train]]\ntask = 'bin_majority'\n"
+    )
+    table = sweep(tmp_path / "grid.toml", tmp_path / "out", jobs=1)
+    assert table.step.tolist() == [200, 300] and (table.verdict == "implements").all()
+
+
 @pytest.mark.slow
 def test_learned_directions_are_carried_over_with_their_control(monkeypatch):
     module, folder = models.both(), ORDINARY / "both"

@@ -152,7 +152,9 @@ class _Placer:
             claim = _claimed(steps, self._given) if self._given else None
             best = self._carried(candidates, steps, done) if enough else None
             if self._may_search and not (best and _will_do(candidates, needed, best)):
-                new = self._searched(candidates, steps, joined, needed, enough is not None)
+                can_learn = enough is not None and (self._given is None or claim is not None)
+                among = claim[0] if claim else ()
+                new = self._searched(candidates, steps, joined, needed, among, can_learn)
                 best = better_of(candidates, new, best)
             if best:
                 found[best] = candidates.passes(best)
@@ -179,16 +181,16 @@ class _Placer:
         steps: Steps,
         joined: Steps,
         needed: Sites | None,
+        among: Sites,
         can_learn: bool,
     ) -> Variable | None:
-        """Return the best of whole sites, or learned directions if those will not do."""
+        """Return the best of whole sites, or learned directions if those will not do. They are
+        learned `among` the sites that a user claims, if there are any."""
         best = best_of(candidates, self._options(candidates, steps, joined))
-        claim = _claimed(steps, self._given) if self._given else None
         will_do = partial(_will_do, candidates, needed)
-        if not can_learn or (self._given is not None and not claim) or (best and will_do(best)):
+        if not can_learn or (best and will_do(best)):
             return best
-        among, inputs = claim[0] if claim else (), candidates.inputs(steps)
-        learned = self._spread.options(joined, inputs, among, needed or ())
+        learned = self._spread.options(joined, candidates.inputs(steps), among, needed or ())
         # Sites of one layer that pass narrowly may pass clearly in a part of themselves.
         if best and not among and _is_in_one_layer(best) and candidates.passes(best):
             within = self._spread.options(joined, (), best.location.sites, needed or ())

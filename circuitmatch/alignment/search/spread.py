@@ -93,8 +93,7 @@ class Spread:
             found = earlier.along(old.bases)
             is_turned = self._can_test(found) and WORTH_TURNING[0] <= self._iia(found) < CLEAR_PASS
             if is_turned:
-                learner = self._learner(found, self._experiment.larger.data(found))
-                found = found.along(learner.turned([old.bases])[0])
+                found = found.along(self._turned_on(found, self._experiment.larger.data(found)))
             fitting = _Fitting(old.sites, is_turned, old.directions)
             self._fittings[found.location.directions] = fitting
             self._carried[old] = found.location
@@ -124,7 +123,7 @@ class Spread:
                 sharing.setdefault(own, []).append(variable)
         new: dict[Variable, Variable] = {}
         for own, group in track(list(sharing.items()), "Fitting controls and rivals", progress):
-            control = self._refitted(group[0], self._experiment.larger.data(group[0]))
+            control = self._control(group[0])
             others = dict(x for variable in group for x in self._rivals(variable))
             fitted = Directions(own.bases, control, others)
             new |= {x: replace(x, location=replace(x.location, subspace=fitted)) for x in group}
@@ -201,29 +200,47 @@ class Spread:
                 followed[rival.words] = (outcome.answers == data.answers)[cases].mean()
         short = [x for x in followed if followed[x] < PASSES.level]
         closest = sorted(short, key=followed.__getitem__)[:_MOST_RIVALS]
+        earlier = self._fitting(variable).start
         for rival in rivals.variants(self._experiment.larger.data(variable)) if closest else ():
             if rival.words in closest:
-                yield rival.words, self._refitted(variable, rival.data, rival.words)
+                start = earlier.rivals.get(rival.words) if earlier else None
+                yield rival.words, self._refitted(variable, rival.data, start)
 
-    def _refitted(self, variable: Variable, data: Counterfactuals, rival: str = "") -> Bases:
-        """Return what the variable's own fitting gives for a rival's data, or else for the control.
+    def _control(self, variable: Variable) -> Bases:
+        earlier, data = self._fitting(variable).start, self._experiment.larger.data(variable)
+        return self._refitted(variable, data, earlier.control if earlier else None, control=True)
 
-        If its directions were carried over from a neighbouring checkpoint, so are theirs.
+    def _fitting(self, variable: Variable) -> _Fitting:
+        location = variable.location
+        return self._fittings.get(location.directions, _Fitting(location.sites, True))
+
+    def _refitted(
+        self, variable: Variable, data: Counterfactuals, start: Bases | None, control: bool = False
+    ) -> Bases:
+        """Return what the variable's own fitting gives for a rival's data, or for the control.
+
+        If its directions were carried from a neighbouring checkpoint, theirs `start` there too.
         """
-        location, control = variable.location, not rival
-        fitting = self._fittings.get(location.directions, _Fitting(location.sites, True))
-        bases, learner = None, None
-        if start := fitting.start:
-            bases = start.rivals.get(rival) if rival else start.control
-        if bases is None:
-            learner = self._learner(variable.at(fitting.sites), data, control)
-            bases = learner.sparse(self._is_wide(variable.steps))
-        fitted = variable.along(bases)
-        if not (fitting.is_turned and fitted.location.sites) or (control and self._is_lost(fitted)):
-            return bases
-        if learner is None:
-            return self._learner(fitted, data, control).turned([fitted.location.bases])[0]
-        return learner.turned([bases])[0]
+        fitting = self._fitting(variable)
+
+        def is_to_turn(bases: Bases) -> bool:
+            fitted = variable.along(bases)
+            if not fitting.is_turned or not fitted.location.sites:
+                return False
+            return not (control and self._is_lost(fitted))
+
+        if start is not None:
+            if not is_to_turn(start):
+                return start
+            return self._turned_on(variable.along(start), data, control)
+        learner = self._learner(variable.at(fitting.sites), data, control)
+        bases = learner.sparse(self._is_wide(variable.steps))
+        return learner.turned([bases])[0] if is_to_turn(bases) else bases
+
+    def _turned_on(self, carried: Variable, data: Counterfactuals, control: bool = False) -> Bases:
+        """Go on turning the directions that a neighbouring checkpoint's fitting ended with."""
+        learner = self._learner(carried, data, control, is_carried=True)
+        return learner.turned([carried.location.bases])[0]
 
     def _is_lost(self, in_control: Variable) -> bool:
         """Return whether the control is so far from a pass that no step there would be refined."""
@@ -231,10 +248,16 @@ class Spread:
         (outcome,) = experiment.outcomes([in_control], control=True)
         return iia(experiment.data(in_control), outcome.answers) < MARGIN
 
-    def _learner(self, start: Variable, data: Counterfactuals, control: bool = False) -> Learner:
+    def _learner(
+        self,
+        start: Variable,
+        data: Counterfactuals,
+        control: bool = False,
+        is_carried: bool = False,
+    ) -> Learner:
         larger, self.rounds = self._experiment.larger, self.rounds + 2
         model = larger.scorer(control).model
-        return Learner(model, data, start.location.parts, larger.rng("learning"))
+        return Learner(model, data, start.location.parts, larger.rng("learning"), is_carried)
 
     def _sized(self, variable: Variable) -> Experiment:
         return self._experiment if self._experiment.can_test(variable) else self._experiment.larger

@@ -15,7 +15,7 @@ from analyses.ordinary_tasks import TASKS
 from analyses.running import RESULTS, Row, run_all
 
 TABLE = RESULTS / "tracking.csv"
-SEEDS = 70_016, 70_021, 70_022
+SEEDS = 70_016, 70_021, 70_022, 70_026, 70_028
 """The first models of the report half of the benchmark that have twelve heads."""
 CHECKPOINTS = 10
 
@@ -40,8 +40,8 @@ def compared(seed: int) -> list[Row]:
 
 def summary() -> None:
     table = pd.read_csv(TABLE)
-    runs = table.drop_duplicates("seed").set_index("task")
-    print((runs.track_s / runs.analysis_s).round(1).to_string())
+    runs = table.drop_duplicates("seed").set_index("seed")[["task", "analysis_s", "track_s"]]
+    print(runs.assign(ratio=runs.track_s / runs.analysis_s).round(1).to_string())
     print(pd.crosstab(table.verdict, table.verdict_alone))
     print((table.score - table.score_alone).groupby(table.verdict_alone).describe().round(2))
 

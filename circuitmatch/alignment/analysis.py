@@ -38,6 +38,8 @@ class StepTests:
     hypothesis of a neighbouring checkpoint.
     """
 
+    _TESTS_THE_WHOLE = False
+
     def __init__(
         self,
         splits: Splits,
@@ -52,7 +54,7 @@ class StepTests:
         self._is_saved = isinstance(claimed, Hypothesis)
         self.selection = splits.selection
         self.selection.scorer.record()
-        self._plan = plan(self.selection, claimed, progress, start)
+        self._plan = plan(self.selection, claimed, progress, start, self._TESTS_THE_WHOLE)
         self.hypothesis, self.rounds = self._plan.hypothesis, self._plan.rounds
         self.selection.release()
         # The model first meets the test split here, when the hypothesis is frozen.
@@ -81,6 +83,8 @@ class StepTests:
 
 class Analysis(StepTests):
     """It also tests the hypothesis as a whole, and decides."""
+
+    _TESTS_THE_WHOLE = True
 
     def __init__(
         self,

@@ -54,10 +54,10 @@ def or_learned(
 
 
 def better_of(
-    candidates: Candidates, one: Variable | None, other: Variable | None
+    candidates: Candidates, one: Variable | None, other: Variable | None, lead: float = 0.0
 ) -> Variable | None:
-    """Return the one that passes, or else that with the higher IIA. The first wins a tie."""
+    """Return the one that passes, or else the first, unless the other's IIA is over `lead` more."""
     if one is None or other is None:
         return one or other
     scores = candidates.race.fine([one, other])
-    return max(scores, key=lambda x: (candidates.passes(x), scores[x]))
+    return max(scores, key=lambda x: (candidates.passes(x), scores[x] + lead * (x == one)))

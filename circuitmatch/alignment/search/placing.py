@@ -20,6 +20,7 @@ from circuitmatch.experiment.criteria import (
     CLOSE_CALL,
     NO_LOSS,
     PASSES,
+    TIE,
 )
 from circuitmatch.experiment.estimate import Estimate
 from circuitmatch.experiment.hypothesis import CONTEXTS, Hypothesis, Location, Steps, Variable
@@ -61,11 +62,13 @@ def plan(
     selection: Selection,
     claimed: Claimed | None,
     progress: Progress,
-    start: Hypothesis | None = None,
+    start: Hypothesis | None,
+    as_a_whole: bool,
 ) -> Plan:
     """Search for a hypothesis, or complete the one that is claimed, and size its tests.
 
-    A search may `start` from the hypothesis of a neighbouring checkpoint.
+    A search may `start` from the hypothesis of a neighbouring checkpoint. Unless the hypothesis is
+    to be tested `as_a_whole`, nothing is spent on making its steps pass together.
     """
     used = [x for x in variables(selection.sample) if not vacuous(selection.sample, x)]
     experiment = Experiment.of_usual_size(selection, lambda x: map(x.counterfactuals, used))
@@ -74,7 +77,7 @@ def plan(
         hypothesis = separated(claimed, selection.sample)
     else:
         start = start if claimed is None else None
-        hypothesis = _Placer(experiment, spread, claimed, progress, start).hypothesis()
+        hypothesis = _Placer(experiment, spread, claimed, progress, start, as_a_whole).hypothesis()
     fitted = spread.with_controls(hypothesis.variables, progress)
     hypothesis = replace(hypothesis, variables=tuple(fitted))
     testable = filter(experiment.can_test, hypothesis.variables)
@@ -98,8 +101,9 @@ class _Placer:
         given: Mapping[str, Sites] | None,
         progress: Progress,
         start: Hypothesis | None,
+        as_a_whole: bool,
     ) -> None:
-        self._experiment, self._spread = experiment, spread
+        self._experiment, self._spread, self._as_a_whole = experiment, spread, as_a_whole
         self._given, self._progress = given, progress
         self._groups = [x for x in variables(experiment.sample) if not idle(experiment, x)]
         self._all_testable = True
@@ -110,7 +114,8 @@ class _Placer:
         found, groups = self._placed(None), self._groups
         if self._given is None:
             located = {name for x in found if found[x] for name in x.steps}
-            if self._may_search and located == {name for x in groups for name in x}:
+            is_complete = located == {name for x in groups for name in x}
+            if self._as_a_whole and self._may_search and is_complete:
                 found = self._sturdier(found)
         else:
             groups = [x for x in groups if _claimed(x, self._given)]
@@ -155,11 +160,14 @@ class _Placer:
                 can_learn = enough is not None and (self._given is None or claim is not None)
                 among = claim[0] if claim else ()
                 new = self._searched(candidates, steps, joined, needed, among, can_learn)
-                best = better_of(candidates, new, best)
+                # New directions would need a control and rivals that are fitted from nothing.
+                best = better_of(candidates, best, new, lead=TIE)
             if best:
                 found[best] = candidates.passes(best)
             elif claim and not enough:
                 found[Variable(steps, Location(claim[0]))] = False
+        if not self._as_a_whole:
+            return found
         found = self._in_harmony(found)
         # A head that the model needs may be that of a step which cannot be tested.
         if self._given is None and self._all_testable and self._may_search:

@@ -28,7 +28,7 @@ _AMOUNTS = 3
 _MOVABLE = 0.5
 """A control shows something only if it moves this share of the inputs."""
 _OPENINGS = {
-    "untrained positions": "Position ids past those of the training inputs do harm.",
+    "untrained positions": "Position ids past those of the short inputs do harm.",
     "turning positions": (
         "Each position embedding is sound, but those that lie far apart in the table do not fit "
         "together."

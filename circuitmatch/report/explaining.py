@@ -30,7 +30,8 @@ def answers(report: Report) -> list[tuple[str, str]]:
         f"{', '.join(x.site for x in own)} {_doing(own[0], len(own) > 1)}" for own in alike.values()
     ]
     if instead and all(x.reads == NOT_DESCRIBED for x in heads):
-        runs += " No simple operation describes any of its heads."
+        tried = joined([x.site for x in heads], 4, ", ")
+        runs += f" No description passed for the heads that were tried: {tried}."
     elif instead:
         runs += f" What its heads do: {joined(instead, 4, '; ')}."
     return [

@@ -13,7 +13,7 @@
   }
 
   const row = (...cells) => element("tr", ...cells.map((x) => element("td", x)));
-  const percent = (x) => `${(100 * x).toFixed(x < 0.1 ? 1 : 0)}%`;
+  const percent = (x) => `${(100 * x).toFixed(Math.abs(x) < 0.1 ? 1 : 0)}%`;
   const example = () => examples[input.selectedIndex];
   const isWrong = (place) => example().program[place] !== example().model[place];
 
@@ -61,7 +61,7 @@
       return;
     }
     const { name, heads, otherHeads } = attending[step.selectedIndex];
-    const rest = otherHeads ? ` (the ${heads.length} with the greatest shares)` : "";
+    const rest = otherHeads ? ` (the main ${heads.length} of ${heads.length + otherHeads})` : "";
     part("heading").textContent = `Where the heads of ${name} attend from here${rest}`;
     part("attention").replaceChildren(
       ...heads.map(({ site, share }) =>

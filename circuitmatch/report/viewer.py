@@ -1,5 +1,6 @@
 """What the page's viewer is given."""
 
+from itertools import takewhile
 from typing import Any
 
 from circuitmatch.records.report import Report, StepRecord
@@ -29,8 +30,10 @@ def _probe(report: Report, step: StepRecord) -> str:
 
 
 def _heads(step: StepRecord, shown: set[str]) -> dict[str, Any]:
-    """Return the step's heads by their shares, and how many others it has."""
-    ranked = sorted(step.shapley, key=lambda x: -step.shapley[x])
+    """Return the step's main heads by their shares, and how many others it has."""
+    ranked = sorted(step.shapley, key=lambda x: -abs(step.shapley[x]))
     owners = [(str(Site.parse(x).owner), step.shapley[x]) for x in ranked if Site.parse(x).owner]
-    heads = [{"site": site, "share": share} for site, share in owners if site in shown]
+    # A minor head may have been recorded for another step.
+    main = sorted(takewhile(lambda x: x[0] in shown, owners), key=lambda x: -x[1])
+    heads = [{"site": site, "share": share} for site, share in main]
     return {"heads": heads, "otherHeads": len(owners) - len(heads)}

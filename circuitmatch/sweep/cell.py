@@ -191,7 +191,7 @@ def _reported(analysis: Analysis, follower: Follower, target: Path) -> Row:
             "repaired": found.blamed[0].repaired if found.blamed else None,
             "blamed_share": found.blamed[0].share if found.blamed else None,
             "confirmed": found.blamed[0].confirmed if found.blamed else None,
-            "causes": "; ".join(x.kind for x in found.confirmed_causes),
+            "causes": "; ".join(dict.fromkeys(x.kind for x in found.confirmed_causes)),
         }
     return row
 

@@ -14,6 +14,8 @@ from circuitmatch.plots.figures import draw_all
 from circuitmatch.plots.style import COLUMN
 from circuitmatch.records.naming import expressions, in_words
 from circuitmatch.records.report import StepRecord
+from circuitmatch.report import viewer
+from circuitmatch.report.explaining import answers
 from circuitmatch.report.latex import PaperTable, escaped, to_latex
 from circuitmatch.report.paper import paper_tables
 from circuitmatch.report.terminal import summary
@@ -104,6 +106,22 @@ def test_figures_fit_a_column_and_hide_no_head(analysed, layers, heads):
         assert not any(re.search(r"\d+ more", x.get_text()) for x in texts), name
     named = " ".join(x.get_text() for x in figures["circuit"].axes[0].texts)
     assert len(re.findall(r"H\d+", named)) == layers * heads
+
+
+def test_the_viewer_lists_no_minor_head_in_place_of_a_greater_one(analysed):
+    report = analysed("bin_majority").report.model_copy(deep=True)
+    report.steps[0].shapley = {"L0H0": 0.7, "L0H1": 0.5, "L0H2": 0.1, "L0H3": -0.6, "L0H4": 0.3}
+    report.examples[0].attention = {x: [] for x in ("L0H0", "L0H1", "L0H2", "L0H3")}
+    step = viewer.data(report)["steps"][0]
+    assert [x["site"] for x in step["heads"]] == ["L0H0", "L0H1", "L0H3"]
+    assert step["otherHeads"] == 2
+
+
+def test_a_failed_description_is_said_only_of_the_heads_that_were_tried(analysed):
+    report = analysed("bin_majority").report.model_copy(deep=True)
+    report.verdict, report.heads = "inconclusive", report.heads[:1]
+    report.heads[0].reads = "not described"
+    assert answers(report)[0][1].endswith(f"the heads that were tried: {report.heads[0].site}.")
 
 
 def test_the_table_of_steps_is_worded(analysed):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from circuitmatch.crasp.sample import Sample
+from circuitmatch.diagnosis import positions
 from circuitmatch.diagnosis.blame import Stage, accuse, unrepaired_before
 from circuitmatch.diagnosis.causes import suspects
 from circuitmatch.diagnosis.lengths import accuracy, by_length
@@ -36,8 +37,9 @@ def diagnose(
         Half(repairer, split, _pooled(split, [ranges[x] for x in failing]), reach, longer.is_whole)
         for split, ranges in ((splits.selection, longer.selection), (splits.test, longer.test))
     )
-    stages = accuse(selection)
-    suspected = suspects(selection, stages, heads)
+    shortened = positions.shortened(selection)
+    stages = accuse(selection, shortened.nearer if shortened else None)
+    suspected = suspects(selection, stages, heads, shortened)
     # All is chosen by now. Whatever the test split shows of it is reported.
     found.repairs = [_alone(test, x, lengths) for x in stages]
     every = {longer.trained: test.short.sample} | longer.test

@@ -17,6 +17,7 @@ from circuitmatch.diagnosis.trials import Half, Trials
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR, IDLE_ROLE, KEEPS, REPAIR_TIE
 from circuitmatch.experiment.hypothesis import Location, Steps, Variable
 from circuitmatch.experiment.sizes import DIAGNOSTIC, RELYING, passes_allowed
+from circuitmatch.models.adjusting import Nearer
 from circuitmatch.sites import Site, Sites
 
 _MOST_TRIALS = 6
@@ -34,7 +35,7 @@ class Stage:
     earlier: Repairs
     """The repairs that are made before it."""
     is_made: bool
-    """Whether it is made before later ones. It is not if it does harm."""
+    """Whether it is made before later ones. It is not if it cannot be trusted."""
     is_blamed: bool = False
     sites: Sites = ()
     """If it is blamed: those of the repair that the model relies on."""
@@ -44,11 +45,15 @@ class Stage:
         return (*self.earlier, self.repair)
 
 
-def accuse(selection: Half) -> list[Stage]:
-    """Return a stage for each location that can be repaired, in the program's order."""
+def accuse(selection: Half, nearer: Nearer | None) -> list[Stage]:
+    """Return a stage for each location that can be repaired, in the program's order.
+
+    `nearer` is the best way to shorten distances, if the model reads them.
+    """
     stages, made = [], Repairs()
     for group in _by_location(selection.repairer.variables):
-        options = [x for variable in group for x in selection.repairer.options(variable)]
+        options = [x for variable in group for x in selection.repairer.options(variable, nearer)]
+        options = [x for x in options if _is_telling(selection, x, made)]
         if not options:
             continue
         repair, is_made = _best(selection, options, made)
@@ -98,22 +103,33 @@ def _named(half: Half, group: Sequence[Variable], repair: Repair) -> str:
     return half.repairer.step(repair if named == repair.variable else half.repairer.writing(named))
 
 
-def _best(half: Half, options: Sequence[Repair], made: Repairs) -> tuple[Repair, bool]:
-    """Return the mildest repair that wins back about as much as any, and whether it is harmless.
+def _is_telling(half: Half, repair: Repair, made: Repairs) -> bool:
+    """Shorter distances undo only one fault. So they can show a step at fault, but never sound."""
+    return repair.kind != "nearer" or half.gain((*made, repair), made).value >= ACCOUNTS_FOR.level
 
-    It is if it keeps the answers at the training lengths, and adds little to the loss at length.
+
+def _best(half: Half, options: Sequence[Repair], made: Repairs) -> tuple[Repair, bool]:
+    """Return the mildest repair that wins back about as much as any, and whether to trust it.
+
+    It must keep the answers at the training lengths, and add little to the loss at length. Nor may
+    it miss a share of the loss that a rougher repair wins back, or later steps would get that.
     """
     least = KEEPS.level * half.trained.value
-    gains: dict[Repair, float] = {}
+    gains, rough = dict[Repair, float](), list[Repair]()
     for repair in options:
-        if half.short.exact((*made, repair)).mean() >= least:
-            gains[repair] = half.gain((*made, repair), made).value
-            if half.contested.exact((*made, repair)).mean() >= 1 - REPAIR_TIE:
-                break
+        if half.short.exact((*made, repair)).mean() < least:
+            rough.append(repair)
+            continue
+        gains[repair] = half.gain((*made, repair), made).value
+        if half.contested.exact((*made, repair)).mean() >= 1 - REPAIR_TIE:
+            break
     if not gains:
         return max(options, key=lambda x: half.short.exact((*made, x)).mean()), False
     best = next(x for x in gains if gains[x] >= max(gains.values()) - REPAIR_TIE)
-    return best, gains[best] > -ACCOUNTS_FOR.level
+    if gains[best] >= ACCOUNTS_FOR.level:
+        return best, True
+    missed = (half.gain((*made, x), made).value - max(gains[best], 0) for x in rough)
+    return best, gains[best] > -ACCOUNTS_FOR.level and all(x < ACCOUNTS_FOR.level for x in missed)
 
 
 def _narrowed(half: Half, stage: Stage) -> Stage:
@@ -121,7 +137,8 @@ def _narrowed(half: Half, stage: Stage) -> Stage:
     repair, location = stage.repair, stage.repair.variable.location
     effects = _effects(half, repair.sites)
     whole = half.gain(stage.repairs, stage.earlier).value
-    is_in_subspace = repair.kind != "attention" and location.subspace and not location.directions
+    sets_values = repair.kind in ("written", "copied")
+    is_in_subspace = sets_values and location.subspace and not location.directions
     allowed = passes_allowed(DIAGNOSTIC, half.model, half.contested.sample)
     for dropped in _parts(sorted(repair.sites, key=effects.__getitem__), allowed):
         rest = tuple(x for x in repair.sites if x not in dropped)

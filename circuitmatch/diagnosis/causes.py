@@ -19,8 +19,8 @@ from circuitmatch.diagnosis.counts import (
     MoreKeys,
     first_errors_outside,
 )
-from circuitmatch.diagnosis.positions import POSITIONS, Adjusted, Moved
-from circuitmatch.diagnosis.suspects import Evidence, Suggested, Suspect, difference, strongest
+from circuitmatch.diagnosis.positions import POSITIONS, Adjusted, Moved, Shortened
+from circuitmatch.diagnosis.suspects import Suggested, Suspect, difference, strongest
 from circuitmatch.diagnosis.trials import Half, Trials
 from circuitmatch.experiment.criteria import ACCOUNTS_FOR, SOUND_CONTROL, STILL_HELD
 from circuitmatch.experiment.design import Design
@@ -32,17 +32,21 @@ from circuitmatch.models.adjusting import Sharper, has_table, reads_distances
 from circuitmatch.sites import Sites, site_set
 
 
-def suspects(selection: Half, stages: Sequence[Stage], heads: Sites) -> list[Suspect]:
+def suspects(
+    selection: Half, stages: Sequence[Stage], heads: Sites, shortened: Shortened | None
+) -> list[Suspect]:
     """Return the causes that this split suggests. `heads` may hold the program's counts."""
     blamed = [x for x in stages if x.is_blamed]
-    found = _Search(selection, blamed, heads).run()
+    found = _Search(selection, blamed, heads, shortened).run()
     found += [x for stage in blamed for x in strongest(selection, _attention(selection, stage))]
     return [suspect for suspect, _ in found]
 
 
 class _Search:
-    def __init__(self, selection: Half, blamed: Sequence[Stage], heads: Sites) -> None:
-        self._half, self._blamed, self._heads = selection, blamed, heads
+    def __init__(
+        self, selection: Half, blamed: Sequence[Stage], heads: Sites, shortened: Shortened | None
+    ) -> None:
+        self._half, self._blamed, self._heads, self._shortened = selection, blamed, heads, shortened
         # Of a model that runs through hooks, we know only whether it has a table.
         self._transformer = own = selection.model.transformer
         self._has_table = has_table(own) if own else POSITIONS in selection.model.sites
@@ -71,16 +75,16 @@ class _Search:
     def _distances_and_keys(self) -> list[Suggested]:
         """More keys stand at longer distances. So they are tried only if those are seen to do no
         harm, or can be made short."""
-        nearer, shortened = self._shorter_distances() or (None, None)
-        if nearer and shortened and shortened.is_suggestive:
-            return [(nearer, shortened), *self._keys(nearer)]
+        shortened = self._shortened
+        if shortened and shortened.evidence.is_suggestive:
+            return [(shortened.suspect, shortened.evidence), *self._keys(shortened.suspect)]
         gap = Moved("distances" if self._reads_distances else "turning positions", "gap")
         stretched = gap.measure(self._half)
         if not stretched.is_suggestive and stretched.figures["control"] >= SOUND_CONTROL.level:
             return self._keys(None)
         found: list[Suggested] = [(gap, stretched)] if stretched.is_suggestive else []
-        if shortened and shortened.share.value > -ACCOUNTS_FOR.floor:
-            found += self._keys(nearer)
+        if shortened and shortened.evidence.share.value > -ACCOUNTS_FOR.floor:
+            found += self._keys(shortened.suspect)
         return found
 
     def _position_ids(self) -> list[Suggested]:
@@ -91,14 +95,6 @@ class _Search:
             replacing += positions.readers(half, stage)
         moving = [Moved("untrained positions", "shift"), Moved("untrained positions", "gap")]
         return strongest(half, replacing) or strongest(half, moving)
-
-    def _shorter_distances(self) -> tuple[Adjusted, Evidence] | None:
-        """Return the best way to run long inputs at short distances, if there is any."""
-        if not self._transformer or not self._reads_distances:
-            return None
-        longest = int(self._half.long.sample.batch.lengths.max())
-        options = (Adjusted("distances", x) for x in positions.nearer(self._half.reach, longest))
-        return max(((x, x.measure(self._half)) for x in options), key=lambda x: x[1].share.value)
 
     def _keys(self, nearer: Adjusted | None) -> list[Suggested]:
         if not self._transformer:

@@ -19,7 +19,7 @@ from circuitmatch.experiment.criteria import SOUND_CONTROL
 from circuitmatch.experiment.estimate import share
 from circuitmatch.experiment.scorer import Scorer
 from circuitmatch.models import Model
-from circuitmatch.models.adjusting import Adjustment, Nearer, adjusted
+from circuitmatch.models.adjusting import Adjustment, Nearer, adjusted, reads_distances
 from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.sites import Site, joined, names, site_set
 
@@ -126,6 +126,27 @@ def nearer(trained: int, longest: int) -> Iterator[Nearer]:
     for near in (trained // 2, trained // 8, 0):
         yield Nearer(near, round((trained - 1 - near) / (longest - 1 - near), 3))
     yield Nearer(3 * trained // 4, 0)
+
+
+@dataclass(frozen=True)
+class Shortened:
+    """The best way to run long inputs at short distances, and what it shows."""
+
+    nearer: Nearer
+    evidence: Evidence
+
+    @property
+    def suspect(self) -> Adjusted:
+        return Adjusted("distances", self.nearer)
+
+
+def shortened(half: Half) -> Shortened | None:
+    """Return None if the model reads no distances, or runs only through hooks."""
+    if not half.model.transformer or not reads_distances(half.model.transformer):
+        return None
+    options = nearer(half.reach, int(half.long.sample.batch.lengths.max()))
+    found = (Shortened(x, Adjusted("distances", x).measure(half)) for x in options)
+    return max(found, key=lambda x: x.evidence.share.value)
 
 
 @dataclass(frozen=True, eq=False)

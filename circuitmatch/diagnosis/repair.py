@@ -2,6 +2,7 @@
 
 | kind | what is done |
 |---|---|
+| nearer | its heads see far keys at distances that training showed them |
 | attention | its heads attend as the step prescribes, and keep their values |
 | written | its sites get a linear encoding of the step's true value |
 | copied | they get the activation of a similar training position, with the same value and token |
@@ -12,6 +13,7 @@ All that a repair knows of the model comes from the selection split, at the trai
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ from circuitmatch.experiment.sizes import REPAIRING, TRAINED, can_survey
 from circuitmatch.experiment.split import Selection
 from circuitmatch.experiment.views import Matrix
 from circuitmatch.heads.prescribed import Prescription, prescriptions
+from circuitmatch.models.adjusting import Nearer, adjusted
 from circuitmatch.models.edits import Edit, Patch
 from circuitmatch.records.diagnosis import RepairKind
 from circuitmatch.sites import Site, Sites, site_set
@@ -45,6 +48,7 @@ class Repair:
     sites: Sites
     everywhere: bool = False
     """Also at the positions that do not need the step, where a wild value can still do harm."""
+    nearer: Nearer | None = None
 
 
 Repairs = tuple[Repair, ...]
@@ -62,10 +66,12 @@ class Repairer:
         self._designs: dict[tuple[Variable, Steps, bool], Design] = {}
         self._encoders: dict[tuple[Design, Site], Encoder] = {}
 
-    def options(self, variable: Variable) -> list[Repair]:
+    def options(self, variable: Variable, nearer: Nearer | None = None) -> list[Repair]:
         """Return its repairs from the mildest. A table is never stored, and cannot be written."""
-        found = []
-        if (heads := self.prescribed(variable)) and all(map(self.model.values_of, heads)):
+        found, heads = [], self.prescribed(variable)
+        if heads and nearer:
+            found.append(Repair(variable, "nearer", site_set(heads), nearer=nearer))
+        if heads and all(map(self.model.values_of, heads)):
             found.append(Repair(variable, "attention", site_set(heads)))
         if self.can_write(variable):
             own = variable.location.parts
@@ -136,6 +142,8 @@ class Repairer:
     ) -> dict[Site, Edit]:
         """Return the edits of the `earlier` repairs, with those of one more."""
         sample, found = scorer.sample, dict(edits)
+        if repair.kind == "nearer":
+            return self._at_shorter_distances(scorer, found, repair, scramble)
         if repair.kind == "attention":
             for head in repair.sites:
                 pairs, weights = self.prescribed(repair.variable)[head].ideal(sample)
@@ -156,6 +164,29 @@ class Repairer:
             edit = replace(scorer.edit(cells, values), projection=projection)
             found[site] = edit.after(found.get(site))
         return found
+
+    def _at_shorter_distances(
+        self,
+        scorer: Scorer,
+        edits: dict[Site, Edit],
+        repair: Repair,
+        scramble: np.random.Generator | None,
+    ) -> dict[Site, Edit]:
+        """Add to the edits what the heads give if their own layer sees shorter distances.
+
+        The model's own weights do the work, so this tells it nothing of the step's value.
+        """
+        assert self.model.transformer and repair.nearer
+        for layer, own in groupby(repair.sites, lambda x: x.layer):
+            heads = tuple(own)
+            model = self.model.running(adjusted(self.model.transformer, repair.nearer, layer))
+            outputs = Scorer(model, scorer.sample).passes.everywhere(heads, edits)
+            for head in heads:
+                cells = self.prescribed(repair.variable)[head].cells(scorer.sample)
+                given = scramble.permutation(cells) if scramble else cells
+                edit = scorer.edit(cells, outputs[head][scorer.tensor(given)])
+                edits[head] = edit.after(edits.get(head))
+        return edits
 
     def _written(
         self, repair: Repair, steps: Steps, trace: Trace, cells: Cells, given: Cells

@@ -82,9 +82,12 @@ Adjustment = Nearer | Sharper | SlidingWindow
 """Its `str` is the change to the user's code."""
 
 
-def adjusted(transformer: Transformer, adjustment: Adjustment) -> Transformer:
+def adjusted(
+    transformer: Transformer, adjustment: Adjustment, layer: int | None = None
+) -> Transformer:
+    """Return it with the adjustment made in one layer, or else in all."""
     found = twin(transformer)
-    for block in found.layers:
+    for block in found.layers if layer is None else [found.layers[layer]]:
         adjustment.change(block.attn, found.n_ctx)
     return found
 

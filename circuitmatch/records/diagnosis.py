@@ -4,7 +4,7 @@ from typing import Literal
 
 from circuitmatch.records.base import Interval, Lengths, Record, Unit
 
-RepairKind = Literal["attention", "written", "copied"]
+RepairKind = Literal["nearer", "attention", "written", "copied"]
 CauseKind = Literal[
     "untrained positions",
     "distances",

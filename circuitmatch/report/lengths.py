@@ -10,6 +10,7 @@ from circuitmatch.report import text
 from circuitmatch.sites import counted, joined
 
 REPAIRS: dict[RepairKind, str] = {
+    "nearer": "its heads alone given shorter distances",
     "attention": "its attention made ideal",
     "written": "its true value written in",
     "copied": "its activation copied from a training length",

@@ -9,6 +9,7 @@ import pytest
 
 import circuitmatch as cm
 from analyses.fault_cases import planted
+from circuitmatch.models.adjusting import Nearer, adjusted
 from circuitmatch.report import lengths
 from circuitmatch.training import Recipe, train
 from tests.conftest import ROOT, slow
@@ -154,6 +155,32 @@ def test_a_mild_loss_of_a_rotary_model_is_put_down_to_distances():
     assert found.outcome == "fails" and found.exact_match > 0.65
     assert [(x.step, x.confirmed) for x in found.blamed] == [("SAME", True)]
     assert [x.kind for x in found.confirmed_causes] == ["distances"]
+
+
+def blame_of_bigram():
+    model, program, inputs = ordinary("bigram")
+    given = {"inputs": inputs, "longer": inputs.with_name("longer.txt")}
+    return cm.analyze(model, program, settings=cm.Settings(brief=True), **given).report.diagnosis
+
+
+def test_the_layer_whose_distances_do_the_harm_is_blamed():
+    model, program, inputs = ordinary("bigram")
+    program = cm.load_program(program)
+    batch = cm.read_inputs(inputs.with_name("longer.txt"), program.vocab)
+    wrong = []
+    for layer in range(3):
+        own = model.running(adjusted(model.transformer, Nearer(16, 0.143), layer))
+        wrong.append(np.sum(own.predict(program, batch) != program.predict(batch)))
+    assert 3 * wrong[0] < min(wrong[1:])
+    (blame,) = blame_of_bigram().blamed
+    assert (blame.step, blame.confirmed, blame.repair.kinds) == ("PRED", True, ["nearer"])
+    assert {cm.Site.parse(x).layer for x in blame.sites} == {0} and blame.repair.control < 0.5
+
+
+@pytest.mark.slow
+def test_a_later_step_is_not_confirmed_for_what_an_earlier_repair_misses(monkeypatch):
+    monkeypatch.setattr("circuitmatch.diagnosis.positions.shortened", lambda _: None)
+    assert {x.step for x in blame_of_bigram().blamed if x.confirmed} <= {"PRED"}
 
 
 @pytest.mark.slow

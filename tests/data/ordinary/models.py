@@ -67,6 +67,10 @@ class Decoder(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
+def bigram():
+    return Decoder(4, 3, "rotary")
+
+
 def both():
     return Decoder(5, 3, "rotary")
 

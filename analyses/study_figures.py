@@ -79,7 +79,7 @@ def copying() -> Figure:
         _curves(ours, curves[(curves.task == task) & (curves.positions == "ape")], colour)
         ours.lines[0].set_label("learned")
         _relative(ours, curves[curves.task == task])
-        ours.legend(loc="center right", fontsize=6, handlelength=1, borderaxespad=0)
+        ours.legend(loc="lower right", fontsize=6, handlelength=1, bbox_to_anchor=(1.08, 0.04))
         ours.set(title="Ours", xlabel="Length", ylabel="Sequences right")
         _published(theirs, runs[runs.task == task].iloc[0], colour)
         theirs.set(title="Published", xlabel="Length", yticklabels=[])
@@ -115,7 +115,9 @@ def periods() -> Figure:
         own = curves[(curves.label == label) & (curves.positions == positions)]
         name += f" ({own[own.fits].seed.nunique()} of {own.seed.nunique()} fit)"
         mean = own[own.fits].groupby("length").accuracy.mean()
-        ours.plot(mean, color=COLOURS[positions == "nope"], ls=line, label=name)
+        # The line for none would be hidden under that of ALiBi.
+        width = 3 if positions == "nope" else None
+        ours.plot(mean, color=COLOURS[positions == "nope"], ls=line, lw=width, label=name)
     _relative(ours, curves, has_counts=True)
     _lengths(ours, int(curves.max_length.iloc[0]))
     ours.set(title="Ours", xlabel="Length", ylabel="Sequences right")

@@ -140,8 +140,10 @@ def _attempt(original: Original, names: list[str], longest: int) -> tuple[Tracin
     is_read = is_read & (index >= 0) & (index < len(start))
     index = torch.where(is_read, index, 0)
     scale = torch.where(is_read, (whole - base) / (_STEP * start[index]), 0)
-    found = Tracing(skeleton, names, ours, index, scale, base - scale * start[index])
-    return found, bool(is_read.equal(moves))
+    constant = base - scale * start[index]
+    # A padding token's embedding must stay zero, since norms would blow up what rounding leaves.
+    constant = torch.where(constant.abs() < _MOVED * base.abs(), 0, constant)
+    return Tracing(skeleton, names, ours, index, scale, constant), bool(is_read.equal(moves))
 
 
 def _passed_on(tracing: Tracing, weights: Weights) -> list[str]:

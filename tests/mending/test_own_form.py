@@ -77,7 +77,7 @@ def test_a_file_is_written_so_that_it_loads_as_the_first_did(path, tmp_path):
     assert_close(ours, cm.load_model(saved, "cpu", n_heads=heads).transformer(IDS))
 
 
-@pytest.mark.parametrize("kind", ["llama", *slow("gpt2", "gpt_neox", "gemma")])
+@pytest.mark.parametrize("kind", ["llama", "gemma", *slow("gpt2", "gpt_neox")])
 def test_a_hugging_face_model_stays_one_and_keeps_its_ties(kind, tmp_path):
     hf = tiny(
         kind,

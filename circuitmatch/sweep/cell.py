@@ -83,9 +83,8 @@ def _fill(rows: list[Row], cell: Cell, folder: Path, device: str) -> None:
             rows[0] |= _described(cell, model, task)
     if follower is None:
         return
-    for k, analysis in follower.second_looks(
-        found, lambda k: follower.analyse(load(paths[k], device))
-    ):
+    improved = follower.second_looks(found, lambda k: follower.analyse(load(paths[k], device)))
+    for k, analysis in improved:
         rows[k] |= _reported(analysis, follower, _report_path(Path(paths[k]), folder))
 
 

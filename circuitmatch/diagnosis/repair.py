@@ -7,7 +7,8 @@
 | written | its sites get a linear encoding of the step's true value |
 | copied | they get the activation of a similar training position, with the same value and token |
 
-All that a repair knows of the model comes from the selection split, at the training lengths.
+All that a repair knows of the model comes from the selection split, at the training lengths. Only
+the way to shorten distances is chosen on that split's longer inputs.
 """
 
 from collections.abc import Sequence
